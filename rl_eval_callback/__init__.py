@@ -1,0 +1,44 @@
+"""Evaluate reinforcement-learning policies while they train."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rl_eval_callback.checkpoints import load_normalizer, restore_normalizer
+    from rl_eval_callback.errors import EvalError
+    from rl_eval_callback.evaluator import Evaluator, evaluate
+    from rl_eval_callback.lightning.callback import RLEvalCallback
+    from rl_eval_callback.results import Episode, EvalResult
+
+__all__ = [
+    "Episode",
+    "EvalError",
+    "EvalResult",
+    "Evaluator",
+    "RLEvalCallback",
+    "evaluate",
+    "load_normalizer",
+    "restore_normalizer",
+]
+
+# Imported on first use: torch and Lightning take seconds, which workers and `--help` should not pay.
+_HOMES = {
+    "Episode": "results",
+    "EvalError": "errors",
+    "EvalResult": "results",
+    "Evaluator": "evaluator",
+    "RLEvalCallback": "lightning.callback",
+    "evaluate": "evaluator",
+    "load_normalizer": "checkpoints",
+    "restore_normalizer": "checkpoints",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

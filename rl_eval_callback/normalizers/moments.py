@@ -1,0 +1,191 @@
+"""Running mean and variance kept in env wrappers: Gymnasium's `NormalizeObservation` and SB3's `VecNormalize`."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.layers import NORMALIZERS, RemoteMembers, all_layers, transforms
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import is_a, lineage, patched
+
+WHOLE = ""
+"""The key of the moments of an observation that is one array."""
+
+
+class Moments(NamedTuple):
+    mean: Any
+    var: Any
+    samples: float
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenNormalizer:
+    """A training env's observation statistics. Call it on arrays or tensors, batched or not, or on dicts of them."""
+
+    moments: dict[str, Moments]
+    epsilon: float
+    clip: float | None = None
+    followed_by: tuple[str, ...] = ()
+    description: str = "the training env's statistics"
+
+    @classmethod
+    def of(cls, env: Any) -> "FrozenNormalizer | None":
+        wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
+        if remote is not None:
+            tables, epsilon = remote.get("obs_rms"), remote.get("epsilon")[0]
+        elif wrappers:
+            tables, epsilon = [wrapper.obs_rms for wrapper in wrappers], wrappers[0].epsilon
+        else:
+            return None
+        classes = transforms(env)
+        depths = [depth for depth, each in enumerate(classes) if lineage(each) & NORMALIZERS]
+        if len(depths) > 1:
+            raise EvalError("The training env normalizes its observations twice. Keep one normalizing wrapper.")
+        keyed = [_by_key(table) for table in tables]
+        return cls(
+            {key: _pooled([table[key] for table in keyed]) for key in keyed[0]},
+            float(epsilon),
+            float(wrappers[0].clip_obs) if wrappers and is_a(wrappers[0], "VecNormalize") else None,
+            tuple(each.__name__ for each in classes[: min(depths, default=0)]),
+        )
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "FrozenNormalizer":
+        moments = {
+            key: Moments(trees.to_numpy(entry["mean"]), trees.to_numpy(entry["var"]), entry["count"])
+            for key, entry in state["moments"].items()
+        }
+        return cls(moments, state["epsilon"], state["clip"], tuple(state["followed_by"]))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "kind": "moments",
+            "moments": {
+                key: {"mean": torch.tensor(mean), "var": torch.tensor(var), "count": samples}
+                for key, (mean, var, samples) in self.moments.items()
+            },
+            "epsilon": self.epsilon,
+            "clip": self.clip,
+            "followed_by": list(self.followed_by),
+        }
+
+    def __call__(self, observations: Any) -> Any:
+        if WHOLE in self.moments:
+            return self._normalized(observations, self.moments[WHOLE])
+        if not isinstance(observations, Mapping) or not self.moments.keys() <= set(observations.keys()):
+            raise self._misfit(trees.describe_sizes(observations))
+        return {
+            key: self._normalized(value, self.moments[key]) if key in self.moments else value
+            for key, value in observations.items()
+        }
+
+    def install(self, env: Any, stack: ExitStack) -> bool:
+        wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
+        for wrapper in wrappers:
+            changes = {"obs_rms": self._like(wrapper.obs_rms), "epsilon": self.epsilon}
+            if is_a(wrapper, "VecNormalize"):
+                changes |= {"training": False, "clip_obs": self.clip or np.inf}
+            elif self.clip is not None:
+                raise EvalError(
+                    "Training's VecNormalize clips observations and the evaluation env's NormalizeObservation does "
+                    "not. Leave NormalizeObservation out of the evaluation env."
+                )
+            else:
+                changes["update_running_mean"] = False
+            for name, value in changes.items():
+                stack.enter_context(patched(wrapper, name, value))
+        if remote is not None:
+            own = remote.get("obs_rms")[0]
+            for name, value in {
+                "obs_rms": self._like(own),
+                "epsilon": self.epsilon,
+                "update_running_mean": False,
+            }.items():
+                before = remote.get(name)
+                stack.push(remote.restorer(name, before))
+                remote.set(name, [value] * len(before))
+        return bool(wrappers or remote)
+
+    def restore(self, env: Any) -> None:
+        wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
+        if not wrappers and remote is None:
+            raise EvalError("The env has no NormalizeObservation or VecNormalize wrapper to take the statistics.")
+        for wrapper in wrappers:
+            wrapper.obs_rms = self._like(wrapper.obs_rms, shares=len(wrappers))
+        if remote is not None:
+            tables = remote.get("obs_rms")
+            remote.set("obs_rms", [self._like(table, shares=len(tables)) for table in tables])
+
+    def _like(self, table: Any, shares: int = 1) -> Any:
+        """Our statistics in the wrapper's own container."""
+        table = copy.deepcopy(table)
+        own = _by_key(table)
+        shapes = {key: np.shape(entry.mean) for key, entry in own.items()}
+        if shapes != {key: entry.mean.shape for key, entry in self.moments.items()}:
+            raise self._misfit(_sizes(own))
+        for key, (mean, var, samples) in self.moments.items():
+            own[key].mean, own[key].var, own[key].count = mean.copy(), var.copy(), samples / shares
+        return table
+
+    def _normalized(self, values: Any, moments: Moments) -> Any:
+        mean, var, _ = moments
+        if not isinstance(values, trees.ARRAYS) or tuple(values.shape[values.ndim - mean.ndim :]) != mean.shape:
+            raise self._misfit(trees.describe_sizes(values))
+        scale = np.sqrt(var + self.epsilon)
+        if isinstance(values, torch.Tensor):
+            mean, scale = (torch.as_tensor(part, device=values.device) for part in (mean, scale))
+        normalized = (values - mean) / scale
+        if self.clip is not None:
+            normalized = normalized.clip(-self.clip, self.clip)
+        return normalized.float() if isinstance(normalized, torch.Tensor) else normalized.astype(np.float32)
+
+    def _misfit(self, found: str) -> EvalError:
+        return EvalError(
+            f"The normalizer's statistics are for {_sizes(self.moments)}, but the evaluation env's observation has "
+            f"{found}. Build the evaluation env with the same factory as the training env."
+        )
+
+
+def learns_its_own(env: Any) -> bool:
+    """Whether the env has a normalizing wrapper, other than one that the user has filled and frozen."""
+    for wrapper in _normalizing_layers(env):
+        updating = wrapper.training if is_a(wrapper, "VecNormalize") else wrapper.update_running_mean
+        if updating or all(entry.count < 1 for entry in _by_key(wrapper.obs_rms).values()):
+            return True
+    remote = _normalizing_remote(env)
+    return remote is not None and (any(remote.get("update_running_mean")) or remote.get("obs_rms")[0].count < 1)
+
+
+def _normalizing_layers(env: Any) -> list[Any]:
+    return [layer for layer in all_layers(env) if is_a(layer, *NORMALIZERS) and getattr(layer, "norm_obs", True)]
+
+
+def _normalizing_remote(env: Any) -> RemoteMembers | None:
+    remote = RemoteMembers.of(env)
+    return remote if remote is not None and remote.has("obs_rms") else None
+
+
+def _by_key(table: Any) -> dict[str, Any]:
+    return table if isinstance(table, dict) else {WHOLE: table}
+
+
+def _sizes(table: Mapping[str, Any]) -> str:
+    means = {key: np.asarray(entry.mean)[None] for key, entry in table.items()}
+    return trees.describe_sizes(means.get(WHOLE, means))
+
+
+def _pooled(parts: Sequence[Any]) -> Moments:
+    """The moments of all that the parts have seen."""
+    if len(parts) == 1:
+        return Moments(np.array(parts[0].mean), np.array(parts[0].var), float(parts[0].count))
+    counts = [float(part.count) for part in parts]
+    means = np.array([part.mean for part in parts], dtype=np.float64)
+    mean = np.average(means, axis=0, weights=counts)
+    var = np.average(np.array([part.var for part in parts]) + (means - mean) ** 2, axis=0, weights=counts)
+    return Moments(np.asarray(mean), np.asarray(var), sum(counts))

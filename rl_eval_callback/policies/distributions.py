@@ -1,0 +1,77 @@
+"""The deterministic action of a distribution."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import distributions as D
+
+from rl_eval_callback.errors import EvalError
+
+
+def is_distribution(value: Any) -> bool:
+    return isinstance(value, D.Distribution) or (hasattr(type(value), "sample") and hasattr(type(value), "log_prob"))
+
+
+def greedy(distribution: Any) -> Any:
+    """The mode, taken before any squashing."""
+    cls = type(distribution)
+    sampler = min(_depth(cls, "sample"), _depth(cls, "rsample"))
+    for name in ("deterministic_sample", "mode"):
+        # An inherited mode knows nothing of what a subclass does to its samples.
+        if _depth(cls, name) <= sampler and not _is_torchs(cls, name):
+            value = getattr(distribution, name)
+            return value() if callable(value) else value
+    if not (_is_torchs(cls, "sample") and _is_torchs(cls, "rsample")):
+        return _noiseless_sample(distribution)
+    if isinstance(distribution, D.Independent):
+        return greedy(distribution.base_dist)
+    if isinstance(distribution, D.TransformedDistribution):
+        value = greedy(distribution.base_dist)
+        for transform in distribution.transforms:
+            value = transform(value)
+        return value
+    if isinstance(distribution, D.Bernoulli):
+        return distribution.probs > 0.5  # Its `mode` is NaN at even odds, where many policies start.
+    try:
+        return distribution.mode
+    except NotImplementedError:
+        raise _no_mode(distribution) from None
+
+
+def _depth(cls: type, name: str) -> int:
+    return next((depth for depth, base in enumerate(cls.__mro__) if name in vars(base)), 1000)
+
+
+def _is_torchs(cls: type, name: str) -> bool:
+    depth = _depth(cls, name)
+    return depth >= len(cls.__mro__) or cls.__mro__[depth].__module__.startswith("torch.")
+
+
+def _noiseless_sample(distribution: Any) -> Any:
+    """A Gaussian subclass that reshapes its samples gives its reshaped mean when its scale is zero."""
+    quiet = copy.copy(distribution)
+    if isinstance(quiet, D.Normal):
+        quiet.scale = torch.zeros_like(quiet.scale)
+    elif isinstance(quiet, D.MultivariateNormal):
+        quiet._unbroadcasted_scale_tril = torch.zeros_like(quiet._unbroadcasted_scale_tril)
+    else:
+        raise _no_mode(distribution)
+    return draw(quiet)
+
+
+def draw(distribution: Any) -> Any:
+    """A sample, by whichever method the subclass has made its own."""
+    cls = type(distribution)
+    return (
+        distribution.rsample()
+        if _is_torchs(cls, "sample") and not _is_torchs(cls, "rsample")
+        else distribution.sample()
+    )
+
+
+def _no_mode(distribution: Any) -> EvalError:
+    return EvalError(
+        f"The policy returns a {type(distribution).__name__}, whose deterministic action we cannot tell. Give that "
+        "class a `mode` property, return the action itself, or pass `deterministic=False`."
+    )

@@ -1,0 +1,245 @@
+"""From what a policy returns to actions in the env's space. The reading is chosen once, from a trial output."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import distributions as D
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.protocol import Actions
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
+
+_ACTION_KEYS = ("action", "actions", "logits", "action_value")
+_SELECTOR = "`policy=lambda module: lambda obs: {}` (for `evaluate`, the inner function)"
+
+
+@dataclass(frozen=True)
+class Reading:
+    read: Callable[[Any], Actions]
+    description: str
+    draws_are_unused: bool = False
+    """The action is known to be a mode, whatever else the policy samples beside it."""
+
+    def after(self, select: Callable[[Any], Any]) -> "Reading":
+        read = self.read
+        return replace(self, read=lambda output: read(select(output)))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Chooses the reading for one batch size and mode."""
+
+    rows: int
+    deterministic: bool
+
+    def reading(self, output: Any, space: Any) -> Reading:
+        if is_distribution(output):
+            return self._distribution(output, space)
+        if isinstance(output, Mapping):
+            return self._mapping(output, space)
+        if isinstance(output, tuple | list) and not self._is_list_of_rows(output):
+            return self._sequence(output, space)
+        if isinstance(output, np.ndarray | list):
+            return self.reading(torch.tensor(np.asarray(output)), space).after(lambda a: torch.tensor(np.asarray(a)))
+        if not isinstance(output, torch.Tensor):
+            raise EvalError(
+                f"The policy returned a {type(output).__name__}. It is given a batch of {self.rows} observations "
+                "and must return a batch of actions, logits or a distribution."
+            )
+        if space is None:
+            return Reading(lambda values: Actions(values, values if values.is_floating_point() else None), "actions")
+        if isinstance(space, spaces.Box):
+            return self._box(output, space)
+        if isinstance(space, spaces.Discrete):
+            return self._discrete(output, space)
+        if isinstance(space, spaces.MultiDiscrete):
+            return self._multi_discrete(output, space)
+        if isinstance(space, spaces.MultiBinary):
+            return self._whole_numbers(output, space, 0, 1)
+        raise self._misfit(output, space)
+
+    def _is_list_of_rows(self, output: Sequence[Any]) -> bool:
+        rows = isinstance(output, list) and len(output) == self.rows
+        return rows and all(isinstance(item, int | float | list | np.generic | np.ndarray) for item in output)
+
+    def _distribution(self, output: Any, space: Any) -> Reading:
+        choose = greedy if self.deterministic else draw
+        inner = self.reading(choose(output), _from_zero(space))
+        start = getattr(space, "start", 0)
+
+        def read(distribution: Any) -> Actions:
+            values, evidence = inner.read(choose(distribution))
+            base = distribution.base_dist if isinstance(distribution, D.Independent) else distribution
+            if isinstance(base, D.Categorical | D.Bernoulli):
+                evidence = base.probs  # The choice among NaNs looks like any other.
+            return Actions(values + torch.as_tensor(start, device=values.device) if offset else values, evidence)
+
+        offset = bool(np.any(start))
+        verb = "the mode of" if self.deterministic else "a sample from"
+        return Reading(read, f"{verb} a {type(output).__name__}", draws_are_unused=True)
+
+    def _mapping(self, output: Mapping[Any, Any], space: Any) -> Reading:
+        keys = list(output.keys())
+        if isinstance(space, spaces.Dict) and all(key in keys for key in space):
+            return self._composite({key: self.reading(output[key], space[key]) for key in space}, dict)
+        if self.deterministic and "mean_action" in keys:
+            reading = self.reading(output["mean_action"], space).after(itemgetter("mean_action"))
+            return replace(reading, description="its 'mean_action'", draws_are_unused=True)
+        for key in _ACTION_KEYS:
+            if key in keys:
+                return self.reading(output[key], space).after(itemgetter(key))
+        line = _SELECTOR.format("module.actor(obs)['key']")
+        raise EvalError(f"The policy returned the keys {keys}, and none is 'action'. Select the action: {line}.")
+
+    def _sequence(self, output: Sequence[Any], space: Any) -> Reading:
+        parts = {position: part for position, part in enumerate(output) if part is not None}
+        heads = list(space) if isinstance(space, spaces.Tuple) else _heads(space)
+        if len(heads) == len(output) > 0:
+            try:
+                readings = {position: self.reading(output[position], head) for position, head in enumerate(heads)}
+            except EvalError:
+                if isinstance(space, spaces.Tuple):
+                    raise
+            else:
+                if isinstance(space, spaces.Tuple):
+                    return self._composite(readings, lambda items: tuple(value for _, value in items))
+                if not any(_is_float_column(part) for part in output):
+                    return self._composite(readings, lambda items: torch.stack([value for _, value in items], dim=1))
+        candidates = [position for position, part in parts.items() if _holds_distributions(part)]
+        if not candidates and len(parts) == 1:
+            candidates = list(parts)
+        elif not candidates and space is not None and not isinstance(space, spaces.Box):
+            candidates = [position for position, part in parts.items() if self._fits(part, space)]
+        if len(candidates) != 1:
+            shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in output)
+            raise EvalError(
+                f"The policy returned a tuple of shapes {shapes}, and for the action space {space} we cannot tell "
+                "which is the action, or whether it still needs squashing. Select it, for instance "
+                f"{_SELECTOR.format('torch.tanh(module.actor(obs)[0])')}."
+            )
+        return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
+
+    def _fits(self, part: Any, space: Any) -> bool:
+        if _is_float_column(part):  # A value or a log-probability, even if it is a whole number for now.
+            return False
+        try:
+            replace(self, deterministic=True).reading(part, space)
+        except EvalError:
+            return False
+        return True
+
+    def _composite(self, readings: Mapping[Any, Reading], join: Callable[[Any], Any]) -> Reading:
+        def read(output: Any) -> Actions:
+            parts = {key: reading.read(output[key]) for key, reading in readings.items()}
+            evidence = [part.evidence.reshape(self.rows, -1) for part in parts.values() if part.evidence is not None]
+            joined = join([(key, part.values) for key, part in parts.items()])
+            return Actions(joined, torch.cat(evidence, dim=1) if evidence else None)
+
+        description = " and ".join(dict.fromkeys(reading.description for reading in readings.values()))
+        return Reading(read, description, all(reading.draws_are_unused for reading in readings.values()))
+
+    def _box(self, output: torch.Tensor, space: spaces.Box) -> Reading:
+        shape, dtype = self._shape(output, space), _torch_type(space)
+        if output.shape == shape and output.dtype == dtype:
+            return Reading(lambda values: Actions(values, values), "actions")
+        return Reading(lambda values: Actions(values.reshape(shape).to(dtype), values), "actions")
+
+    def _discrete(self, output: torch.Tensor, space: Any) -> Reading:
+        start, choices = int(space.start), int(space.n)
+        if choices == 1 or output.shape != (self.rows, choices):
+            return self._whole_numbers(output, space, start, start + choices - 1)
+        if not self.deterministic and not _is_one_hot(output):
+            raise EvalError(
+                "`deterministic=False` needs a distribution to sample from, and these scores could be logits, "
+                "probabilities or Q-values. Say which: "
+                f"{_SELECTOR.format('torch.distributions.Categorical(logits=module.actor(obs))')}."
+            )
+
+        def read(scores: torch.Tensor) -> Actions:
+            best, choice = scores.max(1)
+            return Actions(choice + start if start else choice, best)
+
+        return Reading(read, "the highest of its scores")
+
+    def _multi_discrete(self, output: torch.Tensor, space: spaces.MultiDiscrete) -> Reading:
+        sizes = [int(size) for size in space.nvec.reshape(-1)]
+        if output.is_floating_point() and output.shape == (self.rows, sum(sizes)) and sum(sizes) > len(sizes):
+            return self._sequence(output.split(sizes, 1), space).after(lambda scores: scores.split(sizes, 1))
+        if space.nvec.ndim == 1 and output.shape == (self.rows, len(sizes), max(sizes)):
+            return self._sequence(output.unbind(1), space).after(lambda scores: scores.unbind(1))
+        return self._whole_numbers(output, space, space.start, space.start + space.nvec - 1)
+
+    def _whole_numbers(self, output: torch.Tensor, space: Any, low: Any, high: Any) -> Reading:
+        shape, dtype = self._shape(output, space), _torch_type(space)
+
+        def check(values: torch.Tensor) -> None:
+            array = trees.to_numpy(values.reshape(shape)) * 1
+            wrong = np.isfinite(array) & ((array != np.round(array)) | (array < low) | (array > high))
+            if wrong.any():
+                line = _SELECTOR.format("module.actor(obs) > 0")
+                raise EvalError(
+                    f"The policy gave {array[wrong][0]:g}, which is not an action of {space}. Return the action "
+                    f"itself; for one logit per choice, that is {line}."
+                )
+
+        def read_floats(values: torch.Tensor) -> Actions:
+            check(values)  # Logits can start out as whole numbers.
+            return Actions(values.nan_to_num().reshape(shape).to(dtype), values)
+
+        check(output)
+        if output.is_floating_point():
+            return Reading(read_floats, "actions")
+        if output.shape == shape and output.dtype == dtype:
+            return Reading(lambda values: Actions(values, None), "actions")
+        return Reading(lambda values: Actions(values.reshape(shape).to(dtype), None), "actions")
+
+    def _shape(self, output: torch.Tensor, space: Any) -> tuple[int, ...]:
+        shape = (self.rows, *space.shape)
+        one_number = output.shape in ((self.rows,), (self.rows, 1)) and shape in ((self.rows,), (self.rows, 1))
+        if output.shape != shape and not one_number:
+            raise self._misfit(output, space)
+        return shape
+
+    def _misfit(self, output: torch.Tensor, space: Any) -> EvalError:
+        wanted = "one entry for each of its parts" if space.shape is None else f"shape {(self.rows, *space.shape)}"
+        if isinstance(space, spaces.Discrete):
+            wanted += f", or {(self.rows, int(space.n))} for scores"
+        return EvalError(
+            f"The policy returned shape {tuple(output.shape)} for a batch of {self.rows}, but the action space "
+            f"{space} needs {wanted}. Check that `policy` names the actor and that the env is the one it trained on."
+        )
+
+
+def _torch_type(space: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype=space.dtype)).dtype
+
+
+def _from_zero(space: Any) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(int(space.n))
+    return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else space
+
+
+def _heads(space: Any) -> list[Any]:
+    if not isinstance(space, spaces.MultiDiscrete) or space.nvec.ndim != 1:
+        return []
+    return [spaces.Discrete(int(size), start=int(start)) for size, start in zip(space.nvec, space.start, strict=True)]
+
+
+def _holds_distributions(part: Any) -> bool:
+    items = part.values() if isinstance(part, dict) else part if isinstance(part, tuple | list) else [part]
+    return bool(items) and all(map(is_distribution, items))
+
+
+def _is_float_column(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.is_floating_point() and part.shape[1:] in ((), (1,))
+
+
+def _is_one_hot(scores: torch.Tensor) -> bool:
+    return bool(((scores == 0) | (scores == 1)).all() and (scores.sum(1) == 1).all())

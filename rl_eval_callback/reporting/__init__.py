@@ -1,0 +1,1 @@
+"""Results for people: loggers, W&B and the terminal."""

@@ -1,0 +1,56 @@
+"""Send each evaluation to each of the Trainer's loggers, in the form that it can take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_eval_callback.foreign import is_a
+from rl_eval_callback.reporting.wandb_run import WandbReport, histogram, videos_may_fail
+from rl_eval_callback.results import EvalResult
+
+
+class Reports:
+    """For rank 0. It goes to the loggers directly, since `self.log` drops and repeats points."""
+
+    def __init__(self, loggers: Sequence[Any], prefix: str, own_axis: bool, root: str) -> None:
+        self._prefix = prefix
+        self._loggers = loggers
+        self._wandb = [WandbReport(logger, prefix, own_axis) for logger in loggers if is_a(logger, "WandbLogger")]
+        self._others = [logger for logger in loggers if not is_a(logger, "WandbLogger")]
+        self._root = root
+
+    def log_settings(self, settings: dict[str, Any]) -> None:
+        for logger in self._loggers:
+            logger.log_hyperparams(dict(settings))
+
+    def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
+        for report in self._wandb:
+            report.log(scalars, result, step)
+        for logger in self._others:
+            logger.log_metrics(dict(scalars), step)
+            if result is not None and is_a(logger, "TensorBoardLogger"):
+                logger.experiment.add_histogram(f"{self._prefix}/returns", result.returns, step, histogram(result)[1])
+            logger.save()
+        if result is not None and result.videos and not self._wandb:
+            with videos_may_fail():
+                self._write_videos(result, int(scalars[f"{self._prefix}/step"]))
+
+    def log_best(self, avg_reward: float, counter: int) -> None:
+        for report in self._wandb:
+            report.log_best(avg_reward, counter)
+
+    def finish(self) -> None:
+        for report in self._wandb:
+            report.finish()
+
+    def _write_videos(self, result: EvalResult, counter: int) -> None:
+        log_dir = next(filter(None, (getattr(logger, "log_dir", None) for logger in self._loggers)), self._root)
+        folder = Path(log_dir, "videos", self._prefix)
+        folder.mkdir(parents=True, exist_ok=True)
+        for index, video in result.videos.items():
+            path = folder / f"step={counter}-seed={result.episodes[index].seed}.mp4"
+            try:
+                path.write_bytes(video)
+            except OSError:
+                path.unlink(missing_ok=True)
+                raise

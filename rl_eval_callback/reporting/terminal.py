@@ -1,0 +1,58 @@
+"""Progress of a long evaluation, by episode and step, so that a hovering agent does not look like a hang."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from rl_eval_callback.foreign import is_a
+
+QUIET_S = 2.0
+
+Show = Callable[[int, int], None]
+
+
+@contextmanager
+def progress_bar(episodes: int, label: str = "eval", beside: Any = None) -> Iterator[Show]:
+    """Appears once the evaluation has lasted a while: `beside` Lightning's bar, or else on a terminal only."""
+    appears = time.monotonic() + QUIET_S
+    show: Show | None = None
+
+    def on_progress(finished: int, step: int) -> None:
+        nonlocal show
+        if time.monotonic() >= appears:
+            open_bar = _rich if is_a(beside, "RichProgressBar") else _tqdm
+            show = show or open_bar(episodes, label, beside, stack)
+            show(finished, step)
+
+    with ExitStack() as stack:
+        yield on_progress
+
+
+def _tqdm(episodes: int, label: str, beside: Any, stack: ExitStack) -> Show:
+    from tqdm.auto import tqdm
+
+    # On the same stream as Lightning's, or tqdm would not keep their lines apart.
+    file, disable = (sys.stderr, None) if beside is None else (sys.stdout, False)
+    layout = "{desc}: {n}/{total} episodes |{bar}| {elapsed}{postfix}"
+    bar = stack.enter_context(
+        tqdm(total=episodes, desc=label, leave=False, file=file, disable=disable, bar_format=layout)
+    )
+
+    def show(finished: int, step: int) -> None:
+        bar.n = finished
+        bar.set_postfix_str(f"step {step}")
+
+    return show
+
+
+def _rich(episodes: int, label: str, beside: Any, stack: ExitStack) -> Show:
+    progress = beside.progress
+    if progress is None:
+        return lambda finished, step: None
+    task = progress.add_task(label, total=episodes)
+    stack.callback(progress.remove_task, task)
+    return lambda finished, step: progress.update(
+        task, completed=finished, description=f"{label}, step {step}", refresh=True
+    )

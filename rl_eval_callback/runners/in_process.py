@@ -1,0 +1,48 @@
+"""Play in this process, when the result is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rl_eval_callback.envs.protocol import OnStep
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.outcome import Outcome
+from rl_eval_callback.plan import Job
+from rl_eval_callback.player import OnProgress, Player
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.runners.protocol import Payload
+from rl_eval_callback.runners.snapshot import opened
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Implements `Pending`."""
+
+    play: Callable[[OnProgress | None], Outcome]
+
+    def done(self) -> bool:
+        return True
+
+    def result(self, on_progress: OnProgress | None) -> Outcome:
+        return self.play(on_progress)
+
+
+class InProcess:
+    """Implements `Runner`."""
+
+    def __init__(self, source: EnvSource) -> None:
+        self._player = Player(source)
+
+    def take(self, subject: Subject) -> Payload:
+        return subject
+
+    def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
+        def play(on_progress: OnProgress | None) -> Outcome:
+            if isinstance(payload, Subject):
+                return self._player.play(payload, job, on_step, on_progress)
+            with opened(payload) as subject:
+                return self._player.play(subject, job, on_step, on_progress)
+
+        return Deferred(play)
+
+    def close(self) -> None:
+        self._player.close()

@@ -1,0 +1,150 @@
+"""A copy of a subject for another process. It holds what the policy can reach, and no more."""
+
+import copyreg
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.isolation.reach import Reach, is_library, is_outside
+from rl_eval_callback.policies import unwrapped
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.runners.pruning import LeftOut, pruned, stand_in, without_training_hooks
+
+_BOUND_TO_THIS_PROCESS = ("lock", "RLock", "ProcessGroup", "generator", "Thread", "TextIOWrapper")
+
+
+def snapshot(subject: Subject) -> bytes:
+    reach = subject.reach
+    # An importable function travels by name, and would find its module's globals as they were at import.
+    shared = {
+        (namespace["__name__"], name): namespace[name]
+        for namespace, name in reach.globals
+        if namespace.get("__name__", "__main__") != "__main__"
+    }
+    training = replace(subject.training, cores=frozenset())
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, reach).dump((subject.policy, subject.normalizer, subject.statistics, training, shared))
+    except Exception as error:
+        raise EvalError(
+            "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
+            f"evaluate in-process. ({quote(error)})"
+        ) from error
+    return buffer.getvalue()
+
+
+@contextmanager
+def opened(payload: bytes) -> Iterator[Subject]:
+    *parts, shared = pickle.loads(payload)
+    with ExitStack() as stack:
+        for (module, name), value in shared.items():
+            if module in sys.modules:
+                stack.enter_context(patched(sys.modules[module], name, value))
+        yield Subject(*parts)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reach: Reach) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._reach = reach
+        # A class from the user's script travels whole, and `training_step` would bring along all that it names.
+        self._unused_methods = {
+            id(member)
+            for module in reach.modules
+            if is_a(module, "LightningModule")
+            for base in type(module).__mro__
+            if not is_library(base.__module__)
+            for name, member in vars(base).items()
+            if isinstance(member, FunctionType) and member not in reach and name not in _NEEDED_TO_UNPICKLE
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, nn.Parameter):
+            return _reduce_tensor(value)
+        if isinstance(value, nn.Module | FunctionType) and (inner := unwrapped(value)) is not value:
+            return _itself, (inner,)
+        if isinstance(value, torch.jit.ScriptModule):
+            script = io.BytesIO()
+            torch.jit.save(value, script)
+            return torch.jit.load, (io.BytesIO(script.getvalue()),)
+        if id(value) in self._unused_methods:
+            return LeftOut, (value.__qualname__,)
+        if isinstance(value, type | FunctionType | LeftOut):
+            return super().reducer_override(value)
+        if is_a(value, *_BOUND_TO_THIS_PROCESS):
+            return LeftOut, (f"a {type(value).__name__}",)
+        if is_outside(value):
+            return _itself, (stand_in(value, self._reach.names),)
+        if isinstance(value, nn.Module) or (value in self._reach and hasattr(value, "__dict__")):
+            return self._reduce_object(value)
+        return super().reducer_override(value)
+
+    def _reduce_object(self, value: Any) -> Any:
+        cls: Any = type(value)
+        custom = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
+        is_module = isinstance(value, nn.Module)
+        if custom or isinstance(value, dict | list | tuple) or (not is_module and is_library(cls.__module__)):
+            return super().reducer_override(value)
+        # A parametrized module refuses to give its state.
+        state = dict(vars(value)) if is_module and nn.utils.parametrize.is_parametrized(value) else value.__getstate__()
+        if not isinstance(state, dict):
+            return super().reducer_override(value)
+        state = dict(state)
+        if is_module:
+            state.pop("_compiled_call_impl", None)
+            state = without_training_hooks(state)
+        if value in self._reach and not is_library(cls.__module__):
+            state = pruned(value, state, self._reach)
+        return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
+
+
+_NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Several times faster than torch's own, and a view does not bring its whole storage."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return NotImplemented
+    # The layout is kept because it decides the order in which a matrix product adds.
+    strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+    return _rebuild_tensor, (
+        pickle.PickleBuffer(data.data),
+        tensor.dtype,
+        tuple(tensor.shape),
+        strides,
+        tensor.device.type,
+        trainable,
+    )
+
+
+def _rebuild_tensor(
+    data: bytearray,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    device: str,
+    trainable: bool | None,
+) -> torch.Tensor:
+    # "cuda" is this process's current GPU, so each rank uses its own. A Ray node may have none.
+    device = "cpu" if device == "cuda" and not torch.cuda.is_available() else device
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if data:
+        tensor.copy_(torch.frombuffer(data, dtype=dtype).reshape(shape))
+    return tensor if trainable is None else nn.Parameter(tensor, requires_grad=trainable)

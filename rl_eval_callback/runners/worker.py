@@ -1,0 +1,61 @@
+"""The worker's side, the same for local processes and Ray actors."""
+
+import pickle
+from contextlib import suppress
+
+import cloudpickle
+import gymnasium as gym
+
+from rl_eval_callback.envs.source import EnvSource, portable
+from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.outcome import Failure, Outcome
+from rl_eval_callback.plan import Job
+from rl_eval_callback.player import OnProgress
+from rl_eval_callback.runners.in_process import InProcess
+
+SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def blueprint(source: EnvSource) -> bytes:
+    """All that a worker needs to build its envs, including the ids that the user's script registered."""
+    if not source.owned:
+        raise EvalError(
+            "Workers build their own envs, so `num_workers`, `backend='ray'` and `background` need an env id or a "
+            "factory, not an env that is already built."
+        )
+    registry = {}
+    for name, spec in gym.registry.items() if source.factory else ():
+        with suppress(Exception):  # If the factory needs this one, Gymnasium says so in the worker.
+            registry[name] = cloudpickle.dumps(portable(spec))
+    try:
+        return bytes(cloudpickle.dumps((source, registry)))
+    except Exception as error:
+        raise EvalError(
+            f"The env factory cannot be sent to a worker. Let it hold only plain data. ({quote(error)})"
+        ) from error
+
+
+class Worker:
+    def __init__(self, blueprint: bytes) -> None:
+        self._blueprint = blueprint
+        self._runner: InProcess | None = None
+
+    def run(self, payload: bytes, job: Job, on_progress: OnProgress) -> Outcome | Failure:
+        try:
+            on_progress(0, 0)
+            return self._opened().submit(payload, job).result(on_progress)
+        except Exception as error:
+            return Failure.of(error)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
+
+    def _opened(self) -> InProcess:
+        if self._runner is None:
+            source, registry = pickle.loads(self._blueprint)
+            for name, spec in registry.items():
+                with suppress(Exception):
+                    gym.registry[name] = pickle.loads(spec)
+            self._runner = InProcess(source)
+        return self._runner

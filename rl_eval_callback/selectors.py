@@ -1,0 +1,49 @@
+"""Pick the policy, the normalizer and the counter out of a module."""
+
+from functools import partial
+from operator import attrgetter
+from types import FunctionType
+from typing import Any
+
+from rl_eval_callback.errors import EvalError, did_you_mean, quote
+
+
+def is_function_of_module(selector: Any) -> bool:
+    return isinstance(selector.func if isinstance(selector, partial) else selector, FunctionType | attrgetter)
+
+
+def select(setting: str, selector: Any, module: Any) -> Any:
+    """An attribute path is followed, a plain function is called with the module, anything else is itself."""
+    if isinstance(selector, str):
+        selected = _follow(setting, selector, module)
+    elif is_function_of_module(selector):
+        try:
+            selected = selector(module)
+        except Exception as error:
+            raise EvalError(
+                f"The function given as `{setting}` is called with the module, and raised {quote(error)}. If it is "
+                f"itself the {setting}, pass `{setting}=lambda module: that_function`."
+            ) from error
+    else:
+        return selector
+    if selected is None:
+        raise EvalError(f"`{setting}={selector!r}` gives None. It must be set by the end of `on_train_start`.")
+    return selected
+
+
+def _follow(setting: str, path: str, module: Any) -> Any:
+    found = module
+    for name in path.split("."):
+        if isinstance(found, dict) and name in found:
+            found = found[name]
+        elif isinstance(found, list | tuple) and name.isdigit() and int(name) < len(found):
+            found = found[int(name)]
+        else:
+            try:
+                found = getattr(found, name)
+            except AttributeError as error:
+                hint = did_you_mean(name, {*dir(found)}) or f" ({error})"
+                raise EvalError(
+                    f"`{setting}={path!r}`: {type(found).__name__} has no attribute {name!r}.{hint}"
+                ) from None
+    return found

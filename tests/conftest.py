@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Before anything imports these libraries: no test may reach out of this machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", SDL_VIDEODRIVER="dummy")
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", MASTER_ADDR="127.0.0.1", SDL_AUDIODRIVER="dummy")
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    torch.manual_seed(0)
