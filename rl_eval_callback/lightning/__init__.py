@@ -1,0 +1,1 @@
+"""The callback, and what it takes to be right under a Trainer."""

@@ -1,0 +1,160 @@
+"""The Lightning callback. Its hooks are thin; `Fit` does the work."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import lightning.pytorch
+import pytorch_lightning
+
+from rl_eval_callback import checkpoints
+from rl_eval_callback.isolation.reach import Reach
+from rl_eval_callback.lightning import config, timing
+from rl_eval_callback.lightning.fit import Fit
+from rl_eval_callback.lightning.ranks import refuse_sharding
+from rl_eval_callback.results import EvalResult
+
+Count = int | float | str
+"""A whole number, also as YAML reads `1e4`."""
+
+
+# The two namespaces' classes are unrelated, and each Trainer and CLI checks for its own.
+class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Evaluates the module's policy on an env of its own while it trains, and logs `<prefix>/*`.
+
+    A setting that is not passed is read from the module's hparams: `<prefix>_<name>`, or `<name>` in a mapping
+    called `<prefix>`.
+
+    Args:
+        env: A Gymnasium id or spec, a factory or its import path, or a built env.
+        policy: An attribute path on the module, or a function of the module. By default, the module itself.
+        normalizer: The same kinds of selector, or the normalizer or the training env itself.
+        every_n_steps: Evaluate whenever the counter crosses a multiple of this. By default 1000.
+        every_n_epochs: Evaluate by epochs instead.
+        step_counter: An attribute path or a function of the module. By default `trainer.global_step`.
+        background: Evaluate a snapshot in other processes while training goes on.
+        prefix: Of the metrics and the hparams. Each callback of a Trainer needs its own.
+        env_kwargs: Passed to `gymnasium.make` or the factory.
+        num_episodes: Exactly this many are scored. By default 32.
+        num_envs: Rows of a batch.
+        seed: Episode `i` starts from `seed + i`. By default 1,000,000.
+        max_episode_steps: Our own cap on an episode. It never lifts the env's limit.
+        deterministic: False samples actions, from seeded generators.
+        info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
+        num_workers: Processes that play episodes; "auto" is the usable cores.
+        backend: "local", or "ray" to put the workers on a Ray cluster.
+        worker_timeout: Seconds that a worker may go without a step. By default 300.
+        num_videos: Episodes to film: the worst, the best, the median.
+    """
+
+    def __init__(
+        self,
+        env: Any = None,
+        *,
+        policy: str | Callable[..., Any] | None = None,
+        normalizer: Any = None,
+        every_n_steps: Count | None = None,
+        every_n_epochs: Count | None = None,
+        step_counter: str | Callable[..., Any] | None = None,
+        background: bool | None = None,
+        prefix: str = "eval",
+        env_kwargs: dict[str, Any] | None = None,
+        num_episodes: Count | None = None,
+        num_envs: Count | None = None,
+        seed: Count | None = None,
+        max_episode_steps: Count | None = None,
+        deterministic: bool | None = None,
+        info_keys: list[str] | dict[str, str] | str | None = None,
+        num_workers: Count | None = None,
+        backend: str | None = None,
+        worker_timeout: Count | None = None,
+        num_videos: Count | None = None,
+        **unknown: Any,
+    ) -> None:
+        arguments = locals()
+        self._passed = config.parse({name: arguments[name] for name in config.PARSERS} | unknown)
+        self.prefix = config.parse_prefix(prefix)
+        self._fit: Fit | None = None
+
+    @property
+    def result(self) -> EvalResult | None:
+        """The latest evaluation of this process's latest fit."""
+        return self._fit.publisher.result if self._fit and self._fit.publisher else None
+
+    @property
+    def state_key(self) -> str:
+        return checkpoints.state_key(self.prefix)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        refuse_sharding(trainer.strategy)
+        resolved = config.Config.resolve(self.prefix, self._passed, pl_module.hparams)
+        earlier = self._fit if self._fit and self._fit.trainer is trainer and self._fit.module is pl_module else None
+        self._fit = Fit(trainer, pl_module, resolved, earlier)
+        timing.move_behind_other_callbacks(trainer, self)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        self._late_batch_end = timing.overrides(pl_module, "on_train_batch_end")
+        self._late_epoch_end = timing.overrides(pl_module, "on_train_epoch_end") or bool(timing.averagers(trainer))
+        timing.AfterHook(pl_module, "on_train_start", self._fit.start)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        assert self._fit is not None
+        if self._late_epoch_end and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
+            return
+        if self._late_batch_end:
+            timing.AfterHook(pl_module, "on_train_batch_end", self._fit.after_batch)
+        else:
+            self._fit.after_batch()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        timing.AfterHook(pl_module, "on_train_epoch_end", self._fit.after_epoch)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        timing.AfterHook(pl_module, "on_train_end", self._fit.end)
+        # The module may close its envs in its own hook, and statistics in subprocesses go with them.
+        self._fit.hold_env_statistics()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit is not None:
+            self._fit.close(salvage=True)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit is not None:
+            self._fit.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        fit = self._fit
+        if fit is None:
+            return {}
+        stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": fit.config.stored()}
+        return {**stored, **fit.progress(), "normalizer": fit.normalizer_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._fit is not None:
+            self._fit.resume(checkpoints.checked(state_dict))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`ddp_spawn` pickles its callbacks, and settings are often lambdas."""
+        passed = {name: _ByValue(value) if _needs_cloudpickle(value) else value for name, value in self._passed.items()}
+        return {"_passed": passed, "prefix": self.prefix, "_fit": None}
+
+
+class _ByValue:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+
+
+def _needs_cloudpickle(value: Any) -> bool:
+    """Not if it holds on to a model: that copy would never be trained."""
+    function = value.func if isinstance(value, partial) else value
+    return isinstance(function, FunctionType) and "<" in function.__qualname__ and not Reach({"": value}).modules

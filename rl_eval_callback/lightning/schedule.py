@@ -1,0 +1,58 @@
+"""When an evaluation is due, and what to say about a schedule that serves badly."""
+
+import math
+import time
+from dataclasses import dataclass
+
+BATCHES_BEFORE_STUCK = 1000
+_WORTH_SAYING_S = 1.0
+
+
+@dataclass
+class Schedule:
+    """Due whenever the position, in steps or epochs, has crossed a multiple of the interval."""
+
+    interval: int
+    unit: str
+    mark: int | None = None
+    """The position of the last evaluation; None before the first."""
+
+    def due(self, position: int) -> bool:
+        if self.mark is None:
+            return True
+        if position < self.mark:  # The counter started again, as many do on resume.
+            self.mark = position
+        return position // self.interval > self.mark // self.interval
+
+    def __str__(self) -> str:
+        return f"every {self.interval:,} {self.unit}"
+
+
+class Cost:
+    """The share of the wall time that training spends waiting for evaluations."""
+
+    def __init__(self) -> None:
+        self._since: tuple[float, int] | None = None
+        self._waited = 0.0
+        self._count = 0
+        self._said = False
+
+    def advice(self, waited: float, schedule: Schedule) -> str | None:
+        """Call it after each evaluation. The first is left out, since it also builds the envs."""
+        now, position = time.monotonic(), schedule.mark or 0
+        if self._since is None:
+            self._since = now, position
+            return None
+        self._waited += waited
+        self._count += 1
+        elapsed = now - self._since[0]
+        if self._said or self._count < 2 or self._waited < max(_WORTH_SAYING_S, elapsed / 4):
+            return None
+        self._said = True
+        stride = max(schedule.interval, (position - self._since[1]) / self._count)
+        interval = math.ceil(stride * 9 * self._waited / max(elapsed - self._waited, 1e-3))
+        scale = 10 ** max(len(str(interval)) - 2, 0)
+        return (
+            f"Evaluation takes {self._waited / elapsed:.0%} of the wall time. "
+            f"`every_n_{schedule.unit}={math.ceil(interval / scale) * scale:_}` would bring that to a tenth."
+        )

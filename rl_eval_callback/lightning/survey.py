@@ -1,0 +1,73 @@
+"""Read the subject off a LightningModule, along with what the module tells about its training."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.training import Training
+from rl_eval_callback.foreign import is_env
+from rl_eval_callback.isolation.reach import is_library
+from rl_eval_callback.isolation.state import LARGEST_STATE
+from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.policies.pinning import mean_of
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.selectors import select
+
+_NOT_FOR_TRAINING = re.compile(r"eval|test|(^|[_.])val(id\w*)?($|[_.])|video|render")
+_NOT_FOR_OBSERVATIONS = re.compile(r"critic|value|reward|ret(urn)?|adv|action|target|rnd|disc|amp")
+
+
+def subject_of(config: Config, module: nn.Module) -> Subject:
+    policy = module if config.policy is None else select("policy", config.policy, module)
+    return Subject.of(policy, select("normalizer", config.normalizer, module), module)
+
+
+def surveyed(subject: Subject, config: Config, module: nn.Module, datamodule: Any) -> Training:
+    """What the evaluation env and the normalizer are checked against."""
+    attributes = [*_attributes(module, depth=2), *_attributes(datamodule, depth=2)]
+    found = Training.of(value for path, value in attributes if is_env(value) and not _NOT_FOR_TRAINING.search(path))
+    named = subject.training
+    training = Training(tuple(dict.fromkeys(named.wrappers + found.wrappers)), named.cores | found.cores)
+    if config.normalizer is not None:
+        return training
+    unused = {
+        path: size
+        for path, value in attributes
+        if value not in subject.reach and not _NOT_FOR_OBSERVATIONS.search(path)
+        if not type(value).__module__.startswith("torch.")
+        and (size := math.prod(getattr(mean_of(value), "shape", ()))) > 1
+    }
+    return replace(training, unused_normalizers=unused)
+
+
+def _members(holder: Any) -> dict[str, Any]:
+    attributes = getattr(holder, "__dict__", {})
+    return {**attributes, **attributes.get("_modules", {}), **attributes.get("_buffers", {})}
+
+
+def _attributes(holder: Any, depth: int, path: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in _members(holder).items():
+        if isinstance(value, list | tuple) and value and is_env(value[0]):
+            yield from ((f"{path}{name}", env) for env in value)
+        elif name != "_trainer":
+            yield f"{path}{name}", value
+            if depth > 1 and not is_env(value) and not is_library(type(value).__module__):
+                yield from _attributes(value, depth - 1, f"{path}{name}.")
+
+
+def fingerprint(module: nn.Module, normalizer_state: Any) -> list[int]:
+    """Changes when the weights or the statistics do. Summing their bits as integers is exact and fast."""
+    buffers = (buffer for buffer in module.buffers() if trees.is_lazy(buffer) or buffer.numel() <= LARGEST_STATE)
+    tensors = (*module.parameters(), *buffers, *(leaf for _, leaf in trees.leaves(normalizer_state)))
+    sums = []
+    for tensor in tensors:
+        if not trees.is_lazy(tensor) and tensor.layout == torch.strided:
+            words = torch.int32 if tensor.element_size() >= 4 else torch.uint8
+            sums.append(int(tensor.detach().contiguous().reshape(-1).view(words).sum(dtype=torch.int32)))
+    return sums

@@ -1,0 +1,71 @@
+"""See the weights that a checkpoint of this step would hold.
+
+Lightning calls a callback before the module's own hook, and before the callbacks that are listed later. Those are
+where moving averages and normalizers get updated.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from rl_eval_callback.foreign import is_a
+
+
+def move_behind_other_callbacks(trainer: Any, callback: Any) -> None:
+    """Checkpoint callbacks stay last. The list is replaced because Lightning is iterating over it."""
+    others = [each for each in trainer.callbacks if each is not callback]
+    savers = [each for each in others if is_a(each, "Checkpoint")]
+    trainer.callbacks = [*(each for each in others if not is_a(each, "Checkpoint")), callback, *savers]
+
+
+def overrides(module: Any, hook: str) -> bool:
+    owner = next(base for base in type(module).__mro__ if hook in vars(base))
+    return owner.__name__ != "ModelHooks" or hook in vars(module)
+
+
+class AfterHook:
+    """Stands in for one call of a hook of the module, and runs `action` when that has returned."""
+
+    __slots__ = ("_action", "_before", "_hook", "_module")
+
+    def __init__(self, module: Any, hook: str, action: Callable[[], None]) -> None:
+        self._module, self._hook, self._action = module, hook, action
+        attributes = module.__dict__
+        self._before = attributes.get(hook)
+        attributes[hook] = self
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self.remove()
+        result = getattr(self._module, self._hook)(*arguments, **keywords)
+        self._action()
+        return result
+
+    def remove(self) -> None:
+        if self._before is None:
+            del self._module.__dict__[self._hook]
+        else:
+            self._module.__dict__[self._hook] = self._before
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module that is made meanwhile gets the plain hook."""
+        return getattr, (self._module, self._hook)
+
+
+def remove_stand_ins(module: Any) -> None:
+    for hook in list(vars(module)):
+        while isinstance(stand_in := vars(module).get(hook), AfterHook):
+            stand_in.remove()
+
+
+def averagers(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
+
+
+@contextmanager
+def averaged_weights(trainer: Any, module: Any) -> Iterator[None]:
+    """`WeightAveraging` saves its average as the checkpoint's weights, and swaps it in for validation."""
+    with ExitStack() as stack:
+        for averager in averagers(trainer):
+            averager.on_validation_epoch_start(trainer, module)
+            stack.callback(averager.on_validation_epoch_end, trainer, module)
+        yield
