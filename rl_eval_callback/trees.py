@@ -46,7 +46,7 @@ def first_leaf(tree: Any) -> Any:
 
 
 def is_lazy(leaf: Any) -> bool:
-    return isinstance(leaf, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(leaf, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
 
 
 def copy_leaf(leaf: Any) -> Any:

@@ -77,7 +77,8 @@ class EnvSource:
         keywords: dict[str, Any] = {"render_mode": "rgb_array"} if self.settings.num_videos else {}
         keywords |= self.settings.env_kwargs
         if spec.entry_point is None:
-            return gym.make_vec(spec, **({"num_envs": self.settings.default_rows()} | keywords))
+            keywords.setdefault("num_envs", self.settings.default_rows())
+            return gym.make_vec(spec, **keywords)
         return gym.make(spec, **({"disable_env_checker": True} | keywords))
 
     def _call_factory(self, seed: int) -> Any:

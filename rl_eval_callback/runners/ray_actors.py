@@ -101,7 +101,7 @@ class RayLink:
             return None
         # Never waited for: a stuck env may hold the actor's interpreter.
         self._asked = self._asked or self._actor.pulse.remote()
-        pulse: tuple[int, int] | None = self._get(self._asked, 0.01, ())
+        pulse = self._get(self._asked, 0.01, ())
         self._asked = self._asked if pulse == () else None
         return pulse or None
 
