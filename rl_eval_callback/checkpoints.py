@@ -98,11 +98,13 @@ def restore_normalizer(checkpoint: Checkpoint, target: Any, prefix: str = "eval"
 
 def _slots(normalizer: Any) -> list[Slot]:
     reach = Reach({"normalizer": entry_point(normalizer)})
-    # The buffers of a LightningModule are its own business, unless the normalizer's code names them.
+    named = set(reach.names)
+    # Also what only an update reads, such as the count. But a LightningModule's other state is its own business.
+    reach.names.update(name for holder in reach.objects.values() for name in vars(holder))
     return [
         slot
         for slot in SavedState(reach).slots()
-        if not is_a(reach.objects.get(slot.owner), "LightningModule") or slot.name.rpartition(".")[2] in reach.names
+        if not is_a(reach.objects.get(slot.owner), "LightningModule") or slot.name.rpartition(".")[2] in named
     ]
 
 

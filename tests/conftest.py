@@ -1,12 +1,18 @@
 import os
+import signal
+import sys
+import threading
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.processes import children, wait_until
+
 # Before anything imports these libraries: no test may reach out of this machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", SDL_VIDEODRIVER="dummy")
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", MASTER_ADDR="127.0.0.1", SDL_AUDIODRIVER="dummy")
+os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
 os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -19,3 +25,20 @@ def scratch_folder_and_seed(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def restored_signals():
+    """After Ctrl-C, Lightning leaves SIGINT ignored."""
+    before = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def clean_exit():
+    """The test must leave no process and none of our threads."""
+    before = children()
+    yield
+    wait_until(lambda: children() <= before)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rl-eval")]

@@ -67,7 +67,7 @@ class Config:
     def resolve(cls, prefix: str, passed: Mapping[str, Any], hparams: Any) -> Self:
         stem = hparam_stem(prefix)
         overridden = passed.keys() | (_INTERVALS if passed.keys() & _INTERVALS else set())
-        values = parse(_read_hparams(stem, hparams, overridden)) | dict(passed)
+        values = parse(read_hparams(stem, hparams, overridden)) | dict(passed)
         if "env" not in values:
             raise EvalError(
                 f"There is no env to evaluate on. Pass an id or a factory to RLEvalCallback, or save an hparam "
@@ -95,7 +95,7 @@ class Config:
         return {f"{hparam_stem(self.prefix)}_{name}": value for name, value in (stored | described).items()}
 
 
-def _read_hparams(stem: str, hparams: Any, overridden: set[str]) -> dict[str, Any]:
+def read_hparams(stem: str, hparams: Any, overridden: set[str]) -> dict[str, Any]:
     flat = _as_mapping(hparams)
     spellings = [
         (key, key[len(stem) + 1 :], flat) for key in map(str, flat) if key.startswith((f"{stem}_", f"{stem}."))

@@ -121,7 +121,8 @@ class Fit:
         if mark is not None and unchecked and self.schedule.unit == "steps" and not self.trainer.interrupted:
             mark = max(mark, self._read_counter())
         owed = bool(self._queue) and self._queue[-1][1].moment.global_step == self.trainer.global_step
-        return {"schedule": {"unit": self.schedule.unit, "mark": mark}, "owed": owed, **vars(self.record)}
+        step = self.trainer.global_step if self._checked_batches is None else self._read_counter()
+        return {"step": step, "schedule": {"unit": self.schedule.unit, "mark": mark}, "owed": owed, **vars(self.record)}
 
     def normalizer_state(self) -> dict[str, Any] | None:
         if self.config.normalizer is None:
@@ -157,7 +158,7 @@ class Fit:
         self._queue.append((evaluation, taken))
         while self._queue and not background:
             self._advance()
-        advice = self._cost.advice(time.monotonic() - started, self.schedule)
+        advice = self.publisher.has_succeeded and self._cost.advice(time.monotonic() - started, self.schedule)
         if advice and self.trainer.is_global_zero:
             warnings.warn(advice, stacklevel=1)
 

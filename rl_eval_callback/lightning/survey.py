@@ -30,20 +30,24 @@ def subject_of(config: Config, module: nn.Module) -> Subject:
 
 def surveyed(subject: Subject, config: Config, module: nn.Module, datamodule: Any) -> Training:
     """What the evaluation env and the normalizer are checked against."""
-    attributes = [*_attributes(module, depth=2), *_attributes(datamodule, depth=2)]
-    found = Training.of(value for path, value in attributes if is_env(value) and not _NOT_FOR_TRAINING.search(path))
+    envs = (*envs_of(module), *envs_of(datamodule))
+    found = Training.of(env for path, env in envs if not _NOT_FOR_TRAINING.search(path))
     named = subject.training
     training = Training(tuple(dict.fromkeys(named.wrappers + found.wrappers)), named.cores | found.cores)
     if config.normalizer is not None:
         return training
     unused = {
         path: size
-        for path, value in attributes
+        for path, value in _attributes(module, depth=2)
         if value not in subject.reach and not _NOT_FOR_OBSERVATIONS.search(path)
         if not type(value).__module__.startswith("torch.")
         and (size := math.prod(getattr(mean_of(value), "shape", ()))) > 1
     }
     return replace(training, unused_normalizers=unused)
+
+
+def envs_of(holder: Any) -> list[tuple[str, Any]]:
+    return [(path, value) for path, value in _attributes(holder, depth=2) if is_env(value)]
 
 
 def _members(holder: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def move_behind_other_callbacks(trainer: Any, callback: Any) -> None:
 
 def overrides(module: Any, hook: str) -> bool:
     owner = next(base for base in type(module).__mro__ if hook in vars(base))
-    return owner.__name__ != "ModelHooks" or hook in vars(module)
+    return owner.__name__ not in ("ModelHooks", "CheckpointHooks") or hook in vars(module)
 
 
 class AfterHook:

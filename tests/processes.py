@@ -1,0 +1,60 @@
+"""Run scripts, and see what they leave behind."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+PATIENCE_S = 120
+
+
+def start_script(source, *arguments, **options):
+    Path("script.py").write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "script.py", *arguments], env=environment, **{**pipes, **options})
+
+
+def run_script(source, *arguments, succeeds=True):
+    with start_script(source, *arguments) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            for each in (*psutil.Process(process.pid).children(recursive=True), process):
+                each.kill()
+            raise
+    assert (process.returncode == 0) == succeeds, stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def children():
+    """Without Python's resource trackers and W&B's service, of which a process keeps one each until it exits."""
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        try:
+            if is_running(child) and not any(
+                word in " ".join(child.cmdline()) for word in ("resource_tracker", "wandb")
+            ):
+                found.add(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found

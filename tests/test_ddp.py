@@ -1,0 +1,114 @@
+"""Two CPU ranks on loopback."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy
+
+from rl_eval_callback import EvalError, RLEvalCallback, evaluate
+from tests.fakes import SEED, Echo, mlp
+from tests.processes import run_script
+from tests.training import Climber, callback, fit, weight_in
+
+
+class Drifts(Climber):
+    """The ranks disagree on the counter and on the normalizer. Each writes down what it saw."""
+
+    def __init__(self):
+        super().__init__({2: 3.0, 4: 1.0})
+        torch.manual_seed(0)
+        self.net, self.shift = mlp(3, 1).requires_grad_(False), 0.0
+
+    def normalize(self, obs):
+        return obs - self.shift
+
+    def on_train_start(self):
+        self.stride, self.shift = 3 + 4 * self.global_rank, 0.25 + self.global_rank
+
+    def on_fit_end(self):
+        evaluations = {each.prefix: each for each in self.trainer.callbacks if isinstance(each, RLEvalCallback)}
+        seen = {
+            "logged": self.trainer.logger.scores(),
+            "visible": self.trainer.callback_metrics["eval/step"].item(),
+            "steps": self.global_step,
+            "returns": evaluations["swing"].result.returns.tolist(),
+        }
+        Path(f"rank{self.global_rank}.json").write_text(json.dumps(seen))
+
+
+class OnRanks(Echo):
+    """Notes which rank plays which seed. Episode 1, which is rank 1's, fails at the given weights."""
+
+    def __init__(self, *failing):
+        super().__init__()
+        self.failing = failing
+
+    def reset(self, *, seed=None, options=None):
+        self.episode = seed - SEED
+        if torch.distributed.is_initialized():
+            Path(f"played-{torch.distributed.get_rank()}-{self.episode}").touch()
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if self.episode == 1 and action[0] in self.failing:
+            raise ValueError("rank 1's simulator fell over")
+        return super().step(action)
+
+
+def train(strategy, background):
+    shared = {"step_counter": "env_steps", "every_n_steps": 6, "background": background}
+    fit(
+        Drifts(),
+        callback(lambda: OnRanks(1.0), **shared),
+        callback("Pendulum-v1", prefix="swing", policy=lambda m: m.net, normalizer="normalize", num_episodes=5),
+        ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max"),
+        EarlyStopping("eval/avg_reward", mode="max", patience=2 + 99 * background),
+        strategy=strategy,
+        devices=2,
+        max_steps=10,
+    )
+
+
+@pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
+def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
+    run_script(f"""
+        from tests.test_ddp import train
+        if __name__ == "__main__":
+            train({strategy!r}, {background})
+    """)
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
+    logged = [[0, 0], [6, 3], [12, None], [18, 0], [24, 0], [30, 0]][: 6 if background else 5]
+    assert (first.pop("logged"), second.pop("logged")) == (logged, [])
+    module = Drifts()
+    returns = evaluate(module.net, "Pendulum-v1", normalizer=lambda obs: obs - 0.25, num_episodes=5).returns.tolist()
+    assert first == second == {"visible": logged[-1][0], "steps": 10 if background else 8, "returns": returns}
+    assert weight_in("best.ckpt") == 2
+    assert {path.name for path in Path().glob("played-*")} == (set() if background else {"played-0-0", "played-1-1"})
+
+
+def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
+    script = """
+        from pathlib import Path
+        from rl_eval_callback import EvalError
+        from tests.test_ddp import OnRanks
+        from tests.training import Climber, callback, trainer_with
+
+        trainer = trainer_with(callback(lambda: OnRanks(0.0)), strategy="ddp", devices=2, max_steps=3)
+        try:
+            trainer.fit(Climber())
+        except EvalError as error:
+            Path(f"error{trainer.global_rank}").write_text(str(error))
+            trainer.strategy.barrier()
+    """
+    run_script(script)
+    for rank in range(2):
+        assert "episode 1 (seed 1000001), step 1 raised ValueError: rank 1's" in Path(f"error{rank}").read_text()
+
+
+def test_a_sharded_strategy_is_refused_at_set_up():
+    with pytest.raises(EvalError, match="FSDPStrategy is not supported"):
+        callback().setup(SimpleNamespace(strategy=FSDPStrategy()), Climber(), "fit")
