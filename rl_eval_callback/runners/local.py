@@ -23,7 +23,10 @@ class LocalLink:
     def __init__(self, blueprint: bytes) -> None:
         self._pulses, self._workers_end = multiprocessing.Pipe(duplex=False)
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_start, initargs=(blueprint, self._workers_end, os.getpid()), env=SINGLE_THREADED
+            1,
+            initializer=_start,
+            initargs=(blueprint, self._workers_end, os.getpid(), multiprocessing.get_start_method(allow_none=True)),
+            env=SINGLE_THREADED,
         )
         self._future: futures.Future[Outcome | Failure] = self._executor.submit(os.getpid)
 
@@ -64,8 +67,9 @@ _worker: Worker
 _pulses: Connection
 
 
-def _start(blueprint: bytes, pulses: Connection, parent: int) -> None:
+def _start(blueprint: bytes, pulses: Connection, parent: int, start_method: str | None) -> None:
     global _worker, _pulses
+    multiprocessing.set_start_method(start_method, force=True)  # An AsyncVectorEnv cannot start under loky's own.
     _worker, _pulses = Worker(blueprint), pulses
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides.
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

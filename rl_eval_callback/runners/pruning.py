@@ -31,7 +31,7 @@ class LeftOut:
         )
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("_"):  # `inspect` and `pickle` ask for these.
             raise AttributeError(name)
         self._refuse()
 

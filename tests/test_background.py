@@ -1,0 +1,104 @@
+"""Evaluation beside training: nothing dropped, nothing reordered, and a prompt end on any signal."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from lightning.pytorch.callbacks import EarlyStopping
+
+from rl_eval_callback import EvalError
+from tests.fakes import Echo
+from tests.processes import PATIENCE_S, is_running, start_script, wait_until
+from tests.training import Climber, callback, diagonal, fit, trainer_with
+
+pytestmark = pytest.mark.usefixtures("clean_exit")
+
+
+class WaitsForTraining(Echo):
+    def __init__(self, trainer_pid):
+        assert os.getpid() != trainer_pid, "the env is built only in the worker"
+        super().__init__()
+
+    def step(self, action):
+        wait_until(Path("trained-3").exists)
+        Path("played").touch()
+        if action[0] == 4:
+            raise ValueError
+        return super().step(action)
+
+
+def test_training_goes_on_until_the_queue_is_full_and_results_keep_their_steps():
+    class Tells(Climber):
+        def on_train_batch_start(self, batch, batch_idx):
+            assert batch_idx < 4 or Path("played").exists(), "the third evaluation did not wait for the first"
+            Path(f"trained-{batch_idx}").touch()
+
+    evaluation = callback(WaitsForTraining, env_kwargs={"trainer_pid": os.getpid()}, background=True, every_n_steps=2)
+    logger = fit(Tells(), evaluation, max_steps=9).logger
+    assert logger.scores() == [(0, 0), (2, 2), (4, None), (6, 6), (8, 8), (9, 9)]
+    assert [step for step, row in logger.rows if "eval/step" in row] == [0, 1, 3, 5, 7, 8]
+
+
+def test_early_stopping_hears_of_background_scores():
+    stopper = EarlyStopping("eval/avg_reward", mode="max", patience=2)
+    assert fit(Climber({0: 1.0}), callback(background=True, every_n_steps=1), stopper, max_steps=99).global_step <= 4
+
+
+def test_a_refusal_arrives_as_soon_as_the_worker_is_up():
+    with pytest.raises(EvalError, match="returned shape"):
+        fit(Climber(), callback("CartPole-v1", background=True, every_n_steps=10**9), max_steps=-1, max_epochs=1)
+
+
+def test_finished_evaluations_are_logged_when_training_fails():
+    class Fails(Climber):
+        def on_train_batch_start(self, *_):
+            wait_until(evaluation._fit._queue[0][0].ready)
+            raise ZeroDivisionError
+
+    trainer = trainer_with(evaluation := callback(background=True), max_steps=1)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(Fails())
+    assert trainer.logger.scores() == diagonal(0)
+
+
+HOVERS = """
+    import sys, time
+    from pathlib import Path
+    from lightning.pytorch.loggers import CSVLogger
+    from tests.fakes import Echo
+    from tests.training import Climber, callback, fit
+
+    class Hovers(Echo):
+        def step(self, action):
+            if action[0] > 0:
+                Path("hovering").touch()
+                self.length = 10**9
+                time.sleep(0.01)
+            return super().step(action)
+
+    settings = {"blocking": {}, "workers": {"num_workers": 1}, "background": {"background": True}}[sys.argv[1]]
+    fit(Climber(), callback(Hovers, every_n_steps=1, **settings), max_steps=99, logger=CSVLogger("csv"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "number"),
+    [
+        *((mode, number) for mode in ("blocking", "background") for number in (signal.SIGINT, signal.SIGTERM)),
+        ("workers", signal.SIGKILL),
+    ],
+)
+def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_is_logged(mode, number):
+    with start_script(HOVERS, mode, start_new_session=True) as process:
+        try:
+            wait_until(lambda: Path("hovering").exists() or process.poll() is not None)
+            family = psutil.Process(process.pid).children(recursive=True)
+            (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches the whole group.
+            _, stderr = process.communicate(timeout=PATIENCE_S)
+        finally:
+            process.kill()
+    wait_until(lambda: not any(map(is_running, family)))
+    assert "Traceback" not in stderr
+    assert len(next(Path("csv").rglob("metrics.csv")).read_text().splitlines()) == 2

@@ -1,0 +1,159 @@
+"""Workers change nothing but the time, and their faults end promptly with nothing left behind."""
+
+import os
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from torch import nn
+from torch.distributions import Beta
+
+from rl_eval_callback import EvalError, Evaluator, evaluate, evaluator
+from tests.fakes import SEED, Corridor, Echo, Opaque, TensorCorridor, identity, mlp, sync, zeros
+from tests.processes import run_script
+
+pytestmark = pytest.mark.usefixtures("clean_exit")
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(3, 1)
+
+    def forward(self, obs, state=None):
+        return (state := self.cell(obs, state)) * 2, state
+
+
+@pytest.mark.parametrize(
+    "backend", [{"num_workers": 3}, pytest.param({"num_workers": 2, "backend": "ray"}, marks=pytest.mark.ray)]
+)
+def test_the_bits_are_those_of_one_process(backend):
+    settings = {"num_episodes": 11, "num_envs": 3, "max_episode_steps": 40}
+    wide = nn.Sequential(mlp(3, 348), mlp(348, 1, width=256))
+    training = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+    training.reset(seed=0), training.reset(seed=1)
+    subjects = [(mlp(3, 1), None), (wide, nn.LayerNorm(3)), (Remembers(), None), (mlp(3, 1), training)]
+    with Evaluator("Pendulum-v1", **settings) as alone, Evaluator("Pendulum-v1", **settings, **backend) as shared:
+        for subject in subjects:
+            assert shared.evaluate(*subject).episodes == alone.evaluate(*subject).episodes
+        wide[0][0].weight.data += 1
+        assert shared.evaluate(wide).episodes == alone.evaluate(wide).episodes
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "settings"),
+    [
+        (Echo, lambda obs: Beta(obs * 0.3, obs * 0.4), {"deterministic": False}),
+        (partial(TensorCorridor, lengths=(1, 5, 2, 9, 4)), zeros, {}),
+    ],
+)
+def test_rounds_that_share_a_generator_are_handed_out_whole(env, policy, settings):
+    alone, shared = (evaluate(policy, env, num_episodes=10, num_envs=3, num_workers=n, **settings) for n in (0, 2))
+    assert shared.episodes == alone.episodes
+
+
+def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
+    script = """
+        import gymnasium as gym, torch
+        from rl_eval_callback import evaluate
+        from tests.fakes import Echo
+
+        class Mine(Echo):
+            def step(self, action):
+                assert torch.get_num_threads() == 1
+                return super().step(action)
+
+        class Triples(torch.nn.Module):
+            def forward(self, obs):
+                return obs * FACTOR
+
+        FACTOR = 3
+        gym.register("Mine-v0", "__main__:Mine", kwargs={"value": 2.0})
+        for env in ("Mine-v0", lambda: gym.make("Mine-v0")):
+            print(evaluate(Triples(), env, num_workers=1).metrics["avg_reward"])
+    """
+    assert run_script(script).stdout.split() == ["6.0", "6.0"]
+
+
+class Misbehaves(Corridor):
+    """In the middle of episode 2, as many times as there are tickets in the working folder."""
+
+    def __init__(self, how):
+        super().__init__((4, 6))
+        self.how = how
+
+    def step(self, action):
+        if self.seeds[-1] == SEED + 2 and self.t == 2 and (tickets := list(Path().glob("ticket*"))):
+            tickets[0].unlink()
+            self.how()
+        return super().step(action)
+
+
+def misbehaving(how, times):
+    for number in range(times):
+        Path(f"ticket{number}").touch()
+    return partial(Misbehaves, how)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+BACKENDS = ["local", pytest.param("ray", marks=pytest.mark.ray)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_killed_workers_episodes_are_replayed_once(backend):
+    with Evaluator(misbehaving(die, 1), num_episodes=4, num_workers=2, backend=backend) as shared:
+        assert shared.evaluate(zeros).lengths.tolist() == [4, 6, 4, 6]
+        assert not list(Path().glob("ticket*"))
+        misbehaving(die, 2)
+        with pytest.raises(EvalError, match="died twice"):
+            shared.evaluate(zeros)
+        assert shared.evaluate(zeros).lengths.tolist() == [4, 6, 4, 6]
+
+
+def test_an_envs_error_arrives_with_its_traceback_episode_and_seed():
+    with Evaluator(misbehaving(lambda: 1 / 0, 1), num_episodes=4, num_workers=1) as shared:
+        with pytest.raises(EvalError, match=r"episode 2 \(seed 1000002\), step 3 raised ZeroDivisionError") as caught:
+            shared.evaluate(zeros)
+        assert "self.how()" in str(caught.value.__cause__)
+        assert shared.evaluate(zeros).metrics["avg_length"] == 5
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_env_that_blocks_forever_is_stopped(backend):
+    with pytest.raises(EvalError, match=r"no step for 1 s.*`worker_timeout`"):
+        evaluate(zeros, misbehaving(partial(time.sleep, 10**6), 1), num_workers=1, worker_timeout=1, backend=backend)
+
+
+def test_a_slow_env_that_keeps_stepping_is_not():
+    env = partial(Corridor, (12,), lambda t, _: time.sleep(0.2) or {})
+    assert evaluate(zeros, env, num_episodes=1, num_workers=1, worker_timeout=2).metrics["avg_length"] == 12
+
+
+def test_a_worker_closes_its_envs_and_may_have_subprocesses_of_its_own():
+    class Tells(Corridor):
+        def close(self):
+            Path(f"closed-{self.total_steps > 0}").touch()
+
+    assert evaluate(zeros, lambda: gym.vector.AsyncVectorEnv([Tells] * 2), num_workers=1).metrics["avg_length"] == 3
+    assert Path("closed-True").exists()
+
+
+def test_on_step_is_refused_with_workers():
+    with pytest.raises(EvalError, match="this process only"):
+        evaluate(identity, Echo, num_workers=1, on_step=print)
+
+
+def test_a_long_evaluation_on_one_core_mentions_workers_once(monkeypatch, recwarn):
+    monkeypatch.setattr(evaluator, "SLOW_S", 0)
+    monkeypatch.setattr(evaluator, "usable_cores", lambda: 2)
+    evaluate(zeros, lambda: Opaque(sync(Corridor)), num_episodes=2)  # One round cannot be shared.
+    assert not recwarn
+    with Evaluator(Corridor) as alone:
+        alone.evaluate(zeros), alone.evaluate(zeros)
+    assert ["num_workers='auto'" in str(each.message) for each in recwarn] == [True]
