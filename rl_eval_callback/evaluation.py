@@ -1,6 +1,6 @@
 """One evaluation on its way: the episodes are played and shared among ranks, then filmed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -56,7 +56,10 @@ class Evaluation:
         subject: Callable[[], Subject],
         group: Group,
         on_step: OnStep | None = None,
+        film: Sequence[int] = (),
     ) -> None:
+        """`film` names episodes to film instead of the most informative ones."""
+        self._film = film
         self._runner = runner
         self._settings = settings
         self._group = group
@@ -85,10 +88,13 @@ class Evaluation:
         for key in settings.info_keys:
             if f"metrics/{key}" not in scores.metrics:
                 self.notes.add(f"`info_keys` names {key!r}, but no episode has reported it.")
-        if not settings.num_videos or not (self.recognised and self.recognised.replayable):
+        chosen = [scores.episodes[index] for index in self._film]
+        if not chosen and settings.num_videos and self.recognised and self.recognised.replayable:
+            chosen = most_informative(scores.episodes, settings.num_videos)
+        if not chosen:
             return scores
         self._scores = scores
-        replay = {episode.index: episode.length for episode in most_informative(scores.episodes, settings.num_videos)}
+        replay = {episode.index: episode.length for episode in chosen}
         self._replayed = list(replay)
         if self._group.rank == 0:
             self._pending = self._runner.submit(self._payload, Job(replay=replay))

@@ -69,16 +69,7 @@ class Evaluator:
 
     def evaluate(self, policy: Any, normalizer: Any = None, on_step: OnStep | None = None) -> EvalResult:
         """Play every episode. `on_step` is called with the `info` of each `env.step`. Raises `EvalError`."""
-        with progress_bar(self.settings.num_episodes) as on_progress:
-            evaluation = self.start(lambda: Subject.of(policy, normalizer), Alone(), on_step)
-            try:
-                while (result := self.advance(evaluation, on_progress)) is None:
-                    pass
-            except BaseException as error:
-                if not isinstance(error, EvalError):  # Ctrl-C: the workers would play on.
-                    self.close()
-                raise
-        return result
+        return self.run(lambda: Subject.of(policy, normalizer), on_step)
 
     def close(self) -> None:
         """Release the envs and workers. A later evaluation starts new ones."""
@@ -92,12 +83,28 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def start(self, subject: Callable[[], Subject], group: Group, on_step: OnStep | None = None) -> Evaluation:
-        """Not public: the first half of `evaluate`, for the callback."""
-        return Evaluation(self._opened(), self.settings, subject, group, on_step)
+    # The methods below serve the callback and the command. They are not public.
+
+    def run(
+        self, subject: Callable[[], Subject], on_step: OnStep | None = None, film: Sequence[int] = ()
+    ) -> EvalResult:
+        with progress_bar(self.settings.num_episodes) as on_progress:
+            try:
+                evaluation = self.start(subject, Alone(), on_step, film)
+                while (result := self.advance(evaluation, on_progress)) is None:
+                    pass
+            except BaseException as error:
+                if not isinstance(error, EvalError):  # Ctrl-C: the workers would play on.
+                    self.close()
+                raise
+        return result
+
+    def start(
+        self, subject: Callable[[], Subject], group: Group, on_step: OnStep | None = None, film: Sequence[int] = ()
+    ) -> Evaluation:
+        return Evaluation(self._opened(), self.settings, subject, group, on_step, film)
 
     def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
-        """Not public: the second half of `evaluate`, for the callback."""
         result = evaluation.advance(on_progress)
         if result is not None and self._would_gain_from_workers(evaluation, result):
             self._tell(f"Evaluation takes over {SLOW_S} s on one core. `num_workers='auto'` would use the others.")

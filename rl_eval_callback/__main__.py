@@ -1,0 +1,5 @@
+import sys
+
+from rl_eval_callback.cli import main
+
+sys.exit(main())

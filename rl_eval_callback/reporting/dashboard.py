@@ -1,0 +1,46 @@
+"""`rl-eval-dashboard`: a ready W&B workspace for the callback's metrics."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+
+def workspace(entity: str, project: str, prefix: str = "eval") -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as workspaces
+
+    def lines(title: str, *names: str) -> Any:
+        return panels.LinePlot(title=title, x=f"{prefix}/step", y=[f"{prefix}/{name}" for name in names])
+
+    scores = [
+        lines("Return, with its 95% interval", "avg_reward", "avg_reward_ci_low", "avg_reward_ci_high"),
+        lines("Success", "success_rate", "success_rate_ci_low", "success_rate_ci_high", "success_once"),
+        lines("Episode length", "avg_length"),
+    ]
+    episodes = [
+        panels.MediaBrowser(media_keys=[f"{prefix}/videos"]),
+        panels.WeavePanelSummaryTable(table_name=f"{prefix}/episodes"),
+    ]
+    health = [lines("Seconds for each evaluation", "duration_s"), lines("Capped and failed", "capped_rate", "failed")]
+    sections = {"Scores": scores, "Episodes": episodes, "Cost and health": health}
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name=f"Evaluation: {prefix}",
+        sections=[workspaces.Section(name=name, panels=content, is_open=True) for name, content in sections.items()],
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("rl-eval-dashboard", description="Save an evaluation workspace to a W&B project.")
+    parser.add_argument("project", metavar="ENTITY/PROJECT")
+    parser.add_argument("--prefix", default="eval", help="the callback's prefix")
+    options = parser.parse_args(arguments)
+    entity, _, project = options.project.partition("/")
+    if not entity or not project:
+        parser.error("write the project as ENTITY/PROJECT, as in its address on W&B")
+    if find_spec("wandb_workspaces") is None:
+        sys.exit("rl-eval-dashboard needs wandb-workspaces. Install this package's `[dashboard]` extra.")
+    print(workspace(entity, project, options.prefix).save().url)

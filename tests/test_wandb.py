@@ -1,0 +1,103 @@
+"""Real offline W&B runs, read back."""
+
+import json
+import re
+import socket
+from functools import partial
+
+import pytest
+import wandb
+from lightning.pytorch.loggers import WandbLogger
+
+from rl_eval_callback.reporting import dashboard
+from rl_eval_callback.results import METRIC_NAMES
+from tests.fakes import SEED, Corridor, zeros
+from tests.test_video import Filmed
+from tests.training import Climber, callback, fit
+from tests.wandb_runs import OfflineRun
+
+
+def logged_run(module, evaluation, steps, **logger):
+    try:
+        fit(module, evaluation, max_steps=steps, logger=WandbLogger(**logger), log_every_n_steps=1)
+    finally:
+        wandb.finish()
+        wandb.teardown()  # Also ends its service, which keeps the working folder it started in.
+    return OfflineRun()
+
+
+def test_scores_settings_and_the_best_are_read_back():
+    run = logged_run(Climber({2: 9.0, 4: 5.0}, seed=3), callback(every_n_steps=2), 4)
+    scores = [
+        (row["trainer/global_step"], row["eval/step"], row["eval/avg_reward"]) for row in run.rows if "eval/step" in row
+    ]
+    assert scores == [(0, 0, 0), (1, 2, 9), (3, 4, 5)]
+    assert (run.summary["eval/best_avg_reward"], run.summary["eval/best_step"]) == (9, 2)
+    assert (run.config["seed"], run.config["eval_seed"]) == (3, SEED)
+    assert {run.axes[f"eval/{name}"] for name in ("avg_reward", "returns", "episodes", "step")} == {
+        "trainer/global_step"
+    }
+
+
+@pytest.mark.parametrize(
+    ("own_init", "background", "prefix"), [(True, False, ""), (False, True, ""), (False, False, "run")]
+)
+def test_every_key_is_plotted_against_the_step_counter(own_init, background, prefix):
+    if own_init:
+        wandb.init()
+    run = logged_run(
+        Climber(), callback(every_n_steps=6, step_counter="env_steps", background=background), 4, prefix=prefix
+    )
+    stem = f"{prefix}-eval/".lstrip("-")
+    keys = {key.partition(".")[0] for row in run.rows for key in row if key.startswith(stem)} - {f"{stem}step"}
+    assert len(keys) > 10
+    assert {run.axes[key] for key in keys} == {f"{stem}step"}
+    assert [(row[f"{stem}step"], row[f"{stem}avg_reward"]) for row in run.rows if f"{stem}avg_reward" in row] == [
+        (0, 0),
+        (6, 2),
+        (12, 4),
+    ]
+
+
+def test_a_histogram_for_each_evaluation_and_a_bounded_table_for_the_first_and_the_last():
+    env = partial(Corridor, (1, 2, 2, 5), lambda t, length: {"success": length == 5})
+    run = logged_run(Climber(), callback(env, policy=lambda _: zeros, num_episodes=400, every_n_steps=1), 3)
+    assert [[count for count in counts if count] for counts in run.column("eval/returns.values")] == [
+        [100, 200, 100]
+    ] * 4
+    _, last = (json.loads((run.files / path).read_text()) for path in run.column("eval/episodes.path"))
+    assert last["columns"] == ["seed", "return", "length", "success", "ended"]
+    assert (len(last["data"]), last["data"][0], last["data"][-1][1:]) == (
+        200,
+        [SEED, 1, 1, False, "terminated"],
+        [5, 5, True, "terminated"],
+    )
+
+
+def test_videos_go_to_wandb():
+    run = logged_run(Climber(), callback(Filmed, policy=lambda _: zeros, num_episodes=4, num_videos=2), 1)
+    videos = run.column("eval/videos.videos")[0]
+    assert [video["caption"].split(":")[0] for video in videos] == [f"seed {SEED + 1}", f"seed {SEED + 2}"]
+    assert all((run.files / video["path"]).stat().st_size > 0 for video in videos)
+
+
+def test_the_dashboard_shows_only_keys_that_we_log(monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it reached for the network"))
+    spec = dashboard.workspace("team", "project", "held_out")._to_model().spec.model_dump_json()
+    shown = set(re.findall(r"held_out/(\w+)", spec))
+    assert shown <= METRIC_NAMES | {"step", "failed", "videos", "episodes"}
+    assert shown >= {
+        "avg_reward",
+        "avg_reward_ci_low",
+        "success_rate",
+        "avg_length",
+        "videos",
+        "episodes",
+        "duration_s",
+    }
+
+
+def test_the_dashboard_command_asks_for_the_entity(capsys):
+    with pytest.raises(SystemExit):
+        dashboard.main(["project"])
+    assert "as ENTITY/PROJECT" in capsys.readouterr().err
