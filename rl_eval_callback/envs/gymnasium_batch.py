@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rl_eval_callback import trees
+from rl_eval_callback.envs.batch import Batch
 from rl_eval_callback.envs.layers import RemoteMembers, layers, members
 from rl_eval_callback.envs.raw_reward import LIFE_LOSS, Tap, raw_layer
 from rl_eval_callback.envs.seats import uses_box2d
@@ -27,7 +28,8 @@ def autoreset_mode(env: Any) -> str:
 def row_action_space(env: Any, rows: int) -> Any:
     for layer in layers(env):
         if (space := getattr(layer, "single_action_space", None)) is not None:
-            return space
+            is_foreign_box = is_a(space, "Box") and not isinstance(space, gym.Space)  # mjlab has its own spaces.
+            return gym.spaces.Box(-np.inf, np.inf, tuple(space.shape)) if is_foreign_box else space
     space = getattr(env, "action_space", None)
     if isinstance(space, gym.spaces.Box) and len(space.shape) > 1 and space.shape[0] == rows:
         return gym.spaces.Box(space.low[0], space.high[0], dtype=space.dtype.type)
@@ -39,13 +41,10 @@ def batch_size(env: Any) -> int | None:
     return next((int(size) for size in sizes if size is not None), None)
 
 
-class GymnasiumBatch:
-    """Implements `Batch`."""
-
+class GymnasiumBatch(Batch):
     def __init__(self, env: Any) -> None:
-        self.env = env
+        super().__init__(env)
         self.count = batch_size(env) or 1
-        self.kind = "one batched env"
         self.action_space = row_action_space(env, self.count)
         self._core = layers(env)[-1]
         self._remote = RemoteMembers.of(env)
@@ -53,6 +52,10 @@ class GymnasiumBatch:
         self.needs_rebuilding = "box2d" in entry_point or any(map(uses_box2d, members(env)[:1]))
         self._resets_rows = autoreset_mode(env) == "Disabled"
         self._has_mask_method: bool | None = None
+
+    @staticmethod
+    def recognises(env: Any) -> bool:
+        return True
 
     def enter(self, stack: ExitStack) -> None:
         for layer in layers(self.env):

@@ -41,7 +41,7 @@ def open_sub_envs(env: Any, source: EnvSource) -> Rows | None:
     *wrappers, core = layers(env)
     remote = RemoteMembers.of(env) if isinstance(core, vector.AsyncVectorEnv) else None
     hides_reward = remote is not None and raw_depth(remote.wrapper_classes()) > 0
-    if not hides_reward and type(core).step is not vector.SyncVectorEnv.step:
+    if not hides_reward and getattr(type(core), "step", None) is not vector.SyncVectorEnv.step:
         return None
     if not all(map(_can_be_peeled, wrappers)) or _keeps_a_reward_wrapper(wrappers):
         if hides_reward:

@@ -8,14 +8,16 @@ from typing import Any
 
 import gymnasium as gym
 
+from rl_eval_callback.envs import torchrl_transforms
 from rl_eval_callback.foreign import is_a, is_env, lineage
 
-NORMALIZERS = frozenset({"NormalizeObservation", "VecNormalize"})
+NORMALIZERS = frozenset({"NormalizeObservation", "VecNormalize"}) | torchrl_transforms.NORMALIZERS
 
 _TRANSFORMS = frozenset(
     {"ObservationWrapper", "ActionWrapper", "VectorObservationWrapper", "VectorActionWrapper", "VecNormalize"}
 )
 _TRANSFORM_NAMES = re.compile(r"Observation|Action|Frame|Skip|Atari")
+_ENVPOOL_NO_LIMIT = 2**31 - 1
 
 
 def layers(env: Any) -> list[Any]:
@@ -25,6 +27,8 @@ def layers(env: Any) -> list[Any]:
         # Through `vars`, since wrappers forward attributes that they do not have.
         attributes = getattr(chain[-1], "__dict__", {})
         inner = [attributes[name] for name in ("env", "venv", "_env") if name in attributes]
+        if is_a(chain[-1], "TransformedEnv"):
+            inner = [chain[-1].base_env]
         if not inner or not is_env(inner[0]):
             return chain
         chain.append(inner[0])
@@ -97,11 +101,15 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 def transforms(env: Any) -> list[type]:
     """The classes of the wrappers that change observations or actions, from the outside in."""
-    found = []
+    found = [type(each) for each in reversed(torchrl_transforms.transforms_of(env)) if _changes_observations(each)]
     for chain in (layers(each) for each in (env, *members(env)[:1])):
         found += [type(outer) for outer, inner in pairwise(chain) if _transforms(outer, inner)]
     remote = RemoteMembers.of(env)
     return found + [cls for cls in (remote.wrapper_classes() if remote else []) if _is_transform(cls)]
+
+
+def _changes_observations(transform: Any) -> bool:
+    return is_a(transform, "ObservationTransform") or torchrl_transforms.normalizes_observations(transform)
 
 
 def _is_transform(cls: type) -> bool:
@@ -124,6 +132,9 @@ def declared_limit(env: Any) -> int | None:
         attributes = getattr(layer, "__dict__", {})
         limits += [attributes.get(name) for name in ("_max_episode_steps", "max_episode_steps")]
         limits.append(getattr(type(layer), "max_episode_length", None) and layer.max_episode_length)
+        if is_a(layer, "EnvPoolMixin") and layer.config["max_episode_steps"] < _ENVPOOL_NO_LIMIT:
+            limits.append(layer.config["max_episode_steps"])
+    limits += [each.max_steps for each in torchrl_transforms.transforms_of(env) if is_a(each, "StepCounter")]
     remote = RemoteMembers.of(env)
     if remote and remote.has("_max_episode_steps"):
         limits.append(max(remote.get("_max_episode_steps")))
@@ -132,4 +143,5 @@ def declared_limit(env: Any) -> int | None:
 
 def env_name(env: Any) -> str:
     core = layers((members(env) or [env])[0])[-1]
-    return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)
+    spec = None if is_a(core, "EnvBase") else getattr(core, "spec", None)  # A ParallelEnv would ask its workers.
+    return str(getattr(spec, "id", None) or type(core).__name__)

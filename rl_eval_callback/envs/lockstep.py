@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from rl_eval_callback import trees
+from rl_eval_callback.envs.batch import Batch
 from rl_eval_callback.envs.columns import Arrays, InfoColumns
 from rl_eval_callback.envs.layers import declared_limit, env_name
 from rl_eval_callback.envs.protocol import (
@@ -20,35 +21,11 @@ from rl_eval_callback.envs.protocol import (
     non_finite_action,
     non_finite_reward,
 )
+from rl_eval_callback.envs.raw_reward import play_on_after_lost_lives
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
 from rl_eval_callback.isolation.generators import seed_generators
 from rl_eval_callback.results import Ending, Episode
-
-
-class Batch(Protocol):
-    """One family of batched envs. An env that gives tensors is given tensors, on the same device."""
-
-    env: Any
-    kind: str
-    count: int
-    action_space: Any
-    needs_rebuilding: bool
-    """Whether the env is known not to start afresh at a seeded reset."""
-
-    def enter(self, stack: ExitStack) -> None:
-        """Make the env ready for an evaluation; the stack undoes it."""
-
-    def reset(self, seed: int) -> tuple[Any, Any]:
-        """Reset every row. Gives the observations and the info."""
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """Observations, raw rewards, terminated, truncated and info. Rows that have finished must bear it."""
-
-    def masks(self) -> Any:
-        """The legal actions, where they are not in `info["action_mask"]`; else None."""
-
-    def render(self, row: int) -> Any: ...
 
 
 class LockstepRows:
@@ -162,11 +139,11 @@ class LockstepRows:
         return self._batch.render(row)
 
     def close(self) -> None:
-        if self._source.owned and hasattr(self.env, "close"):
-            self.env.close()
+        self._source.release(self.env)
 
     def _enter(self) -> None:
         self._prepare(self.env, self._patches)
+        play_on_after_lost_lives(self.env, self._patches)
         self._batch.enter(self._patches)
 
     def _seeded_reset(self, seed: int) -> tuple[Any, Any]:
@@ -187,12 +164,13 @@ class LockstepRows:
         return self._seeded_reset(seed)
 
     def _must_rebuild(self, seed: int) -> bool:
-        if self._batch.needs_rebuilding and self._source.owned:
-            return True
-        self._unused = False
-        first = trees.map_leaves(trees.copy_leaf, self._seeded_reset(seed)[0])
-        if trees.same(first, self._seeded_reset(seed)[0]):
-            return False
+        if not self._batch.ignores_seed:
+            if self._batch.needs_rebuilding and self._source.owned:
+                return True
+            self._unused = False
+            first = trees.map_leaves(trees.copy_leaf, self._seeded_reset(seed)[0])
+            if trees.same(first, self._seeded_reset(seed)[0]):
+                return False
         if not self._source.takes("seed"):
             self.notes.add(UNSEEDED)
         return self._source.takes("seed")
@@ -209,5 +187,6 @@ class LockstepRows:
             "capped" if playing else "terminated" if terminated else "truncated"
             for playing, terminated in zip(self._playing.tolist(), self._terminated.tolist(), strict=True)
         ]
-        fields = (self._returns.tolist(), self._lengths.tolist(), endings, columns.successes("last"), columns.values())
+        returns, lengths = self._batch.totals() or (self._returns.tolist(), self._lengths.tolist())
+        fields = (returns, lengths, endings, columns.successes("last"), columns.values())
         return list(map(Episode, episodes, [seed + index for index in episodes], *fields, columns.successes("once")))

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from rl_eval_callback.envs.layers import layers
+from rl_eval_callback.envs.layers import RemoteMembers, all_layers, layers
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a, lineage, patched
 
@@ -35,6 +35,18 @@ def raw_layer(env: Any) -> Any:
     chain = layers(env)
     depth = raw_depth([type(layer) for layer in chain[:-1]])
     return chain[depth] if depth else None
+
+
+def play_on_after_lost_lives(env: Any, stack: ExitStack) -> None:
+    """Gymnasium's AtariPreprocessing would end the episode there, and its reset would start a new game."""
+    switch = "terminal_on_life_loss"
+    for layer in all_layers(env):
+        if vars(layer).get(switch):
+            stack.enter_context(patched(layer, switch, False))
+    if (remote := RemoteMembers.of(env)) is not None and remote.has(switch):
+        before = remote.get(switch)
+        stack.push(remote.restorer(switch, before))
+        remote.set(switch, [False] * len(before))
 
 
 class Tap:
@@ -76,9 +88,6 @@ class WholeEpisodes:
         self._life_wrappers = [each for each in layers(env) if "was_real_done" in vars(each)]
         self.length: int | None = None
         """The statistics wrapper's count, which differs from ours under frame skipping."""
-        for each in layers(env):
-            if vars(each).get("terminal_on_life_loss"):
-                stack.enter_context(patched(each, "terminal_on_life_loss", False))
 
     def reset(self, seed: int) -> Any:
         for wrapper in self._life_wrappers:

@@ -11,7 +11,7 @@ from gymnasium import wrappers
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import cores, layers
 from rl_eval_callback.envs.protocol import UNSEEDED, Prepare
-from rl_eval_callback.envs.raw_reward import WholeEpisodes, raw_layer
+from rl_eval_callback.envs.raw_reward import WholeEpisodes, play_on_after_lost_lives, raw_layer
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.isolation.generators import seed_generators
 
@@ -36,6 +36,7 @@ class Seat:
         self.patches = ExitStack()
         self.limit: float = math.inf
         prepare(env, self.patches)
+        play_on_after_lost_lives(env, self.patches)
         layer = raw_layer(env)
         self.whole = None if layer is None else WholeEpisodes(env, layer, self.patches)
         # These wrappers cost a tenth of a cheap env's step, so we count the time limit in their stead.

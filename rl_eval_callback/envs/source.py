@@ -12,7 +12,7 @@ from gymnasium.envs import registration
 
 from rl_eval_callback.envs.layers import cores
 from rl_eval_callback.errors import EvalError, blamed_on, did_you_mean, quote
-from rl_eval_callback.foreign import is_env
+from rl_eval_callback.foreign import is_a, is_env
 from rl_eval_callback.isolation.generators import seed_generators
 from rl_eval_callback.settings import Settings
 
@@ -72,6 +72,12 @@ class EnvSource:
                 "'eval', 'val' or 'test' in its attribute name.)"
             )
         return env
+
+    def release(self, env: Any) -> None:
+        """Close an env if we built it."""
+        never_started = is_a(env, "EnvBase") and env.is_closed  # TorchRL would raise.
+        if self.owned and hasattr(env, "close") and not never_started:
+            env.close()
 
     def _make(self, spec: registration.EnvSpec) -> Any:
         keywords: dict[str, Any] = {"render_mode": "rgb_array"} if self.settings.num_videos else {}

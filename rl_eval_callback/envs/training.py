@@ -26,6 +26,9 @@ class Training:
 
     def check_env(self, env: Any, *, bare_id: bool, has_normalizer: bool) -> None:
         """A factory may leave wrappers out on purpose, but never the normalizer."""
+        if "ObservationNorm" in self.wrappers and not has_normalizer:
+            # Each env that a factory builds may have drawn its own statistics with `init_stats`.
+            raise EvalError("The training env has ObservationNorm. Name that env in `normalizer`, so that it is used.")
         present = {wrapper.__name__ for wrapper in transforms(env)}
         missing = [
             name for name in self.wrappers if name not in present and not (has_normalizer and name in NORMALIZERS)

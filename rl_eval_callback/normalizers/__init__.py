@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a, is_env
-from rl_eval_callback.normalizers import moments
+from rl_eval_callback.normalizers import moments, torchrl
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 
 
@@ -24,6 +24,12 @@ KINDS = {
         moments.FrozenNormalizer.of,
         moments.FrozenNormalizer.from_state,
         moments.learns_its_own,
+    ),
+    "torchrl": Kind(
+        torchrl.FrozenTransforms,
+        torchrl.FrozenTransforms.of,
+        torchrl.FrozenTransforms.from_state,
+        torchrl.learns_its_own,
     ),
 }
 

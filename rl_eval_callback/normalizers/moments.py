@@ -163,7 +163,8 @@ def learns_its_own(env: Any) -> bool:
 
 
 def _normalizing_layers(env: Any) -> list[Any]:
-    return [layer for layer in all_layers(env) if is_a(layer, *NORMALIZERS) and getattr(layer, "norm_obs", True)]
+    wrappers = (layer for layer in all_layers(env) if is_a(layer, "NormalizeObservation", "VecNormalize"))
+    return [wrapper for wrapper in wrappers if getattr(wrapper, "norm_obs", True)]
 
 
 def _normalizing_remote(env: Any) -> RemoteMembers | None:

@@ -5,11 +5,16 @@ from typing import Any
 
 from rl_eval_callback.foreign import is_a
 from rl_eval_callback.isolation.reach import uncompiled
-from rl_eval_callback.policies import methods
+from rl_eval_callback.policies import methods, rsl_rl, sb3, tensordict_modules
 from rl_eval_callback.policies.call import Call
 
 # Each gives the calls to try, in order, or none for a policy that is not its own. The last takes everything.
-CONVENTIONS: tuple[Callable[[Any, bool], list[Call]], ...] = (methods.calls,)
+CONVENTIONS: tuple[Callable[[Any, bool], list[Call]], ...] = (
+    sb3.calls,
+    tensordict_modules.calls,
+    rsl_rl.calls,
+    methods.calls,
+)
 
 
 def unwrapped(policy: Any) -> Any:

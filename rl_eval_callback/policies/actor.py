@@ -21,6 +21,7 @@ from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.settings import Settings
 
 _ACTOR_GROUPS = ("policy", "actor")
+_TORCHRL_BOOKKEEPING = frozenset({"is_init", "step_count", "episode_reward", "action_mask"})
 
 
 class Actor:
@@ -178,6 +179,8 @@ class Actor:
     def _refuse_early_update(self, observations: Any, mask: Any) -> None:
         # Two rows at least, so that one can disturb the other.
         rows = [0] * max(2, self._rows.count)
+        if trees.is_tensordict(observations):
+            observations = observations[rows]
         observations, mask = trees.map_leaves(lambda leaf: leaf[rows], (observations, mask))
 
         def trace(batch: Any) -> list[Any]:
@@ -215,9 +218,14 @@ def _holds_rnn_state(parts: tuple[Any, ...]) -> bool:
 
 
 def _with_actor_group(calls: list[Call], observations: Any) -> list[Call]:
-    """Isaac Lab and mjlab give the actor one group of the observation; the others are privileged."""
+    """Isaac Lab and mjlab give the actor one group of the observation; the others are privileged.
+
+    TorchRL's envs put a plain observation under a key too.
+    """
     keys = list(observations.keys()) if isinstance(observations, Mapping) else []
     group = next((name for name in _ACTOR_GROUPS if name in keys), None)
+    if set(keys) - _TORCHRL_BOOKKEEPING == {"observation"}:
+        group = "observation"
     if group is None:
         return calls
 

@@ -47,6 +47,13 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def no_mask(policy_name: str, parameter: str) -> EvalError:
+    return EvalError(
+        f"{policy_name} needs {parameter!r}, but the env has neither info['action_mask'] nor an `action_masks()` "
+        "method."
+    )
+
+
 def signature_of(function: Any) -> list[inspect.Parameter]:
     return list(parameters_of(function.forward if isinstance(function, nn.Module) else function).values())
 
@@ -78,10 +85,7 @@ def call_by_signature(function: Any, deterministic: bool) -> Call:
         if mask_name and mask is not None:
             keywords[mask_name] = mask
         elif mask_name and extra[mask_name].default is inspect.Parameter.empty:
-            raise EvalError(
-                f"{name_of(function)} needs {mask_name!r}, but the env has neither info['action_mask'] nor an "
-                "`action_masks()` method."
-            )
+            raise no_mask(name_of(function), mask_name)
         if state_name is None:
             return function(observations, **keywords), None
         if "episode_start" in extra:

@@ -12,7 +12,7 @@ from rl_eval_callback.foreign import is_env
 from rl_eval_callback.isolation.reach import Reach
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.policies import calls_for, unwrapped
+from rl_eval_callback.policies import calls_for, sb3, unwrapped
 from rl_eval_callback.policies.call import Call
 from rl_eval_callback.policies.inputs import entry_point
 
@@ -34,9 +34,14 @@ class Subject:
             raise EvalError(f"The policy must be a module or a function of the observations, not {policy!r}.")
         statistics = take_statistics(normalizer)
         called = None if statistics is not None or is_env(normalizer) else normalizer
-        return cls(
-            unwrapped(policy), called, statistics, Training.of([normalizer] if is_env(normalizer) else []), module
-        )
+        training = Training.of(filter(is_env, (normalizer, sb3.training_env(policy))))
+        subject = cls(unwrapped(sb3.without_model(policy)), called, statistics, training, module)
+        if statistics is not None and not is_env(normalizer) and normalizer in subject.policy_reach:
+            raise EvalError(
+                f"The policy holds the {type(normalizer).__name__} that `normalizer` names. If it applies it, leave "
+                "`normalizer` out. If not, name only the actor in `policy`."
+            )
+        return subject
 
     def calls(self, deterministic: bool) -> list[Call]:
         return calls_for(self.policy, deterministic)
