@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import NORMALIZERS, cores, transforms
+from rl_eval_callback.envs.torchrl_transforms import hidden_names
 from rl_eval_callback.errors import EvalError
 
 
@@ -22,6 +23,7 @@ class Training:
     def of(cls, envs: Iterable[Any]) -> "Training":
         envs = list(envs)
         names = dict.fromkeys(wrapper.__name__ for env in envs for wrapper in transforms(env))
+        names |= dict.fromkeys(name for env in envs for name in sorted(hidden_names(env) & NORMALIZERS))
         return cls(tuple(names), frozenset(core for env in envs for core in cores(env)))
 
     def check_env(self, env: Any, *, bare_id: bool, has_normalizer: bool) -> None:

@@ -66,6 +66,7 @@ class FrozenTransforms:
 
     @classmethod
     def of(cls, holder: Any) -> "FrozenTransforms | None":
+        _refuse_hidden(holder, NORMALIZERS)
         normalizers = _normalizers(holder)
         if not normalizers:
             return None
@@ -177,8 +178,8 @@ def _stage(transform: Any) -> Stage:
 def _refuse_hidden(env: Any, names: frozenset[str]) -> None:
     if hidden := sorted(hidden_names(env) & names):
         raise EvalError(
-            f"The evaluation env's sub-envs apply {', '.join(hidden)}, which we cannot give training's statistics. "
-            "Pass the factory of one sub-env as `env`, and name the training env's transform in `normalizer`."
+            f"The sub-envs apply {', '.join(hidden)}, where we can neither read nor set its statistics. Apply it to "
+            "the whole batch, as in `TransformedEnv(ParallelEnv(n, make_env), transform)`."
         )
 
 
