@@ -159,6 +159,7 @@ def main() -> None:
     hparams = vars(parser.parse_args())
 
     L.seed_everything(hparams["seed"])
+    torch.set_num_threads(1)  # Networks this small only lose by more.
     logger = WandbLogger(project="rl-eval-demo", save_dir="runs", offline=not wandb.api.api_key)
     best = ModelCheckpoint(monitor="eval/avg_reward", mode="max")
     trainer = L.Trainer(accelerator="cpu", max_epochs=1, logger=logger, callbacks=[best], log_every_n_steps=1)

@@ -1,0 +1,24 @@
+import argparse
+import logging
+import os
+import warnings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def main():
+    from benchmarks import overheads, peers, soak, untuned
+
+    sections = {"peers": peers.run, "overheads": overheads.run, "untuned": untuned.run, "soak": soak.run}
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("sections", nargs="*", default=["peers", "overheads"], help=", ".join(sections))
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    for name in options.sections:
+        sections[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Us beside SB3, TorchRL and a lean lockstep loop, each in the fastest of its configurations."""
+
+from contextlib import ExitStack, closing
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Evaluator as TorchRLEvaluator
+from torchrl.envs import GymWrapper
+
+from benchmarks.policies import trained
+from benchmarks.timing import in_turns, ms, ratio, with_threads
+from rl_eval_callback import Evaluator
+from rl_eval_callback.settings import Settings, usable_cores
+
+TASKS = {"CartPole-v1": 64, "Hopper-v5": 32, "HalfCheetah-v5": 16}
+SEED = Settings.seed
+
+
+def maker(env_id):
+    return partial(gym.make, env_id, disable_env_checker=True)
+
+
+def acting(actor, normalizer, discrete):
+    if discrete:
+        return lambda obs: actor(normalizer(obs.float())).argmax(-1)
+    return lambda obs: actor(normalizer(obs.float()))
+
+
+@torch.no_grad()
+def lockstep(envs, act, episodes):
+    """Each row's first episode, in rounds, with no checks and no metrics but the return."""
+    returns = []
+    for first in range(0, episodes, envs.num_envs):
+        obs, _ = envs.reset(seed=SEED + first)
+        total, playing = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+        while playing.any():
+            obs, reward, terminated, truncated, _ = envs.step(act(obs))
+            total += reward * playing
+            playing &= ~(terminated | truncated)
+        returns += total.tolist()
+    return np.mean(returns[:episodes])
+
+
+def on_arrays(act):
+    return lambda obs: act(torch.from_numpy(obs)).numpy()
+
+
+def sb3(envs, act, episodes):
+    class Model:  # Leaner than any of SB3's own policies.
+        @torch.no_grad()
+        def predict(self, observation, state=None, episode_start=None, deterministic=True):
+            return act(observation), None
+
+    envs.seed(SEED)
+    return evaluate_policy(Model(), envs, episodes, warn=False)[0]
+
+
+def torchrl(make, rows, act, episodes, stack):
+    env = GymWrapper(gym.vector.SyncVectorEnv([make] * rows, autoreset_mode="SameStep"), categorical_action_encoding=True)
+    policy = TensorDictModule(act, ["observation"], ["action"])
+    limit = make().spec.max_episode_steps
+    evaluator = TorchRLEvaluator(env, policy, num_trajectories=episodes, max_steps=limit, episode_sampling="per_env")
+    stack.callback(evaluator.shutdown)
+    return lambda: evaluator.evaluate()["eval/reward"]
+
+
+@torch.no_grad()
+def env_steps_alone(make, act, episodes):
+    """A function that replays the episodes' actions on the bare env, and how many steps that is."""
+    env, scripts = make(), []
+    for index in range(episodes):
+        obs, done, script = env.reset(seed=SEED + index)[0], False, []
+        while not done:
+            action = act(obs[None])[0]
+            script.append(action if action.ndim else int(action))
+            obs, _, terminated, truncated, _ = env.step(script[-1])
+            done = terminated or truncated
+        scripts.append(script)
+
+    def replay():
+        step = env.unwrapped.step
+        for index, script in enumerate(scripts):
+            env.reset(seed=SEED + index)
+            for action in script:
+                step(action)
+
+    return replay, sum(map(len, scripts))
+
+
+def configurations(make, act, episodes, stack):
+    """Every way that we know to run each peer."""
+    arrays = on_arrays(act)
+    found = {"SB3": {}, "TorchRL": {}, "lockstep": {}}
+    for rows in (episodes, episodes // 2, episodes // 4):
+        dummy = stack.enter_context(closing(DummyVecEnv([make] * rows)))
+        found["SB3"][f"DummyVecEnv({rows})"] = partial(sb3, dummy, arrays, episodes)
+        found["TorchRL"][f"{rows} rows"] = torchrl(make, rows, act, episodes, stack)
+        envs = stack.enter_context(closing(gym.vector.SyncVectorEnv([make] * rows, copy=False)))
+        found["lockstep"][f"{rows} rows"] = partial(lockstep, envs, arrays, episodes)
+    for rows in (2, 8):
+        subprocesses = stack.enter_context(closing(SubprocVecEnv([make] * rows, "fork")))
+        found["SB3"][f"SubprocVecEnv({rows})"] = partial(sb3, subprocesses, arrays, episodes)
+    return found
+
+
+def fastest(peer, options):
+    name = min(options, key=lambda each: ms(in_turns({each: partial(with_threads, 1, options[each])}, 1)[each]))
+    threaded = {threads: partial(with_threads, threads, options[name]) for threads in {1, usable_cores()}}
+    seconds = in_turns(threaded, 1)
+    threads = min(seconds, key=lambda each: ms(seconds[each]))
+    return f"{peer}, {name}, {threads} thread(s)", threaded[threads]
+
+
+def compare(env_id, episodes, rounds):
+    make, (actor, normalizer), cores = maker(env_id), trained(env_id), usable_cores()
+    act = acting(actor, normalizer, isinstance(make().action_space, gym.spaces.Discrete))
+    with ExitStack() as stack:
+        peers = dict(fastest(*each) for each in configurations(make, act, episodes, stack).items())
+        contenders = dict(peers)
+        for workers in (0, cores):
+            evaluator = stack.enter_context(Evaluator(env_id, num_episodes=episodes, num_workers=workers))
+            contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics["avg_reward"]
+        contenders["env steps alone"], steps = env_steps_alone(make, on_arrays(act), episodes)
+        seconds = in_turns(contenders, rounds)
+        best = seconds[min(peers, key=lambda name: ms(seconds[name]))]
+        seconds[f"limit: env steps on {cores} cores"] = [each / cores for each in seconds["env steps alone"]]
+        print(f"\n{env_id}, {episodes} episodes, {steps:,} env steps")
+        for name, each in seconds.items():
+            score = contenders.get(name, lambda: None)()
+            shown = "" if score is None else f"  return {score:.1f}"
+            print(f"  {name:42} {ms(each):7.0f} ms  {ratio(best, each):5.2f}x the fastest peer{shown}")
+
+
+def run(rounds):
+    for env_id, episodes in TASKS.items():
+        compare(env_id, episodes, rounds)

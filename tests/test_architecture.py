@@ -1,0 +1,43 @@
+"""Imports point one way, in the order of the table in the docs."""
+
+import ast
+import re
+
+from tests.processes import ROOT, run_script
+
+PACKAGE = ROOT / "rl_eval_callback"
+MERELY_RECOGNISED = {"stable_baselines3", "sb3_contrib", "torchrl", "envpool", "mani_skill", "rsl_rl", "ale_py"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_each_part_imports_only_those_before_it():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## ")[0]
+    order = [name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
+    backwards = [
+        (path.name, imported[1])
+        for path in PACKAGE.rglob("*.py")
+        if not (part := path.relative_to(PACKAGE).parts[0].removesuffix(".py")).startswith("__")
+        for imported in imports(path)
+        if imported[0] == PACKAGE.name and order.index(imported[1]) > order.index(part)
+    ]
+    assert not backwards
+
+
+def test_libraries_that_we_merely_recognise_are_never_imported():
+    assert not {imported[0] for path in PACKAGE.rglob("*.py") for imported in imports(path)} & MERELY_RECOGNISED
+
+
+def test_evaluating_does_not_import_lightning():
+    script = """
+        import sys, torch, rl_eval_callback
+        rl_eval_callback.evaluate(torch.nn.Linear(4, 2), "CartPole-v1")
+        print({"lightning", "pytorch_lightning", "wandb", "tensordict"} & sys.modules.keys())
+    """
+    assert run_script(script).stdout.strip() == "set()"
