@@ -76,8 +76,7 @@ def env_steps_alone(make, act, episodes):
     for index in range(episodes):
         obs, done, script = env.reset(seed=SEED + index)[0], False, []
         while not done:
-            action = act(obs[None])[0]
-            script.append(action if action.ndim else int(action))
+            script.append(act(obs[None])[0])
             obs, _, terminated, truncated, _ = env.step(script[-1])
             done = terminated or truncated
         scripts.append(script)
@@ -102,16 +101,16 @@ def configurations(make, act, episodes, stack):
         found["TorchRL"][f"{rows} rows"] = torchrl(make, rows, act, episodes, stack)
         envs = stack.enter_context(closing(gym.vector.SyncVectorEnv([make] * rows, copy=False)))
         found["lockstep"][f"{rows} rows"] = partial(lockstep, envs, arrays, episodes)
-    for rows in (2, 8):
-        subprocesses = stack.enter_context(closing(SubprocVecEnv([make] * rows, "fork")))
-        found["SB3"][f"SubprocVecEnv({rows})"] = partial(sb3, subprocesses, arrays, episodes)
+    subprocesses = stack.enter_context(closing(SubprocVecEnv([make] * 8, "fork")))
+    found["SB3"]["SubprocVecEnv(8)"] = partial(sb3, subprocesses, arrays, episodes)
     return found
 
 
 def fastest(peer, options):
-    name = min(options, key=lambda each: ms(in_turns({each: partial(with_threads, 1, options[each])}, 1)[each]))
+    tried = in_turns({name: partial(with_threads, 1, option) for name, option in options.items()}, 1, warm_up=0)
+    name = min(tried, key=tried.get)
     threaded = {threads: partial(with_threads, threads, options[name]) for threads in {1, usable_cores()}}
-    seconds = in_turns(threaded, 1)
+    seconds = in_turns(threaded, 1, warm_up=0)
     threads = min(seconds, key=lambda each: ms(seconds[each]))
     return f"{peer}, {name}, {threads} thread(s)", threaded[threads]
 
@@ -126,12 +125,13 @@ def compare(env_id, episodes, rounds):
             evaluator = stack.enter_context(Evaluator(env_id, num_episodes=episodes, num_workers=workers))
             contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics["avg_reward"]
         contenders["env steps alone"], steps = env_steps_alone(make, on_arrays(act), episodes)
-        seconds = in_turns(contenders, rounds)
+        scores = {name: contender() for name, contender in contenders.items()}
+        seconds = in_turns(contenders, rounds, warm_up=0)
         best = seconds[min(peers, key=lambda name: ms(seconds[name]))]
         seconds[f"limit: env steps on {cores} cores"] = [each / cores for each in seconds["env steps alone"]]
         print(f"\n{env_id}, {episodes} episodes, {steps:,} env steps")
         for name, each in seconds.items():
-            score = contenders.get(name, lambda: None)()
+            score = scores.get(name)
             shown = "" if score is None else f"  return {score:.1f}"
             print(f"  {name:42} {ms(each):7.0f} ms  {ratio(best, each):5.2f}x the fastest peer{shown}")
 

@@ -7,16 +7,16 @@ import time
 import torch
 
 
-def in_turns(contenders, rounds):
-    """Each contender's seconds in each round, after two rounds to warm up."""
+def in_turns(contenders, rounds, warm_up=2):
+    """Each contender's seconds in each round."""
     seconds = {name: [] for name in contenders}
-    for _ in range(2 + rounds):
+    for _ in range(warm_up + rounds):
         for name, contender in contenders.items():
             gc.collect()
             started = time.perf_counter()
             contender()
             seconds[name].append(time.perf_counter() - started)
-    return {name: each[2:] for name, each in seconds.items()}
+    return {name: each[warm_up:] for name, each in seconds.items()}
 
 
 def ms(seconds):

@@ -61,7 +61,9 @@ def normalizer_state(normalizer: Any) -> dict[str, Any] | None:
 
 def samples_seen(state: Mapping[str, Any]) -> float:
     """How many observations an env's statistics have counted; 0 for other kinds of normalizer."""
-    return float(sum(entry["count"] for entry in state.get("moments", {}).values()))
+    counts = [entry["count"] for entry in state.get("moments", {}).values()]
+    running = (entry for stage in state.get("stages", ()) for entry in stage["running"].items())
+    return float(sum([*counts, *(value.sum() for name, value in running if name.startswith("count"))]))
 
 
 def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatistics:

@@ -162,7 +162,7 @@ class IndividualRows:
     def _split(self, actions: Actions) -> Sequence[Any]:
         if actions.evidence is not None:
             evidence = trees.to_numpy(actions.evidence)
-            if not math.isfinite(np.add.reduce(evidence, axis=None)):
+            if not math.isfinite(sum(evidence.ravel().tolist()) if evidence.size <= 256 else evidence.sum()):
                 self._refuse_non_finite(evidence, non_finite_action)
         batch = trees.map_leaves(trees.to_numpy, actions.values)
         for transform in self._action_transforms:
@@ -208,8 +208,7 @@ def _is_float_or_image(observation: Any) -> bool:
 
 def _rows_of(batch: Any) -> Sequence[Any]:
     if isinstance(batch, np.ndarray):
-        # Python integers pass an env's own `contains` check several times faster than NumPy's.
-        return batch.tolist() if batch.ndim == 1 and batch.dtype.kind == "i" else list(batch)
+        return list(batch)
     if isinstance(batch, Mapping):
         return [dict(zip(batch, row, strict=True)) for row in zip(*map(_rows_of, batch.values()), strict=True)]
     return list(zip(*map(_rows_of, batch), strict=True))

@@ -18,7 +18,7 @@ UNSEEDED = (
 
 
 class Actions(NamedTuple):
-    """A batch of actions as tensors, and a float tensor that is non-finite in each row whose action is unsound."""
+    """A batch of actions, and floats that are non-finite in each unsound row. Tensors, or arrays for a NumPy env."""
 
     values: Any
     evidence: Any

@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ from rl_eval_callback.policies.inputs import CalledNormalizer, Inputs
 from rl_eval_callback.policies.outputs import Reader, Reading
 from rl_eval_callback.policies.pinning import Pins, switch_off_updates
 from rl_eval_callback.policies.placement import Placement
+from rl_eval_callback.policies.shortcuts import take_shortcuts
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.settings import Settings
 
@@ -32,6 +34,7 @@ class Actor:
     ) -> None:
         """`normalize` is applied to the env's observations before anything else."""
         switch_off_updates(subject.reach, stack)
+        self._stack = stack
         self._subject = subject
         self._rows = rows
         self._settings = settings
@@ -51,7 +54,8 @@ class Actor:
         self._state = None
         if self._reading is None:
             with kept_generators(self._subject.reach.generators):
-                self._try_out(*self._observe())
+                observations, mask = self._observe()
+                self._speed_up(self._try_out(observations, mask), observations, mask)
         seed_generators(seed, self._subject.reach.generators)
 
     def act(self) -> Actions:
@@ -88,13 +92,12 @@ class Actor:
         return observations, self._inputs.plain(self._rows.masks()) if self._call.takes_mask else None
 
     def _answer(self, observations: Any, state: Any, mask: Any) -> tuple[Actions, Any]:
-        assert self._reading is not None
         output, state = self._call.run(self._call.arrange(observations, self._inputs), state, mask)
         if self._pins.pinned:
             self._pins.restore()
-        return self._reading.read(output), state
+        return self._read(output), state
 
-    def _try_out(self, observations: Any, mask: Any) -> None:
+    def _try_out(self, observations: Any, mask: Any) -> Actions:
         generators = self._subject.reach.generators
         self._subject.training.check_observations(observations)
         self._choose_call(observations, mask)
@@ -124,6 +127,19 @@ class Actor:
                 raise self._samples()
             # A confident or epsilon-greedy policy agrees with itself nearly every time.
             self._checks_every_step = not (self._reading and self._reading.draws_are_unused)
+        return first
+
+    def _speed_up(self, expected: Actions, observations: Any, mask: Any) -> None:
+        assert self._reading is not None
+        with ExitStack() as shortcuts:
+            if take_shortcuts(self._subject.reach.modules, shortcuts):
+                seed_generators(0, self._subject.reach.generators)
+                # A policy may hook or swap its layers as it runs.
+                with suppress(Exception):
+                    if trees.same(expected, self._answer(_copied(observations), None, mask)[0]):
+                        self._stack.enter_context(shortcuts.pop_all())
+        if isinstance(trees.first_leaf(observations), np.ndarray) and not self._checks_every_step:
+            self._read = self._reading.read_arrays or self._read
 
     def _choose_call(self, observations: Any, mask: Any) -> None:
         failures: list[Exception] = []
@@ -138,6 +154,7 @@ class Actor:
                 self._pins.restore_everything()
             else:
                 self._refuse_dropped_state(output)
+                self._read = self._reading.read
                 return
         for failure in failures:
             if isinstance(failure, EvalError):

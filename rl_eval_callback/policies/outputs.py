@@ -25,10 +25,14 @@ class Reading:
     description: str
     draws_are_unused: bool = False
     """The action is known to be a mode, whatever else the policy samples beside it."""
+    read_arrays: Callable[[Any], Actions] | None = None
+    """The same in NumPy, where that is quicker."""
 
     def after(self, select: Callable[[Any], Any]) -> "Reading":
-        read = self.read
-        return replace(self, read=lambda output: read(select(output)))
+        read, arrays = self.read, self.read_arrays
+        return replace(
+            self, read=lambda output: read(select(output)), read_arrays=arrays and (lambda output: arrays(select(output)))
+        )
 
 
 @dataclass(frozen=True)
@@ -165,7 +169,13 @@ class Reader:
             best, choice = scores.max(1)
             return Actions(choice + start if start else choice, best)
 
-        return Reading(read, "the highest of its scores")
+        def read_arrays(scores: torch.Tensor) -> Actions:
+            array = trees.to_numpy(scores)
+            choice = array.argmax(1)
+            return Actions(choice + start if start else choice, array[rows, choice])
+
+        rows = np.arange(self.rows)
+        return Reading(read, "the highest of its scores", read_arrays=read_arrays)
 
     def _multi_discrete(self, output: torch.Tensor, space: spaces.MultiDiscrete) -> Reading:
         sizes = [int(size) for size in space.nvec.reshape(-1)]
