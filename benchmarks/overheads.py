@@ -22,7 +22,22 @@ from examples.ppo import mlp
 from rl_eval_callback import Episode, EvalResult, Evaluator, RLEvalCallback
 
 
+class Free(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2)
+    outcome = np.zeros(4, np.float32), 1.0, False, False, {}
+
+    def reset(self, *, seed=None, options=None):
+        return self.outcome[0], {}
+
+    def step(self, action):
+        return self.outcome
+
+
 def per_env_step(rounds):
+    scores = torch.zeros(32, 2)
+    with Evaluator(Free, num_episodes=64, max_episode_steps=500) as evaluator:
+        seconds = in_turns({"ours": partial(evaluator.evaluate, lambda obs: scores)}, rounds)["ours"]
+    print(f"  An env and a policy that cost nothing: {ms(seconds) / 32:.2f} µs for each env step")
     for env_id, episodes in {"CartPole-v1": 64, "HalfCheetah-v5": 16}.items():
         actor, normalizer = trained(env_id)
         act = on_arrays(acting(actor, normalizer, env_id == "CartPole-v1"))
@@ -103,7 +118,7 @@ class Timed(RLEvalCallback):
 
 def lost_to_each_evaluation(actor, evaluations, background, saver=False, wandb=False):
     """Seconds in our hook over one interval, which holds one snapshot and one report."""
-    interval, wait = (40, 0.05) if background else (1, 0)
+    interval, wait = (4, 0.6) if background else (1, 0)
     callback = Timed("HalfCheetah-v5", policy="actor", num_episodes=16, every_n_steps=interval, background=background)
     with TemporaryDirectory() as folder:
         savers = [ModelCheckpoint(folder, monitor="eval/avg_reward", mode="max")] if saver else []
@@ -121,7 +136,9 @@ def background(rounds):
     large = nn.Sequential(nn.Linear(17, 1000), nn.Tanh(), nn.Linear(1000, 1000), nn.Tanh(), nn.Linear(1000, 6))
     for name, actor in {"64x64": small, "1M parameters": large}.items():
         blocking, lost = (ms(lost_to_each_evaluation(actor, rounds, flag)) for flag in (False, True))
-        saving, logging = (ms(lost_to_each_evaluation(actor, rounds, True, **{flag: True})) for flag in ("saver", "wandb"))
+        saving, logging = (
+            ms(lost_to_each_evaluation(actor, rounds, True, **{flag: True})) for flag in ("saver", "wandb")
+        )
         print(
             f"  Background, {name}: training loses {lost:.1f} ms, 1/{blocking / lost:.0f} of a blocking evaluation; "
             f"{saving:.1f} ms with ModelCheckpoint, {logging:.1f} ms with W&B"

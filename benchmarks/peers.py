@@ -61,7 +61,9 @@ def sb3(envs, act, episodes):
 
 
 def torchrl(make, rows, act, episodes, stack):
-    env = GymWrapper(gym.vector.SyncVectorEnv([make] * rows, autoreset_mode="SameStep"), categorical_action_encoding=True)
+    env = GymWrapper(
+        gym.vector.SyncVectorEnv([make] * rows, autoreset_mode="SameStep"), categorical_action_encoding=True
+    )
     policy = TensorDictModule(act, ["observation"], ["action"])
     limit = make().spec.max_episode_steps
     evaluator = TorchRLEvaluator(env, policy, num_trajectories=episodes, max_steps=limit, episode_sampling="per_env")
@@ -123,7 +125,9 @@ def compare(env_id, episodes, rounds):
         contenders = dict(peers)
         for workers in (0, cores):
             evaluator = stack.enter_context(Evaluator(env_id, num_episodes=episodes, num_workers=workers))
-            contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics["avg_reward"]
+            contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics[
+                "avg_reward"
+            ]
         contenders["env steps alone"], steps = env_steps_alone(make, on_arrays(act), episodes)
         scores = {name: contender() for name, contender in contenders.items()}
         seconds = in_turns(contenders, rounds, warm_up=0)

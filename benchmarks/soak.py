@@ -39,7 +39,11 @@ def run(rounds):
     for name, settings in MODES.items():
         gauge = Gauge()
         callback = RLEvalCallback("CartPole-v1", policy="actor", num_episodes=8, every_n_steps=1, **settings)
-        L.Trainer(callbacks=[callback, gauge], max_epochs=1, **QUIET).fit(Idle(mlp(4, 2, 1.0), 0), range(EVALUATIONS + 1))
+        L.Trainer(callbacks=[callback, gauge], max_epochs=1, **QUIET).fit(
+            Idle(mlp(4, 2, 1.0), 0), range(EVALUATIONS + 1)
+        )
         clock, memory, descriptors = zip(*gauge.readings, strict=True)
         each = [round(1000 * (later - earlier) / WINDOW, 1) for earlier, later in pairwise(clock)]
-        print(f"  {name:11} ms {each}  MiB {[round(value) for value in memory[1:]]}  descriptors {list(descriptors[1:])}")
+        print(
+            f"  {name:11} ms {each}  MiB {[round(value) for value in memory[1:]]}  descriptors {list(descriptors[1:])}"
+        )

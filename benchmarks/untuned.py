@@ -28,7 +28,9 @@ from rl_eval_callback.settings import usable_cores
 def compare(name, env, policy, episodes, peer, rounds, workers=True):
     counts = (0, usable_cores()) if workers else (0,)
     evaluators = {count: Evaluator(env, num_episodes=episodes, num_workers=count) for count in counts}
-    seconds = in_turns({"peer": peer} | {count: partial(each.evaluate, policy) for count, each in evaluators.items()}, rounds)
+    seconds = in_turns(
+        {"peer": peer} | {count: partial(each.evaluate, policy) for count, each in evaluators.items()}, rounds
+    )
     for evaluator in evaluators.values():
         evaluator.close()
     ours = ", ".join(f"{ratio(seconds['peer'], seconds[count]):.2f}x with {count} workers" for count in counts)
@@ -59,7 +61,9 @@ class Cnn(nn.Sequential):
 def make_dict_cartpole():
     half = gym.spaces.Box(-np.inf, np.inf, (2,))
     space = gym.spaces.Dict(cart=half, pole=half)
-    return gym.wrappers.TransformObservation(maker("CartPole-v1")(), lambda obs: {"cart": obs[:2], "pole": obs[2:]}, space)
+    return gym.wrappers.TransformObservation(
+        maker("CartPole-v1")(), lambda obs: {"cart": obs[:2], "pole": obs[2:]}, space
+    )
 
 
 class Recurrent(nn.Module):
@@ -113,12 +117,21 @@ def tasks(rounds):
     against_lockstep("CartPole untrained, 5,000 episodes", cartpole, mlp(4, 2, 1.0), 5000, rounds)
     act = on_arrays(acting(actor, normalizer, discrete=True))
     with closing(SyncVectorEnv([make_uneven] * 16)) as envs:
-        compare("A built vector env, uneven episodes", envs, balances, 64, partial(lockstep, envs, act, 64), rounds, False)
+        compare(
+            "A built vector env, uneven episodes", envs, balances, 64, partial(lockstep, envs, act, 64), rounds, False
+        )
 
     def make_pool(num_envs, seed):
         return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, seed=seed)
 
-    compare("EnvPool CartPole, 32 episodes", make_pool, balances, 32, partial(lockstep, make_pool(32, SEED), act, 32), rounds)
+    compare(
+        "EnvPool CartPole, 32 episodes",
+        make_pool,
+        balances,
+        32,
+        partial(lockstep, make_pool(32, SEED), act, 32),
+        rounds,
+    )
 
 
 def one_shot(rounds):

@@ -59,6 +59,11 @@ def to_numpy(leaf: Any) -> Any:
     return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
 
 
+def moved(tree: Any, device: torch.device | None) -> Any:
+    """Tensors on that device; for None, NumPy arrays."""
+    return map_leaves(to_numpy if device is None else lambda leaf: leaf.to(device), tree)
+
+
 def same_leaf(one: Any, other: Any) -> bool:
     """Equal in shape and value, with NaN equal to NaN."""
     if type(one) is not type(other) and not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
-from tests.fakes import Corridor, Echo, Opaque, Spaces, TensorCorridor, mlp, sync, zeros
+from tests.fakes import Corridor, Echo, Opaque, Spaces, TensorCorridor, mlp, plain_loop, records, sync, zeros
 
 
 class Samples(nn.Module):
@@ -279,3 +279,28 @@ def test_a_masked_policy_is_given_the_mask(form, in_info):
 def test_a_policy_that_needs_a_mask_is_refused_on_an_env_without_one():
     with pytest.raises(EvalError, match="needs 'action_mask'"):
         evaluate(lambda obs, action_mask: obs, Corridor)
+
+
+def hooks_itself(net):
+    def policy(obs):
+        with net[0].register_forward_hook(lambda _, given, output: output + 1):
+            return net(obs)
+
+    return policy
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: net,
+        lambda net: nn.Sequential(nn.Identity(), nn.Tanh(), net, nn.ReLU(), nn.Linear(1, 1, bias=False)),
+        lambda net: nn.utils.parametrizations.weight_norm(net[2]) and net,
+        lambda net: net[1].register_forward_hook(lambda _, given, output: output * 2) and net,
+        hooks_itself,
+    ],
+)
+def test_the_shortcut_through_a_sequential_changes_no_bit_and_leaves_no_trace(wrap):
+    policy = wrap(net := mlp(3, 1))
+    expected = plain_loop(partial(gym.make, "Pendulum-v1"), lambda obs: policy(torch.tensor(obs)[None])[0].numpy(), 1)
+    assert records(evaluate(policy, "Pendulum-v1", num_episodes=1)) == expected
+    assert "forward" not in vars(net)

@@ -1,12 +1,14 @@
 """However the episodes are laid out and shared, the records are those of a plain loop."""
 
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_eval_callback import Episode
+from rl_eval_callback.envs import columns
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.outcome import merge
 from rl_eval_callback.plan import Job, Share
@@ -42,11 +44,11 @@ def expected_episode(index, seed, lengths, layout, cap):
     cap=st.integers(1, 10),
     mode=st.sampled_from(MODES),
     layout=st.sampled_from(list(LAYOUTS)),
-    form=st.sampled_from(["factory", "sync", "opaque", "list-info", "tensor"]),
+    form=st.sampled_from(["factory", "sync", "opaque", "list-info", "tensor", "accelerator"]),
     workers_by_rank=st.lists(st.integers(1, 3), min_size=1, max_size=3),
 )
 def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap, mode, layout, form, workers_by_rank):
-    info = LAYOUTS["dense" if form == "tensor" else layout]
+    info = LAYOUTS["dense" if form in ("tensor", "accelerator") else layout]
     make = partial(Corridor, lengths, info)
     env = {
         "factory": make,
@@ -54,6 +56,7 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
         "opaque": lambda: Opaque(sync(make, rows, mode)),
         "list-info": lambda: gym.wrappers.vector.DictInfoToList(Opaque(sync(make, rows))),
         "tensor": lambda: TensorCorridor(rows, lengths, info),
+        "accelerator": lambda: TensorCorridor(rows, lengths, info),
     }[form]
     settings = Settings(
         num_episodes=episodes, num_envs=rows, seed=seed, max_episode_steps=cap, info_keys={"cost": "sum"}
@@ -63,5 +66,7 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
         for rank, workers in enumerate(workers_by_rank)
         for worker in range(workers)
     ]
-    outcome = merge([Player(EnvSource.of(env, settings)).play(Subject.of(zeros), Job(share)) for share in shares])
+    # The CPU stands in for an accelerator, whose accounts are kept in tensors.
+    with mock.patch.object(columns, "HOST_DEVICES", () if form == "accelerator" else columns.HOST_DEVICES):
+        outcome = merge([Player(EnvSource.of(env, settings)).play(Subject.of(zeros), Job(share)) for share in shares])
     assert outcome.episodes == [expected_episode(index, seed, lengths, info, cap) for index in range(episodes)]

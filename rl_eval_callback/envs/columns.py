@@ -10,17 +10,19 @@ import torch
 from rl_eval_callback.envs.info import SUCCESS_KEYS, dotted_keys, look_up, not_a_scalar, scalar
 from rl_eval_callback.trees import ARRAYS, to_numpy
 
+HOST_DEVICES = ("cpu",)
+
 Column = tuple[Any, Any]
 """Each row's value, and whether that row reported one."""
 
 
 class Arrays:
-    """Makes per-row arrays of the env's own sort: NumPy's, or tensors on its device."""
+    """Makes per-row arrays where the env is: tensors on an accelerator, or else NumPy's, which are quicker."""
 
     def __init__(self, rows: int, device: torch.device | None) -> None:
         self.rows = rows
-        self.device = device
-        self.xp: Any = np if device is None else torch
+        self.device = None if device is None or device.type in HOST_DEVICES else device
+        self.xp: Any = np if self.device is None else torch
 
     def of(self, values: Any, dtype: str) -> Any:
         if self.device is None:

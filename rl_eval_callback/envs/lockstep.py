@@ -60,7 +60,8 @@ class LockstepRows:
         with blamed_on(f"The env's reset with seed {seed}"):
             self._observations, self._info = self._reset(seed)
         leaf = trees.first_leaf(self._observations)
-        arrays = self._arrays = Arrays(self.count, leaf.device if isinstance(leaf, torch.Tensor) else None)
+        self._device = leaf.device if isinstance(leaf, torch.Tensor) else None
+        arrays = self._arrays = Arrays(self.count, self._device)
         self._episodes = episodes
         self._clock = 0
         self._left = len(episodes)
@@ -90,12 +91,7 @@ class LockstepRows:
     def step(self, actions: Actions) -> Sequence[Episode]:
         self._clock += 1
         arrays, playing = self._arrays, self._playing
-        if arrays.device is None:
-            values = trees.map_leaves(trees.to_numpy, actions.values)
-            evidence = trees.to_numpy(actions.evidence)
-        else:
-            values, evidence = trees.map_leaves(lambda leaf: leaf.to(arrays.device), tuple(actions))
-        action_check = 0.0 if evidence is None else evidence.sum()
+        values, evidence = trees.moved(actions.values, self._device), trees.moved(actions.evidence, arrays.device)
         try:
             self._observations, reward, terminated, truncated, self._info = self._batch.step(values)
             if self._on_step is not None:
@@ -114,6 +110,7 @@ class LockstepRows:
         still_playing = playing & ~done
         # The one read from the device: the count of rows left, or NaN if an action or a reward was not finite.
         with np.errstate(invalid="ignore"):
+            action_check = 0.0 if evidence is None else evidence.sum()
             left = float(still_playing.sum() + 0 * (self._returns.sum() + action_check))
         if math.isnan(left):
             self._refuse_non_finite(evidence, non_finite_action)

@@ -21,8 +21,9 @@ def isolated(reach: Reach, module: nn.Module | None = None) -> Iterator[None]:
         # Not inference mode: an env may keep a tensor from `step` and update it in place later.
         stack.enter_context(torch.no_grad())
         # A matrix product's last bits depend on the thread count and on compilation, and a score must not.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        if (threads := torch.get_num_threads()) > 1:
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
         if reach.compiled:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -31,7 +31,9 @@ class Reading:
     def after(self, select: Callable[[Any], Any]) -> "Reading":
         read, arrays = self.read, self.read_arrays
         return replace(
-            self, read=lambda output: read(select(output)), read_arrays=arrays and (lambda output: arrays(select(output)))
+            self,
+            read=lambda output: read(select(output)),
+            read_arrays=arrays and (lambda output: arrays(select(output))),
         )
 
 

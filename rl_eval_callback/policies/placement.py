@@ -29,7 +29,11 @@ class Placement:
         return cls() if largest is None else cls(largest.device, largest.dtype)
 
     def __call__(self, observations: Any) -> Any:
-        if type(observations) is torch.Tensor and observations.dtype is self.dtype and observations.device == self.device:
+        if (
+            type(observations) is torch.Tensor
+            and observations.dtype is self.dtype
+            and observations.device == self.device
+        ):
             return observations
         return trees.map_leaves(self._place, observations)
 

@@ -1,6 +1,7 @@
 """The worker's side, the same for local processes and Ray actors."""
 
 import pickle
+import warnings
 from contextlib import suppress
 
 import cloudpickle
@@ -54,6 +55,8 @@ class Worker:
     def _opened(self) -> InProcess:
         if self._runner is None:
             source, registry = pickle.loads(self._blueprint)
+            # A package that the factory imports later registers these ids again.
+            warnings.filterwarnings("ignore", ".*Overriding environment")
             for name, spec in registry.items():
                 with suppress(Exception):
                     gym.registry[name] = pickle.loads(spec)

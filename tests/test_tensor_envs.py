@@ -1,0 +1,50 @@
+"""The path for envs on an accelerator, with the CPU standing in for one."""
+
+import math
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rl_eval_callback import EvalError, evaluate
+from rl_eval_callback.envs import columns
+from tests.fakes import TensorCorridor, mlp
+
+
+@pytest.fixture(autouse=True)
+def no_host_devices(monkeypatch):
+    monkeypatch.setattr(columns, "HOST_DEVICES", ())
+
+
+class Counts(TorchFunctionMode):
+    READS = frozenset({"item", "tolist", "numpy", "cpu", "nonzero", "__float__", "__int__", "__bool__", "__index__"})
+
+    def __init__(self):
+        super().__init__()
+        self.reads = self.calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        self.reads += function.__name__ in self.READS
+        return function(*args, **(kwargs or {}))
+
+
+def counted(rows, length):
+    env = TensorCorridor(rows, (2, length), lambda t, n: {"success": t == n, "cost": t, "metrics": {"size": n}})
+    with Counts() as counts:
+        evaluate(mlp(2, 2), env, num_episodes=rows, info_keys={"cost": "sum"})
+    return counts
+
+
+def test_one_read_from_the_device_for_each_step_and_no_loop_over_rows():
+    assert counted(4, 30).reads - counted(4, 10).reads == 20
+    assert counted(400, 10).calls == counted(4, 10).calls
+
+
+def test_a_non_finite_value_is_found_by_that_one_read():
+    env = TensorCorridor(2, (4, 5))
+    with pytest.raises(EvalError, match=r"non-finite action in episode 1 \(seed 1000001\), step 3"):
+        evaluate(lambda obs: torch.where((obs[:, :1] == 2) & (obs[:, 1:] == 5), math.nan, obs), env)
+    env.reward[0] = math.inf
+    with pytest.raises(EvalError, match=r"non-finite reward in episode 0 \(seed 1000000\), step 1"):
+        evaluate(mlp(2, 2), env)
