@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-ecosystem bench
+.PHONY: demo test test-ecosystem test-oldest test-mutants bench
 
 demo: .venv/demo.installed
 	.venv/bin/python examples/ppo.py
@@ -13,6 +13,15 @@ test: .venv/test.installed
 
 test-ecosystem: .venv-ecosystem/installed
 	bash tests/ecosystem/run.sh
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/lower-bounds.txt
+	.venv-oldest/bin/python -m pip install -q -c .venv-oldest/lower-bounds.txt -e ".[dev]"
+	.venv-oldest/bin/pytest
+
+test-mutants: .venv/test.installed
+	.venv/bin/python -m tests.mutants
 
 bench: .venv-ecosystem/installed
 	.venv-ecosystem/bin/python -m benchmarks
@@ -29,5 +38,5 @@ bench: .venv-ecosystem/installed
 	touch $@
 
 .venv-ecosystem/installed: pyproject.toml constraints.txt tests/ecosystem/requirements.txt | .venv-ecosystem/bin/python
-	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt -e ".[video]" -r tests/ecosystem/requirements.txt
+	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt -e ".[ray,video]" -r tests/ecosystem/requirements.txt
 	touch $@

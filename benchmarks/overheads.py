@@ -168,7 +168,7 @@ def scaling(rounds):
         tracemalloc.stop()
     print(
         f"  10x the episodes: {ratio(seconds['episodes'], seconds['base']):.1f}x the time. 10x the length: "
-        f"{ratio(seconds['length'], seconds['base']):.1f}x, peak memory {peaks['base']:.0f} to {peaks['length']:.0f} KiB"
+        f"{ratio(seconds['length'], seconds['base']):.1f}x, memory {peaks['base']:.0f} to {peaks['length']:.0f} KiB"
     )
 
 

@@ -29,7 +29,9 @@ def compare(name, env, policy, episodes, peer, rounds, workers=True):
     counts = (0, usable_cores()) if workers else (0,)
     evaluators = {count: Evaluator(env, num_episodes=episodes, num_workers=count) for count in counts}
     seconds = in_turns(
-        {"peer": peer} | {count: partial(each.evaluate, policy) for count, each in evaluators.items()}, rounds
+        {"peer": peer} | {count: partial(each.evaluate, policy) for count, each in evaluators.items()},
+        rounds,
+        warm_up=1,
     )
     for evaluator in evaluators.values():
         evaluator.close()
@@ -114,7 +116,9 @@ def tasks(rounds):
 
     against_lockstep("A GRU on Pendulum, 32 episodes", maker("Pendulum-v1"), recurrent, 32, rounds, recurrent_act)
     against_lockstep("CartPole, 5 episodes", cartpole, balances, 5, rounds)
-    against_lockstep("CartPole untrained, 5,000 episodes", cartpole, mlp(4, 2, 1.0), 5000, rounds)
+    falls = mlp(4, 2, 1.0)
+    nn.init.normal_(falls[-1].bias)
+    against_lockstep("CartPole untrained, 5,000 episodes", cartpole, falls, 5000, rounds)
     act = on_arrays(acting(actor, normalizer, discrete=True))
     with closing(SyncVectorEnv([make_uneven] * 16)) as envs:
         compare(

@@ -6,6 +6,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from rl_eval_callback.envs import open_rows
 from rl_eval_callback.envs.info import refuse_misspelt
 from rl_eval_callback.envs.protocol import UNSEEDED, OnStep, Rows
@@ -37,7 +39,7 @@ class Player:
     def play(
         self, subject: Subject, job: Job, on_step: OnStep | None = None, on_progress: OnProgress | None = None
     ) -> Outcome:
-        started = time.perf_counter()
+        started, self._threads = time.perf_counter(), torch.get_num_threads()
         with isolated(subject.reach, subject.module), blamed_on("The evaluation"):
             try:
                 outcome = self._play(subject, job, on_step, on_progress)
@@ -63,7 +65,7 @@ class Player:
             statistics = subject.statistics
             lent = self._lend_statistics(subject, rows.env, stack)
             stack.enter_context(rows.playing(statistics.install if statistics and lent else _as_it_is, on_step))
-            actor = Actor(subject, rows, settings, None if lent else statistics, stack)
+            actor = Actor(subject, rows, settings, None if lent else statistics, self._threads, stack)
             watchers: list[Callable[[int], None]] = []
             if on_progress is not None:
                 watchers.append(_throttled(on_progress, rows, outcome))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from tests.fakes import Corridor, Echo, TensorCorridor, mlp, records, zeros
+from tests.fakes import SEED, Corridor, Echo, TensorCorridor, mlp, records, zeros
 
 
 class Raises(Echo):
@@ -135,19 +135,28 @@ def test_an_env_may_keep_a_tensor_and_update_it_in_place_later():
     assert env.t.tolist() == [1] * 4
 
 
-def test_the_thread_count_changes_no_bits_and_is_put_back():
+class Varies(Echo):
+    def reset(self, *, seed=None, options=None):
+        self.value = seed % 97 / 50
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("rows", [32, 1100])
+def test_the_thread_count_changes_no_bits_and_is_put_back(rows):
     policy, before, scores = nn.Sequential(mlp(1, 348), mlp(348, 1, width=256)), torch.get_num_threads(), []
     seen = set()
     policy.register_forward_pre_hook(lambda *_: seen.add(torch.get_num_threads()))
     try:
         for threads in (1, 3, 4):
             torch.set_num_threads(threads)
-            scores.append(records(evaluate(policy, Echo)))
+            scores.append(evaluate(policy, Varies, num_episodes=rows, num_envs=rows).returns.tolist())
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
     assert scores[0] == scores[1] == scores[2]
     assert seen == {1}
+    values = torch.arange(SEED, SEED + rows)[:, None] % 97 / 50
+    assert scores[0] == pytest.approx(policy(values)[:, 0].tolist(), abs=1e-6)
 
 
 @pytest.mark.parametrize("how", ["wrapper", "in-place", "forward", "closure"])

@@ -30,9 +30,16 @@ class Actor:
     """Lives for one evaluation, inside its isolation."""
 
     def __init__(
-        self, subject: Subject, rows: Rows, settings: Settings, normalize: Callable[[Any], Any] | None, stack: ExitStack
+        self,
+        subject: Subject,
+        rows: Rows,
+        settings: Settings,
+        normalize: Callable[[Any], Any] | None,
+        threads: int,
+        stack: ExitStack,
     ) -> None:
-        """`normalize` is applied to the env's observations before anything else."""
+        """`normalize` is applied to the env's observations before anything else. `threads` is how many we may use."""
+        self._threads = threads
         switch_off_updates(subject.reach, stack)
         self._stack = stack
         self._subject = subject
@@ -132,7 +139,7 @@ class Actor:
     def _speed_up(self, expected: Actions, observations: Any, mask: Any) -> None:
         assert self._reading is not None
         with ExitStack() as shortcuts:
-            if take_shortcuts(self._subject.reach.modules, shortcuts):
+            if take_shortcuts(self._subject.reach.modules, self._rows.count, self._threads, shortcuts):
                 seed_generators(0, self._subject.reach.generators)
                 # A policy may hook or swap its layers as it runs.
                 with suppress(Exception):
