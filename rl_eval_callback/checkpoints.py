@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a
+from rl_eval_callback.foreign import attributes_of, is_a
 from rl_eval_callback.isolation.reach import Reach
 from rl_eval_callback.isolation.state import SavedState, Slot
 from rl_eval_callback.normalizers import KINDS, take_statistics
@@ -102,7 +102,7 @@ def _slots(normalizer: Any) -> list[Slot]:
     reach = Reach({"normalizer": entry_point(normalizer)})
     named = set(reach.names)
     # Also what only an update reads, such as the count. But a LightningModule's other state is its own business.
-    reach.names.update(name for holder in reach.objects.values() for name in vars(holder))
+    reach.names.update(name for holder in reach.objects.values() for name in attributes_of(holder))
     return [
         slot
         for slot in SavedState(reach).slots()

@@ -1,8 +1,8 @@
 """Evaluate without a Trainer."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.util import Finalize
 from typing import Any, Literal, Never, Self
 
 from rl_eval_callback.envs.protocol import OnStep
@@ -122,7 +122,8 @@ class Evaluator:
     def _opened(self) -> Runner:
         if self._runner is None:
             self._runner = open_runner(self._source)
-            self._release = weakref.finalize(self, self._runner.close)
+            # Also when a spawned rank exits on an error: it would wait for its workers forever.
+            self._release = Finalize(self, self._runner.close, exitpriority=100)
         return self._runner
 
     def _tell(self, note: str) -> None:

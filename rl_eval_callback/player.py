@@ -16,6 +16,7 @@ from rl_eval_callback.errors import EvalError, blamed_on
 from rl_eval_callback.isolation import isolated
 from rl_eval_callback.isolation.generators import kept_generators
 from rl_eval_callback.normalizers import learns_its_own
+from rl_eval_callback.normalizers.drift import steady_means
 from rl_eval_callback.outcome import Outcome, Recognised
 from rl_eval_callback.plan import Job, plan, round_of
 from rl_eval_callback.policies.actor import Actor
@@ -72,8 +73,9 @@ class Player:
             if camera := self._camera(rows, job):
                 stack.callback(camera.close)
                 watchers.append(camera)
-            for run in self._runs(rows, actor, job):
-                outcome.episodes += rollout(rows, actor, run, settings.seed, watchers)
+            with steady_means(rows.env):
+                for run in self._runs(rows, actor, job):
+                    outcome.episodes += rollout(rows, actor, run, settings.seed, watchers)
             actor.finish()
             if outcome.episodes:
                 reported = {key for episode in outcome.episodes for key in episode.info}
@@ -97,11 +99,11 @@ class Player:
             raise EvalError(
                 "The evaluation env normalizes observations with blank statistics of its own"
                 + (", and `normalizer` would normalize them again. Leave that wrapper out, or" if twice else ". So")
-                + " name the training env in `normalizer`, and its statistics are used."
+                + " name the training env in `normalizer`, as in `normalizer='envs'`."
             )
         if not lent and statistics is not None and statistics.followed_by:
             raise EvalError(
-                f"The training env applies {', '.join(statistics.followed_by)} after it normalizes, and the "
+                f"The training env applies {', '.join(statistics.followed_by)} as or after it normalizes, and the "
                 "evaluation env has no normalizer in that place. Pass the factory that builds the training env."
             )
         has_normalizer = statistics is not None or subject.normalizer is not None

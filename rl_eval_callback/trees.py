@@ -53,6 +53,10 @@ def copy_leaf(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
 
 
+def copied(tree: Any) -> Any:
+    return map_leaves(copy_leaf, tree)
+
+
 def to_numpy(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf

@@ -17,7 +17,7 @@ from rl_eval_callback.isolation.generators import kept_generators
 from rl_eval_callback.results import Episode
 
 MAX_FRAMES = 300
-SLOWEST_FPS = 10
+SLOWEST_FPS, FASTEST_FPS = 10, 50
 NO_RENDERER = "`num_videos` is set, but the env cannot render frames."
 
 
@@ -39,7 +39,7 @@ class Reel:
     def __init__(self, length: int, fps: float) -> None:
         self.stride = math.ceil((length + 1) / MAX_FRAMES)
         self.frames = 0
-        self._fps = max(fps / self.stride, min(fps, SLOWEST_FPS))
+        self._fps = min(max(fps / self.stride, min(fps, SLOWEST_FPS)), FASTEST_FPS)
         self._stack = ExitStack()
         self._writer: Any = None
 
@@ -89,9 +89,8 @@ class Camera:
                 self._reels.pop(index).discard()
                 if not self.renderer_works:
                     raise EvalError(
-                        f"{NO_RENDERER} Pass an id, or a factory with a "
-                        "`render_mode` parameter, or build it with render_mode='rgb_array'; MuJoCo without a screen "
-                        f"needs MUJOCO_GL=egl. ({quote(error)})"
+                        f"{NO_RENDERER} {quote(error)}. A factory needs a `render_mode` parameter, a built env "
+                        "render_mode='rgb_array', and MuJoCo without a screen MUJOCO_GL=egl."
                     ) from error
                 self.notes.add(f"A video was dropped; the scores stand. ({quote(error)})")
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from rl_eval_callback import EvalError
 from tests.fakes import Echo
 from tests.processes import PATIENCE_S, is_running, start_script, wait_until
-from tests.training import Climber, callback, diagonal, fit, trainer_with
+from tests.training import Climber, callback, diagonal, fit, trainer_with, weight_in
 
 pytestmark = pytest.mark.usefixtures("clean_exit")
 
@@ -51,16 +51,19 @@ def test_a_refusal_arrives_as_soon_as_the_worker_is_up():
         fit(Climber(), callback("CartPole-v1", background=True, every_n_steps=10**9), max_steps=-1, max_epochs=1)
 
 
-def test_finished_evaluations_are_logged_when_training_fails():
+def test_finished_evaluations_are_logged_when_training_fails_and_the_broken_state_is_not_saved():
     class Fails(Climber):
         def on_train_batch_start(self, *_):
-            wait_until(evaluation._fit._queue[0][0].ready)
+            wait_until(evaluation._fit.backlog._queue[0][0].ready)
+            self.actor.weight.data.fill_(float("nan"))
             raise ZeroDivisionError
 
-    trainer = trainer_with(evaluation := callback(background=True), max_steps=1)
+    saver = ModelCheckpoint(monitor="eval/avg_reward", mode="max", save_last=True)
+    trainer = trainer_with(evaluation := callback(background=True), saver, max_steps=1)
     with pytest.raises(ZeroDivisionError):
         trainer.fit(Fails())
     assert trainer.logger.scores() == diagonal(0)
+    assert (weight_in(saver.best_model_path), saver.last_model_path) == (0, "")
 
 
 HOVERS = """

@@ -66,7 +66,7 @@ def test_one_message_says_what_was_recognised(caplog):
     fit(module, callback("CartPole-v1", policy="net", normalizer=nn.Tanh(), every_n_steps=1), max_steps=2)
     logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
     (message,) = {each for each in caplog.messages if "RLEvalCallback" in each}
-    for part in ("Sequential(obs)", "highest", "Tanh, frozen", "CartPole-v1", "step limit 500", "every 1 steps"):
+    for part in ("Sequential(obs)", "highest", "Tanh, frozen", "CartPole-v1", "step limit 500", "every step"):
         assert part in message
 
 
@@ -160,6 +160,24 @@ def test_refusals_come_before_the_first_training_batch(module, settings, message
     with pytest.raises(EvalError, match=message):
         fit(module, callback(**settings), max_steps=1)
     assert module.env_steps == 0
+
+
+def test_a_training_env_inside_a_dataset_and_a_normalizer_that_the_agent_never_calls_are_noticed():
+    class Rollouts(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.env = wrappers.ClipAction(gym.make("Pendulum-v1"))
+
+        def __iter__(self):
+            return iter(range(9))
+
+    module = with_attributes(net=mlp(3, 1), train_dataloader=lambda: torch.utils.data.DataLoader(Rollouts()))
+    with pytest.raises(EvalError, match="has ClipAction"):
+        fit(module, callback("Pendulum-v1", policy="net"), max_steps=1)
+    module = Climber()
+    module.actor.obs_rms = type("Statistics", (nn.Module,), {})()
+    module.actor.obs_rms.register_buffer("mean", torch.zeros(3))
+    with pytest.raises(EvalError, match=r"normalizer='actor\.obs_rms'"):
+        fit(module, callback("Pendulum-v1", policy="actor"), max_steps=1)
 
 
 def test_what_is_not_a_mistake_is_not_refused():

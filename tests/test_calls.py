@@ -304,3 +304,38 @@ def test_the_shortcut_through_a_sequential_changes_no_bit_and_leaves_no_trace(wr
     expected = plain_loop(partial(gym.make, "Pendulum-v1"), lambda obs: policy(torch.tensor(obs)[None])[0].numpy(), 1)
     assert records(evaluate(policy, "Pendulum-v1", num_episodes=1)) == expected
     assert "forward" not in vars(net)
+
+
+@pytest.mark.parametrize("phase", [0, 1, 3])
+def test_an_action_that_is_held_over_steps_is_refused_as_memory(phase):
+    class Repeats(nn.Module):
+        t, held = phase, torch.ones(32, 1)
+
+        def forward(self, obs):
+            self.held = obs if self.t % 4 == 0 else self.held
+            self.t += 1
+            return self.held
+
+    with pytest.raises(EvalError, match="depends on its earlier calls"):
+        evaluate(Repeats(), Echo)
+
+
+def test_neither_a_float64_scalar_nor_an_unrelated_switch_misleads():
+    class Sac(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_alpha, self.net = nn.Parameter(torch.tensor(np.log(0.1))), mlp(2, 2)
+
+        def forward(self, obs):
+            return self.net(obs)
+
+        def collect(self, steps, deterministic=False):
+            pytest.fail("it would have stepped training's env")
+
+    assert evaluate(Sac(), Corridor).metrics["avg_length"] == 3
+
+
+def test_the_hint_for_an_agent_without_forward_is_the_whole_path_to_its_actor():
+    agent = nn.ModuleDict({"agent": nn.ModuleDict({"critic": mlp(1, 1), "actor_mean": mlp(1, 1)})})
+    with pytest.raises(EvalError, match=r"add 'agent\.actor_mean' to its path"):
+        evaluate(agent, Echo)

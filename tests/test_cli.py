@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import imageio_ffmpeg
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,7 +15,7 @@ from rl_eval_callback import RLEvalCallback
 from rl_eval_callback.cli import main
 from tests.fakes import SEED, Echo
 from tests.test_checkpoints import Explores, make_pendulum, saved_by
-from tests.training import Climber, callback, fit
+from tests.training import Actor, Climber, callback, fit
 
 PENDULUM = ["--module", "tests.test_checkpoints.Explores", "--env", "tests.test_checkpoints.make_pendulum"]
 CLIMBER = ["--module", "tests.training.Climber"]
@@ -65,6 +66,19 @@ def test_checkpoints_made_without_the_callback(command):
     assert "Pass `--env`" in command("saved", *CLIMBER, status=1).err
     found = lines(command("saved", *ECHO, "--policy", "actor", "--json"))
     assert [(line["metrics"]["avg_reward"], len(line["episodes"])) for line in found] == [(1, 3), (2, 3)]
+
+
+class NeedsArguments(Climber):
+    def __init__(self, size):
+        L.LightningModule.__init__(self)
+        self.actor = Actor()
+
+
+def test_arguments_that_were_not_saved_can_be_given(command):
+    save_climbers(callback(policy="actor"), steps=1)
+    flags = ["saved", "--module", "tests.test_cli.NeedsArguments", "--env", "tests.fakes.Echo", "--json"]
+    assert "`--module-kwargs`" in command(*flags, status=1).err
+    assert lines(command(*flags, "--module-kwargs", '{"size": 1}'))[0]["metrics"]["avg_reward"] == 1
 
 
 def test_statistics_that_the_checkpoint_lacks_are_not_made_up(command):

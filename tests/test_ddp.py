@@ -109,6 +109,20 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
         assert "episode 1 (seed 1000001), step 1 raised ValueError: rank 1's" in Path(f"error{rank}").read_text()
 
 
+class Crashes(Climber):
+    def on_train_batch_start(self, *_):
+        raise ZeroDivisionError
+
+
+def test_a_spawned_rank_that_fails_does_not_wait_for_its_workers():
+    script = """
+        from tests.test_ddp import Crashes, callback, fit
+        if __name__ == "__main__":
+            fit(Crashes(), callback(policy="actor", num_workers=1), strategy="ddp_spawn", devices=2, max_steps=3)
+    """
+    assert "ZeroDivisionError" in run_script(script, succeeds=False).stderr
+
+
 def test_a_sharded_strategy_is_refused_at_set_up():
     with pytest.raises(EvalError, match="FSDPStrategy is not supported"):
         callback().setup(SimpleNamespace(strategy=FSDPStrategy()), Climber(), "fit")

@@ -43,7 +43,7 @@ def test_three_step_episodes_count_three_steps(kind):
 @every_kind
 def test_short_episodes_are_not_favoured(kind):
     result = evaluate(zeros, kinds(lengths=(1, 10))[kind](), num_episodes=4, num_envs=2)
-    assert result.lengths.tolist() == [1, 10, 1, 10]
+    assert result.lengths.tolist() == result.returns.tolist() == [1, 10, 1, 10]
     assert result.metrics["avg_length"] == 5.5
 
 

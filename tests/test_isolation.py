@@ -1,6 +1,7 @@
 """The policy plays in eval mode, and nothing shows afterwards that it did."""
 
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -186,3 +187,36 @@ def test_a_cuda_policy_plays_and_the_cuda_generator_is_as_before(env):
     policy, before = mlp(2, 2).cuda(), torch.cuda.get_rng_state()
     assert evaluate(policy, env).metrics["avg_reward"] == 3
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+class Trainer:
+    """The user's own, and so neither Lightning's nor an env."""
+
+    num_envs = 4
+
+    def __init__(self):
+        self.net, self.space, self.counts = nn.Dropout(0.9), Corridor.action_space, {"steps": 0}
+
+    def step(self): ...
+
+    def reset(self): ...
+
+    def act(self, obs):
+        self.counts["steps"] += 1
+        return self.net(obs) + 0 * self.space.sample()
+
+
+@dataclass(slots=True)
+class SlottedAgent:
+    net: nn.Module
+
+    def act(self, obs):
+        return self.net(obs)
+
+
+def test_an_agent_is_isolated_whatever_its_class_is_called_and_however_it_keeps_its_parts():
+    agent = Trainer()
+    before = agent.space.np_random.bit_generator.state
+    for policy in (agent.act, SlottedAgent(agent.net).act):
+        assert evaluate(policy, Echo).returns.tolist() == [1] * 32
+    assert (agent.counts, agent.space.np_random.bit_generator.state) == ({"steps": 0}, before)

@@ -1,7 +1,9 @@
 """Every step sees training's statistics, once, and they do not move. `Echo` observes 10; (10 - 4) / 2 = 3."""
 
 import copy
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
@@ -285,7 +288,7 @@ def test_the_commonest_set_up_agrees_with_a_plain_loop():
 
 
 def test_an_env_that_lacks_the_clipping_after_the_normalizer_is_refused():
-    with pytest.raises(EvalError, match="applies TransformObservation after it normalizes"):
+    with pytest.raises(EvalError, match="applies TransformObservation as or after it normalizes"):
         evaluate(mlp(3, 1), lambda: gym.make("Pendulum-v1"), normalizer=cleanrl_env())
 
 
@@ -304,3 +307,67 @@ def test_the_training_env_is_refused_as_the_evaluation_env():
     env = TRAINING["sync"]()
     with pytest.raises(EvalError, match="is the training env"):
         score(env=env.envs[0], normalizer=env)
+
+
+@dataclass(slots=True)
+class Slotted:
+    mean: torch.Tensor
+    learning: bool = True
+
+    def __call__(self, obs):
+        normalized = (obs - self.mean) / 2
+        self.mean = obs.mean(0)
+        return normalized
+
+
+def test_a_normalizer_with_slots_is_pinned():
+    normalizer = Slotted(torch.tensor([4.0]))
+    assert (score(normalizer=normalizer), normalizer.mean.item()) == (3, 4)
+
+
+def test_what_freeze_switches_off_is_switched_on_again():
+    class Freezes(Running):
+        def freeze(self):
+            self.learning = False
+
+    normalizer = Freezes()
+    normalizer.learning = True
+    assert (score(normalizer=normalizer), normalizer.learning) == (3, True)
+
+
+@pytest.mark.parametrize("normalizer", [InNumpy(), lambda obs: (obs - 4) / 2])
+def test_one_that_only_shares_a_name_with_a_part_of_the_policy_is_applied(normalizer):
+    agent = SimpleNamespace(norm=normalizer, actor=SimpleNamespace(norm=identity))
+    assert score(lambda obs: agent.actor.norm(obs), normalizer=normalizer) == 3
+
+
+def test_one_that_the_policy_calls_or_reads_is_not_applied_again():
+    running, function = Running(), lambda obs: (obs - 4) / 2
+    assert score(lambda obs: (obs - running.mean) / running.std, normalizer=running) == 3
+    assert score(lambda obs: function(obs), normalizer=function) == 3
+    assert running.mean == 4
+
+
+class HandWritten(gym.ObservationWrapper):
+    def __init__(self, attribute="obs_rms"):
+        super().__init__(ENV())
+        self.attribute = attribute
+        setattr(self, attribute, RunningMeanStd(shape=(1,)))
+
+    def observation(self, obs):
+        (moments := getattr(self, self.attribute)).update(obs[None])
+        return (obs - moments.mean) / moments.var
+
+
+def test_a_hand_written_wrapper_is_lent_trainings_statistics_and_keeps_its_own_formula():
+    training = filled(HandWritten())
+    assert score(env=HandWritten, normalizer=training) == 1.5
+    with pytest.raises(EvalError, match="applies HandWritten"):
+        score(normalizer=training)
+    with pytest.raises(EvalError, match="blank statistics"):
+        score(env=HandWritten)
+
+
+def test_any_other_wrapper_whose_mean_moves_is_refused():
+    with pytest.raises(EvalError, match=r"updates `HandWritten\.tracker`"):
+        score(env=partial(HandWritten, "tracker"))

@@ -52,6 +52,8 @@ def squashed():
         (BOX, lambda: (MEAN, None), [0.5, 2]),
         (BOX, lambda: D.Normal(MEAN, 1), [0.5, 2]),
         (BOX, lambda: (D.Normal(MEAN, 1), VALUE), [0.5, 2]),
+        (BOX, lambda: (normal := D.Normal(MEAN, 1), normal.sample()), [0.5, 2]),
+        (spaces.Box(-9, 9, (1,)), lambda: (D.Normal(MEAN[:, :1], 1), VALUE), [0.5]),
         (BOX, lambda: SaysItsMode(MEAN, 1), [1.5, 3]),
         (BOX, lambda: D.Beta(MEAN * 0 + 4, 2), [0.75, 0.75]),
         (BOX, squashed, [2 * each for each in TANH]),
@@ -96,6 +98,8 @@ def test_dict_and_tuple_spaces_are_read_part_by_part():
     ("space", "output", "message"),
     [
         (BOX, lambda: (MEAN, MEAN), r"tuple of shapes \(4, 2\), \(4, 2\).*`policy=lambda module"),
+        (BOX, lambda: (MEAN.tanh(), D.Normal(MEAN, 1)), "neither its mode nor its sample"),
+        (BOX, lambda: (normal := D.Normal(MEAN, 1), normal.rsample().tanh()), "neither its mode nor its sample"),
         (BOX, lambda: (MEAN, VALUE), "cannot tell which is the action"),
         (THREE, lambda: (LOGITS, LOGITS), "cannot tell which is the action"),
         (BOX, lambda: LOGITS, r"returned shape \(4, 3\).* needs shape \(4, 2\)"),

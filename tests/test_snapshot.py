@@ -136,3 +136,40 @@ def test_a_view_does_not_bring_its_storage(dtype, view):
     tensor = view(torch.arange(10**6).reshape(1000, 1000).to(dtype))
     assert len(snapshot(Subject.of(lambda obs: tensor))) < 5000
     assert torch.equal(copied_output(lambda obs: tensor), tensor)
+
+
+class Config:
+    gain = 1.0
+
+
+class OwnLayer(nn.TransformerEncoderLayer):
+    pass
+
+
+def test_a_class_attribute_and_the_default_float_type_travel(monkeypatch):
+    monkeypatch.setattr(Config, "gain", 5.0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        payload = snapshot(Subject.of(lambda obs: torch.ones(1) * Config.gain))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    monkeypatch.undo()
+    with opened(payload) as subject:
+        output = subject.policy(OBS)
+    assert (output.item(), output.dtype, Config.gain) == (5, torch.float64, 1)
+
+
+def test_a_subclass_of_a_torch_layer_keeps_what_its_base_reads():
+    policy = OwnLayer(3, 1, 4).eval()
+    assert torch.equal(copied_output(policy), policy(OBS))
+
+
+def test_the_modules_override_of_train_takes_effect_on_its_actor():
+    class Noisy(Climber):
+        def train(self, mode=True):
+            self.actor.scores = {0: 9.0} if mode else None
+            return super().train(mode)
+
+    module = Noisy().train()
+    with opened(snapshot(Subject.of(module.actor, module=module))) as subject:
+        assert (subject.policy.scores, module.actor.scores) == (None, {0: 9.0})

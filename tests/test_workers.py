@@ -78,6 +78,29 @@ def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
     assert run_script(script).stdout.split() == ["6.0", "6.0"]
 
 
+CONFIG = {"value": 1.0}
+
+
+def configured():
+    return Echo(CONFIG["value"])
+
+
+def test_a_factory_sees_configuration_that_was_changed_after_its_import(monkeypatch):
+    monkeypatch.setitem(CONFIG, "value", 7.0)
+    assert evaluate(identity, configured, num_workers=1).metrics["avg_reward"] == 7
+
+
+def test_a_program_that_never_closes_its_evaluator_exits_quietly():
+    script = """
+        from rl_eval_callback import Evaluator
+        from tests.fakes import Echo
+        evaluator = Evaluator(Echo, num_workers=1)
+        print(evaluator.evaluate(lambda obs: obs).metrics["avg_reward"])
+    """
+    output = run_script(script)
+    assert (output.stdout, output.stderr) == ("1.0\n", "")
+
+
 class Misbehaves(Corridor):
     """In the middle of episode 2, as many times as there are tickets in the working folder."""
 

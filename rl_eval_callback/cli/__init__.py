@@ -25,6 +25,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("rl-eval", description=DESCRIPTION, epilog=EPILOG, formatter_class=layout)
     top.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="checkpoints, or folders of *.ckpt files")
     top.add_argument("--module", required=True, help="the LightningModule's import path, as in my_project.PPO")
+    top.add_argument("--module-kwargs", type=json.loads, default={}, metavar="JSON", help="for its constructor")
     top.add_argument("--prefix", help="which callback's settings to use, if there are several")
     top.add_argument("--trust", action="append", default=[], metavar="NAME", help="an import path that may be followed")
     settings = top.add_argument_group("settings")

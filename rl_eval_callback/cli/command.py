@@ -113,4 +113,10 @@ def _loader(options: Namespace) -> Loader:
         raise EvalError(f"`--module {options.module}` must name a LightningModule class.")
     if "env" in flags:
         EnvSource.of(flags["env"], Settings())
-    return Loader(module_class, flags, options.prefix, {*options.trust, options.module, flags.get("env", "")})
+    return Loader(
+        module_class,
+        flags,
+        options.prefix,
+        {*options.trust, options.module, flags.get("env", "")},
+        options.module_kwargs,
+    )

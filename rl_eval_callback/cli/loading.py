@@ -36,7 +36,7 @@ class Loaded:
 
     def subject(self) -> Subject:
         subject = survey.subject_of(self.config, self.module)
-        subject.training = survey.surveyed(subject, self.config, self.module, None)
+        subject.training = survey.surveyed(subject, self.config, self.module)
         return subject
 
 
@@ -47,6 +47,8 @@ class Loader:
     """Parsed settings."""
     prefix: str | None
     trusted: Collection[str]
+    arguments: Mapping[str, Any]
+    """For the module's constructor, over its hparams."""
 
     def load(self, path: Path) -> Loaded:
         checkpoint = _read(path)
@@ -75,7 +77,13 @@ class Loader:
         torch.save({**checkpoint, "hyper_parameters": hparams, "optimizer_states": []}, file)
         file.seek(0)
         with blamed_on(f"Loading it into {self.module_class.__name__}"):
-            return self.module_class.load_from_checkpoint(file, map_location="cpu")
+            try:
+                return self.module_class.load_from_checkpoint(file, map_location="cpu", **self.arguments)
+            except TypeError as error:
+                raise EvalError(
+                    f"Its hparams do not build the module. ({error}) Call `self.save_hyperparameters()` in the "
+                    "constructor, or give the missing arguments in `--module-kwargs`."
+                ) from error
 
     def _from_hparams(self, checkpoint: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         return parse(read_hparams(hparam_stem(prefix), checkpoint.get("hyper_parameters", {}), set(self.flags)))
@@ -93,7 +101,9 @@ class Loader:
         if "env" in needed and values.get("env") is None:
             raise EvalError("It does not say which env to evaluate on. Pass `--env`.")
         if "env" in needed and values["env"] not in {*gym.registry, *self.trusted}:
-            raise EvalError(f"Its env {values['env']!r} is not a registered id. Pass its import path as `--env`.")
+            raise EvalError(
+                f"Its env {values['env']!r} is not a registered id. If you trust it, pass `--env {values['env']}`."
+            )
         trust.refuse_import_paths(values.get("env_kwargs"), self.trusted)
         for name in {"policy", "normalizer"} & values.keys():
             trust.check_attribute_path(name, values[name], module)

@@ -35,15 +35,19 @@ def verdicts(board: Sequence[Scored]) -> list[str]:
 
 
 def table(board: Sequence[Scored]) -> str:
+    largest = max(abs(scored.result.metrics["avg_reward"]) for scored in board)
+    decimals = max(1, 3 - math.floor(math.log10(largest or 1)))
     rows = [["", "step", "return", "95% interval", "length", "success", "capped", "checkpoint"]]
     for scored, verdict in zip(board, verdicts(board), strict=True):
         metrics = scored.result.metrics
-        interval = [f"{metrics[name]:.5g}" for name in ("avg_reward_ci_low", "avg_reward_ci_high") if name in metrics]
+        interval = [
+            f"{metrics[name]:.{decimals}f}" for name in ("avg_reward_ci_low", "avg_reward_ci_high") if name in metrics
+        ]
         rows.append(
             [
                 {"best": "*", "tied": "~", "worse": " "}[verdict],
                 f"{scored.step:,}",
-                f"{metrics['avg_reward']:.5g}",
+                f"{metrics['avg_reward']:.{decimals}f}",
                 " to ".join(interval),
                 f"{metrics['avg_length']:.1f}",
                 f"{metrics['success_rate']:.0%}" if "success_rate" in metrics else "",

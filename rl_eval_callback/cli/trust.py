@@ -1,8 +1,6 @@
 """What a checkpoint may make us import or call."""
 
-import inspect
 import re
-import sysconfig
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import is_installed
 from rl_eval_callback.isolation.reach import is_library
 
 _MODULE_ID = re.compile(r"\s*[A-Za-z_][\w.]*:[A-Za-z_][\w/.\-]*\s*")
@@ -65,5 +64,4 @@ def _is_users(cls: type, module: nn.Module) -> bool:
     if is_library(cls.__module__):
         return False
     same_package = cls.__module__.partition(".")[0] == type(module).__module__.partition(".")[0]
-    file = getattr(inspect.getmodule(cls), "__file__", None)
-    return same_package or (file is not None and not file.startswith(sysconfig.get_path("purelib")))
+    return same_package or not is_installed(cls.__module__)

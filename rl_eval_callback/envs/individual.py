@@ -100,7 +100,7 @@ class IndividualRows:
         if type(batch) is list:
             batch = trees.stack(batch)
         for transform in self._observation_transforms:
-            batch = transform(trees.map_leaves(trees.copy_leaf, batch))  # Some write into their input.
+            batch = transform(trees.copied(batch))  # Some write into their input.
         return batch
 
     def masks(self) -> Any:

@@ -165,7 +165,7 @@ class LockstepRows:
             if self._batch.needs_rebuilding and self._source.owned:
                 return True
             self._unused = False
-            first = trees.map_leaves(trees.copy_leaf, self._seeded_reset(seed)[0])
+            first = trees.copied(self._seeded_reset(seed)[0])
             if trees.same(first, self._seeded_reset(seed)[0]):
                 return False
         if not self._source.takes("seed"):

@@ -76,7 +76,7 @@ class Recording:
             return False
         total = 0.0
         for count, action in enumerate(self.actions, start=1):
-            observation, reward, terminated, truncated, _ = seat.step(trees.map_leaves(trees.copy_leaf, action))
+            observation, reward, terminated, truncated, _ = seat.step(trees.copied(action))
             total += float(reward)
             if (terminated or truncated) and count < len(self.actions):
                 return False
@@ -135,7 +135,7 @@ class Seats:
 
     def record_actions(self, actions: Sequence[Any]) -> None:
         for row, recording in self.recording.items():
-            recording.actions.append(trees.map_leaves(trees.copy_leaf, actions[row]))
+            recording.actions.append(trees.copied(actions[row]))
 
     def stop_recording(self, row: int, reward: float, observation: Any) -> None:
         recording = self._recorded[row] = self.recording.pop(row)

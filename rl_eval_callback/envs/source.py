@@ -122,6 +122,7 @@ def _look_up(name: str) -> Any:
         return registration._find_spec(name)  # As `gymnasium.make` does: unversioned and `module:` ids too.
     except (gym.error.Error, ImportError) as error:
         hint = did_you_mean(name, gym.registry, cutoff=0.75) or (
-            " If a package registers it, import that package first or put it in front, as in 'ale_py:ALE/Pong-v5'."
+            " `env` takes an id or a factory, not an attribute of the module."
+            " If a package registers this id, import that package first or put it in front, as in 'ale_py:ALE/Pong-v5'."
         )
         raise EvalError(f"Gymnasium cannot make the env {name!r}.{hint} ({quote(error)})") from error

@@ -83,7 +83,7 @@ class TorchRLBatch(Batch):
             entries = trees.map_leaves(lambda leaf: leaf[None], entries)
         # Copies, since a stateless env takes its next state from these very tensors.
         observations = {key: entries[key] for key in self._observation_keys if key in entries}
-        return trees.map_leaves(trees.copy_leaf, observations), entries
+        return trees.copied(observations), entries
 
     def _tapped_step(self, before: Any, after: Any) -> Any:
         self._raw_reward = after["reward"].clone()

@@ -7,16 +7,19 @@ the attribute names that its code mentions tells the two apart.
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cached_property, lru_cache, partial
+from inspect import ismemberdescriptor
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.foreign import is_a, is_env
+from rl_eval_callback.foreign import attributes_of, is_a, is_env
 
 SMALL_CONTAINER = 256
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -24,12 +27,13 @@ SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
-_LEAVES = (*ATOMS, torch.Tensor, np.ndarray, type)
+_LEAVES = (*ATOMS, torch.Tensor, np.ndarray, Enum)
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "numpy", "tensordict", "torchrl", "gymnasium", "wandb", "omegaconf"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "rl_eval_callback"),
 }
 _CALLED_IMPLICITLY = ("forward", "train", "__call__", "__getitem__", "__getattr__")
+_BORROWED_FROM_OUTSIDE = frozenset({"action_space", "single_action_space", "datamodule"})
 _WALKS_CHILDREN = frozenset({"getattr", "children", "named_children", "modules", "named_modules"})
 
 
@@ -39,7 +43,20 @@ def is_library(module_name: str | None) -> bool:
 
 def is_outside(value: Any) -> bool:
     """Parts of the training run that a policy may read from, but that are no part of it."""
-    return is_env(value) or is_a(value, "Trainer", "Fabric", "Optimizer", "DataLoader", "Logger", "Run")
+    cls: type = type(value)
+    return is_env(value) or _is_training_machinery(cls)
+
+
+@lru_cache(maxsize=1024)
+def _is_training_machinery(cls: type) -> bool:
+    names = ("Trainer", "Fabric", "Optimizer", "DataLoader", "Logger", "Run")
+    return any(base.__name__ in names and is_library(base.__module__) for base in cls.__mro__)
+
+
+def has_library_behaviour(module: nn.Module) -> bool:
+    """Whether a base such as BatchNorm or GRU reads its attributes, by names that we have not seen."""
+    bases = (base for base in type(module).__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
+    return any(base.__name__ not in ("Module", "LightningModule", "_DeviceDtypeModuleMixin") for base in bases)
 
 
 def uncompiled(value: Any) -> Any:
@@ -61,21 +78,24 @@ def _mentioned(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=1024)
-def _class_members(cls: type) -> dict[str, list[Any]]:
-    members: dict[str, list[Any]] = {}
+def _class_members(cls: type) -> dict[str, list[type]]:
+    """The bases that define each name."""
+    members: dict[str, list[type]] = {}
     for base in cls.__mro__:
         for name, member in vars(base).items():
             # Lightning's properties lead to state, such as `hparams` and `global_step`.
             if not is_library(base.__module__) or ("lightning" in base.__module__ and isinstance(member, property)):
-                members.setdefault(name, []).append(member)
+                members.setdefault(name, []).append(base)
     return members
 
 
 class Reach:
     """The objects, containers and attribute names that the given roots can get at."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        self.names: set[str] = set(_CALLED_IMPLICITLY)
+    def __init__(self, roots: Mapping[str, Any], also: Iterable[str] = ()) -> None:
+        """`also` names more methods that will be called."""
+        self.names: set[str] = {*_CALLED_IMPLICITLY, *also}
+        self.class_data: set[tuple[type, str]] = set()
         self.objects: dict[str, Any] = {}
         self.containers: dict[str, Any] = {}
         self.cells: dict[str, CellType] = {}
@@ -105,7 +125,7 @@ class Reach:
             for module in self.modules:
                 yield from (tensor for tensor in getattr(module, group).values() if tensor is not None)
         for holder in self.objects.values():
-            yield from (value for value in vars(holder).values() if isinstance(value, torch.Tensor))
+            yield from (value for value in attributes_of(holder).values() if isinstance(value, torch.Tensor))
 
     def _visit(self, value: Any, path: str) -> None:
         if isinstance(value, _LEAVES) or id(value) in self._seen:
@@ -132,10 +152,15 @@ class Reach:
                 self._visit(part, path)
         elif isinstance(value, dict | list | tuple | deque):
             self._visit_container(value, path)
-        elif isinstance(value, ModuleType):
-            if not is_library(value.__name__):
+        elif isinstance(value, ModuleType | type):
+            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._followed[self._register(self.containers, path, value)] = set()
-        elif hasattr(value, "__dict__") and not is_outside(value):
+        elif isinstance(value, gym.Space):
+            for part in (value.np_random, getattr(value, "spaces", None)):
+                self._visit(part, path)
+        elif is_outside(value):
+            self._followed[self._register(self.containers, path, value)] = set()
+        elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):
             self._visit_object(value, path)
 
     def _visit_container(self, container: Any, path: str) -> None:
@@ -176,8 +201,8 @@ class Reach:
         self.compiled |= value._compiled_call_impl is not None
         for hook in (*value._forward_pre_hooks.values(), *value._forward_hooks.values()):
             self._visit(hook, path)
-        if library:
-            for name in vars(value).keys() - MODULE_INTERNALS:
+        if has_library_behaviour(value):
+            for name in sorted(vars(value).keys() - MODULE_INTERNALS):
                 self._visit(vars(value)[name], f"{path}.{name}")
         if not is_a(value, "LightningModule"):
             self._visit_children(value, path)
@@ -189,22 +214,34 @@ class Reach:
     def _follow_names(self, path: str) -> None:
         new = self.names - self._followed[path]
         self._followed[path] |= new
-        if path not in self.objects:
-            namespace = vars(self.containers[path])
-            for name in sorted(new & namespace.keys()):
-                self._visit_global(namespace, name)
-            return
-        holder = self.objects[path]
-        cls: type = type(holder)
-        members = _class_members(cls)
-        for name in sorted(new & members.keys()):
-            for member in members[name]:
-                self._visit(member, f"{path}.{name}")
-        for attributes in (vars(holder).get("_modules", {}), vars(holder)):
-            for name in [name for name in attributes.keys() if name in new and name not in MODULE_INTERNALS]:  # noqa: SIM118
-                self._visit(attributes[name], f"{path}.{name}")
-        if isinstance(holder, nn.Module) and new & _WALKS_CHILDREN:
+        holder = self.objects[path] if path in self.objects else self.containers[path]
+        if isinstance(holder, ModuleType):
+            for name in sorted(new & vars(holder).keys()):
+                self._visit_global(vars(holder), name)
+        elif isinstance(holder, type):
+            self._follow_members(holder, new, path)
+        elif path not in self.objects:
+            for name in sorted(new & _BORROWED_FROM_OUTSIDE):
+                self._visit(getattr(holder, name, None), f"{path}.{name}")
+        else:
+            self._follow_members(type(holder), new, path)
+            for attributes in (attributes_of(holder).get("_modules", {}), attributes_of(holder)):
+                for name in [name for name in attributes.keys() if name in new and name not in MODULE_INTERNALS]:  # noqa: SIM118
+                    self._visit(attributes[name], f"{path}.{name}")
+        if path in self.objects and isinstance(holder, nn.Module) and new & _WALKS_CHILDREN:
             self._visit_children(holder, path)
+
+    def _follow_members(self, cls: type, names: set[str], path: str) -> None:
+        owners = _class_members(cls)
+        for name in sorted(names & owners.keys()):
+            for owner in owners[name]:
+                member = vars(owner).get(name)
+                if not (
+                    name.startswith("__") or callable(member) or hasattr(member, "__get__") or issubclass(owner, Enum)
+                ):
+                    self.class_data.add((owner, name))
+                if not ismemberdescriptor(member):
+                    self._visit(member, f"{path}.{name}")
 
     def _register(self, table: dict[str, Any], path: str, value: Any) -> str:
         while path in table or path in self._followed:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rl_eval_callback.foreign import attributes_of
 from rl_eval_callback.isolation.reach import MODULE_INTERNALS, SCALARS, Reach
 from rl_eval_callback.trees import ARRAYS, copy_leaf, is_lazy, leaves, same_leaf
 
@@ -94,14 +95,14 @@ class SavedState:
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
         self._slots = [*_object_slots(reach), *_loose_slots(reach)]
-        self._attributes = {path: set(vars(holder)) for path, holder in reach.objects.items()}
+        self._attributes = {path: set(attributes_of(holder)) for path, holder in reach.objects.items()}
 
     def slots(self) -> list[Slot]:
         """The saved slots, and one for each attribute that the reached code has added since."""
         added = [
-            Slot(path, f"{path}.{name}", vars(holder), name, was_absent=True)
+            Slot(path, f"{path}.{name}", attributes_of(holder), name, was_absent=True)
             for path, holder in self._reach.objects.items()
-            for name in sorted((vars(holder).keys() - self._attributes[path]) & self._reach.names)
+            for name in sorted((attributes_of(holder).keys() - self._attributes[path]) & self._reach.names)
         ]
         return self._slots + added
 
@@ -112,7 +113,7 @@ class SavedState:
 
 def _object_slots(reach: Reach) -> Iterator[Slot]:
     for path, holder in reach.objects.items():
-        attributes = vars(holder)
+        attributes = attributes_of(holder)
         for name, value in attributes.items():
             if name not in MODULE_INTERNALS and (name in reach.names or isinstance(value, torch.Tensor)):
                 yield Slot(path, f"{path}.{name}", attributes, name)
@@ -142,6 +143,9 @@ def _loose_slots(reach: Reach) -> Iterator[Slot]:
     for path, container in reach.containers.items():
         if isinstance(container, dict) and any(isinstance(item, ARRAYS) for item in container.values()):
             yield from (Slot(path, f"{path}[{key!r}]", container, key) for key in container)
+        elif isinstance(container, dict) and "." in path:  # An attribute, such as the hparams.
+            numbers = [key for key, item in container.items() if isinstance(item, SCALARS)]
+            yield from (Slot(path, f"{path}[{key!r}]", container, key) for key in numbers)
         elif isinstance(container, list):
             arrays = [index for index, item in enumerate(container) if isinstance(item, ARRAYS)]
             yield from (Slot(path, f"{path}[{index}]", container, index) for index in arrays)

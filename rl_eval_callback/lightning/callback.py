@@ -81,7 +81,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @property
     def result(self) -> EvalResult | None:
         """The latest evaluation of this process's latest fit."""
-        return self._fit.publisher.result if self._fit and self._fit.publisher else None
+        return self._fit.backlog.publisher.result if self._fit and self._fit.backlog else None
 
     @property
     def state_key(self) -> str:
@@ -119,7 +119,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         assert self._fit is not None
         timing.AfterHook(pl_module, "on_train_end", self._fit.end)
         # The module may close its envs in its own hook, and statistics in subprocesses go with them.
-        self._fit.hold_env_statistics()
+        self._fit.view.hold_env_statistics()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit is not None:
@@ -134,7 +134,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if fit is None:
             return {}
         stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": fit.config.stored()}
-        return {**stored, **fit.progress(), "normalizer": fit.normalizer_state()}
+        return {**stored, **fit.progress(), "normalizer": fit.view.normalizer_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._fit is not None:

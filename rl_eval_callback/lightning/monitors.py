@@ -117,7 +117,6 @@ class Monitors:
         for saver in self.savers:
             if self._has(saver.monitor, scores) and not trainer.fast_dev_run:
                 type(saver)._save_topk_checkpoint(saver, moment, saver._monitor_candidates(moment))
-        self.refresh_last()
 
     def refresh_last(self) -> None:
         for saver in () if self._trainer.fast_dev_run else self.savers:

@@ -12,6 +12,7 @@ from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.monitors import Moment, Monitors
+from rl_eval_callback.lightning.schedule import Schedule
 from rl_eval_callback.outcome import Recognised
 from rl_eval_callback.reporting.loggers import Reports
 from rl_eval_callback.results import EvalResult
@@ -44,14 +45,13 @@ class Publisher:
         self._config = config
         self._record = record
         loggers = trainer.loggers if trainer.is_global_zero else []
-        self._reports = Reports(loggers, config.prefix, config.step_counter is not None, trainer.default_root_dir)
+        self.reports = Reports(loggers, config.prefix, config.step_counter is not None, trainer.default_root_dir)
         self._keys: set[str] = set()
         self._failures = 0
         self.monitors = Monitors(trainer, config.prefix, stack)
-        self.has_succeeded = False
         self.result: EvalResult | None = None
 
-    def introduce(self, seen: Recognised, schedule: str) -> None:
+    def _introduce(self, seen: Recognised) -> None:
         config, settings = self._config, self._config.settings
         limit = min(filter(None, (seen.step_limit, settings.step_cap(seen.step_limit))))
         where = f", {settings.workers} worker{'s' * (settings.workers > 1)}" if settings.workers else ""
@@ -62,15 +62,17 @@ class Publisher:
             f"  policy:     {seen.policy}\n"
             f"  normalizer: {seen.normalizer}\n"
             f"  env:        {seen.env}, {seen.rows} rows, step limit {limit:,}\n"
-            f"  schedule:   {settings.num_episodes} episodes {schedule}{counted}{where}"
+            f"  schedule:   {settings.num_episodes} episodes {Schedule.of(config)}{counted}{where}"
             + ", in the background"
             * config.background
         )
-        self._reports.log_settings(config.hyperparameters(seen.rows))
+        self.reports.log_settings(config.hyperparameters(seen.rows))
         self.monitors.warn_of_misspelt()
 
-    def publish(self, result: EvalResult, taken: Taken) -> None:
-        self.has_succeeded, self._failures, self.result = True, 0, result
+    def publish(self, result: EvalResult, seen: Recognised | None, taken: Taken) -> None:
+        if self.result is None and seen is not None:
+            self._introduce(seen)
+        self._failures, self.result = 0, result
         record = self._record
         metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
         record.last = {"step": taken.counter, "global_step": taken.moment.global_step, "metrics": metrics}
@@ -79,7 +81,7 @@ class Publisher:
         scores = self._announce(
             {**result.metrics, "failed": 0.0}, result if self._trainer.is_global_zero else None, taken
         )
-        self._reports.log_best(record.best["metrics"]["avg_reward"], record.best["step"])
+        self.reports.log_best(record.best["metrics"]["avg_reward"], record.best["step"])
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
@@ -88,7 +90,7 @@ class Publisher:
         self.monitors.judge(scores, taken.moment, our_state)
 
     def fail(self, error: EvalError, taken: Taken) -> None:
-        if not self.has_succeeded:
+        if self.result is None:
             raise error
         self._failures += 1
         self._announce({"failed": 1.0}, None, taken)
@@ -98,12 +100,13 @@ class Publisher:
             _log.error("The evaluation at step %d failed, and training goes on.", taken.counter, exc_info=error)
 
     def finish(self) -> None:
-        self._reports.finish()
+        self.monitors.refresh_last()
+        self.reports.finish()
 
     def _announce(self, metrics: dict[str, float], result: EvalResult | None, taken: Taken) -> dict[str, torch.Tensor]:
         prefix = self._config.prefix
         scalars = {f"{prefix}/{name}": value for name, value in {**metrics, "step": float(taken.counter)}.items()}
-        self._reports.log(scalars, result, taken.log_step)
+        self.reports.log(scalars, result, taken.log_step)
         # In float64, so that a checkpoint's score is the logged one to the bit.
         tensors = dict(zip(scalars, torch.tensor(list(scalars.values()), dtype=torch.float64).unbind(), strict=True))
         shown = {key: scalars[key] for key in (f"{prefix}/avg_reward", f"{prefix}/success_rate") if key in scalars}

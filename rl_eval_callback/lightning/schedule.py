@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
+from rl_eval_callback.lightning.config import Config
+
 BATCHES_BEFORE_STUCK = 1000
 _WORTH_SAYING_S = 1.0
 
@@ -17,6 +19,12 @@ class Schedule:
     mark: int | None = None
     """The position of the last evaluation; None before the first."""
 
+    @classmethod
+    def of(cls, config: Config, mark: int | None = None) -> "Schedule":
+        if config.every_n_epochs:
+            return cls(config.every_n_epochs, "epochs", mark)
+        return cls(config.every_n_steps or 1, "steps", mark)
+
     def due(self, position: int) -> bool:
         if self.mark is None:
             return True
@@ -25,7 +33,7 @@ class Schedule:
         return position // self.interval > self.mark // self.interval
 
     def __str__(self) -> str:
-        return f"every {self.interval:,} {self.unit}"
+        return f"every {self.interval:,} {self.unit}" if self.interval > 1 else f"every {self.unit[:-1]}"
 
 
 class Cost:

@@ -6,21 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.training import Training
-from rl_eval_callback.foreign import is_env
-from rl_eval_callback.isolation.reach import is_library
-from rl_eval_callback.isolation.state import LARGEST_STATE
+from rl_eval_callback.foreign import attributes_of, is_env
+from rl_eval_callback.isolation.reach import Reach, is_library
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.policies.pinning import mean_of
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.selectors import select
 
 _NOT_FOR_TRAINING = re.compile(r"eval|test|(^|[_.])val(id\w*)?($|[_.])|video|render")
-_NOT_FOR_OBSERVATIONS = re.compile(r"critic|value|reward|ret(urn)?|adv|action|target|rnd|disc|amp")
+_NOT_FOR_OBSERVATIONS = re.compile(
+    r"critic|value|reward|target|(^|[_.])(ret|return|adv|advantage|action|rnd|disc|amp)s?($|[_.])"
+)
 
 
 def subject_of(config: Config, module: nn.Module) -> Subject:
@@ -28,9 +27,9 @@ def subject_of(config: Config, module: nn.Module) -> Subject:
     return Subject.of(policy, select("normalizer", config.normalizer, module), module)
 
 
-def surveyed(subject: Subject, config: Config, module: nn.Module, datamodule: Any) -> Training:
-    """What the evaluation env and the normalizer are checked against."""
-    envs = (*envs_of(module), *envs_of(datamodule))
+def surveyed(subject: Subject, config: Config, module: nn.Module, *data: Any) -> Training:
+    """What the evaluation env and the normalizer are checked against. `data` may hold envs too."""
+    envs = [env for holder in (module, *data) for env in envs_of(holder)]
     found = Training.of(env for path, env in envs if not _NOT_FOR_TRAINING.search(path))
     named = subject.training
     training = Training(tuple(dict.fromkeys(named.wrappers + found.wrappers)), named.cores | found.cores)
@@ -39,11 +38,20 @@ def surveyed(subject: Subject, config: Config, module: nn.Module, datamodule: An
     unused = {
         path: size
         for path, value in _attributes(module, depth=2)
-        if value not in subject.reach and not _NOT_FOR_OBSERVATIONS.search(path)
+        if not _is_used(value, subject.reach) and not _NOT_FOR_OBSERVATIONS.search(path)
         if not type(value).__module__.startswith("torch.")
         and (size := math.prod(getattr(mean_of(value), "shape", ()))) > 1
     }
     return replace(training, unused_normalizers=unused)
+
+
+def _is_used(value: Any, reach: Reach) -> bool:
+    """All of a network's children are within reach, also one that its code never names."""
+    holders = [
+        (holder, name) for holder in reach.objects.values() for name, each in _members(holder).items() if each is value
+    ]
+    named = (name in reach.names or is_library(type(holder).__module__) for holder, name in holders)
+    return value in reach and (not holders or any(named))
 
 
 def envs_of(holder: Any) -> list[tuple[str, Any]]:
@@ -51,7 +59,7 @@ def envs_of(holder: Any) -> list[tuple[str, Any]]:
 
 
 def _members(holder: Any) -> dict[str, Any]:
-    attributes = getattr(holder, "__dict__", {})
+    attributes = attributes_of(holder)
     return {**attributes, **attributes.get("_modules", {}), **attributes.get("_buffers", {})}
 
 
@@ -63,15 +71,3 @@ def _attributes(holder: Any, depth: int, path: str = "") -> Iterator[tuple[str, 
             yield f"{path}{name}", value
             if depth > 1 and not is_env(value) and not is_library(type(value).__module__):
                 yield from _attributes(value, depth - 1, f"{path}{name}.")
-
-
-def fingerprint(module: nn.Module, normalizer_state: Any) -> list[int]:
-    """Changes when the weights or the statistics do. Summing their bits as integers is exact and fast."""
-    buffers = (buffer for buffer in module.buffers() if trees.is_lazy(buffer) or buffer.numel() <= LARGEST_STATE)
-    tensors = (*module.parameters(), *buffers, *(leaf for _, leaf in trees.leaves(normalizer_state)))
-    sums = []
-    for tensor in tensors:
-        if not trees.is_lazy(tensor) and tensor.layout == torch.strided:
-            words = torch.int32 if tensor.element_size() >= 4 else torch.uint8
-            sums.append(int(tensor.detach().contiguous().reshape(-1).view(words).sum(dtype=torch.int32)))
-    return sums

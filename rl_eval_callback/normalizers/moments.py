@@ -12,7 +12,7 @@ import torch
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import NORMALIZERS, RemoteMembers, all_layers, transforms
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, lineage, patched
+from rl_eval_callback.foreign import attributes_of, is_a, is_env, lineage, patched
 
 WHOLE = ""
 """The key of the moments of an observation that is one array."""
@@ -40,19 +40,22 @@ class FrozenNormalizer:
         if remote is not None:
             tables, epsilon = remote.get("obs_rms"), remote.get("epsilon")[0]
         elif wrappers:
-            tables, epsilon = [wrapper.obs_rms for wrapper in wrappers], wrappers[0].epsilon
+            tables, epsilon = [wrapper.obs_rms for wrapper in wrappers], getattr(wrappers[0], "epsilon", 1e-8)
         else:
             return None
         classes = transforms(env)
         depths = [depth for depth, each in enumerate(classes) if lineage(each) & NORMALIZERS]
         if len(depths) > 1:
             raise EvalError("The training env normalizes its observations twice. Keep one normalizing wrapper.")
+        after = [each.__name__ for each in classes[: min(depths, default=0)]]
+        # Only another copy of a hand-written wrapper knows its formula.
+        after += [type(wrapper).__name__ for wrapper in wrappers[:1] if not _is_stock(wrapper)]
         keyed = [_by_key(table) for table in tables]
         return cls(
             {key: _pooled([table[key] for table in keyed]) for key in keyed[0]},
             float(epsilon),
             float(wrappers[0].clip_obs) if wrappers and is_a(wrappers[0], "VecNormalize") else None,
-            tuple(each.__name__ for each in classes[: min(depths, default=0)]),
+            tuple(after),
         )
 
     @classmethod
@@ -89,7 +92,11 @@ class FrozenNormalizer:
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         for wrapper in wrappers:
             changes = {"obs_rms": self._like(wrapper.obs_rms), "epsilon": self.epsilon}
-            if is_a(wrapper, "VecNormalize"):
+            if not _is_stock(wrapper):
+                del changes["epsilon"]
+                for table in _by_key(changes["obs_rms"]).values():
+                    table.update = lambda *_, **__: None
+            elif is_a(wrapper, "VecNormalize"):
                 changes |= {"training": False, "clip_obs": self.clip or np.inf}
             elif self.clip is not None:
                 raise EvalError(
@@ -155,7 +162,7 @@ class FrozenNormalizer:
 def learns_its_own(env: Any) -> bool:
     """Whether the env has a normalizing wrapper, other than one that the user has filled and frozen."""
     for wrapper in _normalizing_layers(env):
-        updating = wrapper.training if is_a(wrapper, "VecNormalize") else wrapper.update_running_mean
+        updating = wrapper.training if is_a(wrapper, "VecNormalize") else getattr(wrapper, "update_running_mean", True)
         if updating or all(entry.count < 1 for entry in _by_key(wrapper.obs_rms).values()):
             return True
     remote = _normalizing_remote(env)
@@ -163,13 +170,29 @@ def learns_its_own(env: Any) -> bool:
 
 
 def _normalizing_layers(env: Any) -> list[Any]:
-    wrappers = (layer for layer in all_layers(env) if is_a(layer, "NormalizeObservation", "VecNormalize"))
-    return [wrapper for wrapper in wrappers if getattr(wrapper, "norm_obs", True)]
+    return [layer for layer in all_layers(env) if _has_moments(layer) and getattr(layer, "norm_obs", True)]
+
+
+def _has_moments(layer: Any) -> bool:
+    tables = _by_key(attributes_of(layer).get("obs_rms")).values()
+    return is_env(layer) and all(hasattr(table, name) for table in tables for name in ("mean", "var", "count"))
+
+
+def _is_stock(wrapper: Any) -> bool:
+    bases = (base for base in type(wrapper).__mro__ if base.__name__ in NORMALIZERS)
+    return any(base.__module__.startswith(("gymnasium.", "stable_baselines3.")) for base in bases)
 
 
 def _normalizing_remote(env: Any) -> RemoteMembers | None:
     remote = RemoteMembers.of(env)
-    return remote if remote is not None and remote.has("obs_rms") else None
+    if remote is None or not remote.has("obs_rms"):
+        return None
+    if not remote.has("update_running_mean"):
+        raise EvalError(
+            "The sub-envs normalize with a wrapper that we cannot freeze in another process. Use Gymnasium's "
+            "NormalizeObservation, or a SyncVectorEnv."
+        )
+    return remote
 
 
 def _by_key(table: Any) -> dict[str, Any]:

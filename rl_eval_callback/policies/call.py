@@ -71,7 +71,8 @@ def call_by_signature(function: Any, deterministic: bool) -> Call:
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name not in filled and parameter.default is parameter.empty and not variadic:
             raise EvalError(
-                f"{name_of(function)} needs an argument {name!r} that we cannot fill. Pass a function of the "
+                f"{name_of(function)} needs an argument {name!r} that we cannot fill. Name the network itself in "
+                "`policy`, or pass a function of the "
                 "observations alone, or `policy(obs, state) -> (action, state)` for a recurrent policy."
             )
     shown = ["obs", *filter(None, (state_name, mask_name)), *(f"{name}={value}" for name, value in fixed.items())]

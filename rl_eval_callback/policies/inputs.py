@@ -1,17 +1,18 @@
 """From an env's observations to a policy's input, through the normalizer."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from types import MethodType
+from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.foreign import is_a
 from rl_eval_callback.isolation.reach import Reach, uncompiled
 from rl_eval_callback.policies.pinning import holds_statistics, mean_of
 from rl_eval_callback.policies.placement import Placement
@@ -47,33 +48,36 @@ class CalledNormalizer:
     def __call__(self, observations: Any) -> Any:
         return self._function(self._place(observations)) if self._tried else self._first_call(observations)
 
-    @contextmanager
-    def calls_from(self, policy_reach: Reach) -> Iterator[list[str]]:
-        """Collects the calls that the policy itself makes to this normalizer."""
-        calls: list[str] = []
-        entries = [
-            (holder, name)
-            for holder in self.reach.objects.values()
-            if holder in policy_reach and (holder is self._root or holds_statistics("", holder))
-            for name in ("forward", "normalize")
-            if hasattr(holder, name) and not is_a(holder, "LightningModule")
-        ]
-        if isinstance(self._root, MethodType):
-            entries.append((self._root.__self__, self._root.__name__))
-        elif not entries and self._root in policy_reach:
-            calls.append(self.description)  # A function cannot be listened to, and the policy's code names it.
-
-        def listener(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            calls.append(self.description)
-            return method(*arguments, **keywords)
-
-        with ExitStack() as stack:
-            for holder, name in entries:
-                stack.enter_context(patched(holder, name, partial(listener, getattr(holder, name))))
-            yield calls
-
-    def may_be_called_by(self, policy_reach: Reach) -> bool:
+    def is_within(self, policy_reach: Reach) -> bool:
         return self._root in policy_reach or any(holder in policy_reach for holder in self.reach.objects.values())
+
+    @contextmanager
+    def listening(self) -> Iterator[list[str]]:
+        """Collects the calls to this normalizer. Through the tracer, since a plain function cannot be shadowed."""
+        methods = [self._root] + [
+            getattr(holder, name, None)
+            for holder in self.reach.objects.values()
+            if (holder is self._root or holds_statistics("", holder)) and not is_a(holder, "LightningModule")
+            for name in ("forward", "normalize", *(() if isinstance(holder, nn.Module) else ("__call__",)))
+        ]
+        targets = [
+            (each.__code__, getattr(each, "__self__", None))
+            for each in map(uncompiled, methods)
+            if hasattr(each, "__code__")
+        ]
+        calls: list[str] = []
+
+        def on_call(frame: FrameType, *_: Any) -> None:
+            for code, holder in targets:
+                if frame.f_code is code and (holder is None or any(each is holder for each in frame.f_locals.values())):
+                    calls.append(code.co_name)
+
+        tracer = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            yield calls
+        finally:
+            sys.settrace(tracer)
 
     def _first_call(self, observations: Any) -> Any:
         errors = []

@@ -1,6 +1,7 @@
 """Functions, modules, and objects with a method that has a `deterministic` or `greedy` parameter."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from types import FunctionType
@@ -14,6 +15,9 @@ from rl_eval_callback.isolation.reach import is_library
 from rl_eval_callback.policies import flat_tensordict
 from rl_eval_callback.policies.call import DETERMINISM_PARAMETERS, Call, call_by_signature, signature_of
 from rl_eval_callback.policies.inputs import Inputs, has_forward
+
+_ACTS = re.compile(r"(^|_)(act|actions?|predict|infer|inference)($|_)")
+"""A method such as `collect(steps, deterministic)` must not be tried: it would run training's env."""
 
 
 def calls(policy: Any, deterministic: bool) -> list[Call]:
@@ -36,7 +40,7 @@ def acting_function(policy: Any) -> Any:
     if isinstance(policy, type):
         raise EvalError(f"The policy is the class {policy.__name__}. Pass an instance of it.")
     methods = _own_methods(policy)
-    switched = [name for name in methods if _has_switch(getattr(policy, name))]
+    switched = [name for name in methods if _ACTS.search(name) and _has_switch(getattr(policy, name))]
     if "get_action" in switched:
         return policy.get_action
     if callable_itself and (_has_switch(policy) or not switched):
@@ -45,11 +49,20 @@ def acting_function(policy: Any) -> Any:
         return getattr(policy, switched[0])
     if not switched and hasattr(getattr(policy, "module", None), "get_action"):
         return policy.module.get_action
-    children = [name for name, _ in policy.named_children()] if isinstance(policy, nn.Module) else []
-    options = switched or [*children, *(name for name in methods if "act" in name or "predict" in name)]
     problem = "has several methods that could act" if switched else "has no `forward` and cannot be called"
-    hint = f", such as {' or '.join(map(repr, options))}" if options else ""
-    raise EvalError(f"The policy, a {type(policy).__name__}, {problem}. Name what acts in `policy`{hint}.")
+    options = " or ".join(map(repr, switched or _acting_parts(policy)))
+    hint = f": add {options} to its path" if options else ""
+    raise EvalError(f"The policy ({type(policy).__name__}) {problem}. Name what acts in `policy`{hint}.")
+
+
+def _acting_parts(policy: Any) -> list[str]:
+    """Paths to the networks that may be the actor; failing those, to the methods."""
+    parts = []
+    for name, child in policy.named_children() if isinstance(policy, nn.Module) else ():
+        if not re.search("critic|value|target|^qf|^vf", name):
+            acts = has_forward(child) or hasattr(child, "get_action")
+            parts += [name] if acts else [f"{name}.{part}" for part in _acting_parts(child)]
+    return parts or [name for name in _own_methods(policy) if _ACTS.search(name)]
 
 
 def _kind_of(parameter: inspect.Parameter) -> str:

@@ -126,8 +126,9 @@ class Reader:
             shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in output)
             raise EvalError(
                 f"The policy returned a tuple of shapes {shapes}, and for the action space {space} we cannot tell "
-                "which is the action, or whether it still needs squashing. Select it, for instance "
-                f"{_SELECTOR.format('torch.tanh(module.actor(obs)[0])')}."
+                "which is the action, or whether it still needs squashing. Name the network that gives the "
+                "deterministic action, as in `policy='agent.actor_mean'`, or select it, adding a tanh only if training "
+                f"has one: {_SELECTOR.format('module.actor(obs)[0]')}."
             )
         return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 

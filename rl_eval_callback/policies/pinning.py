@@ -11,7 +11,7 @@ import torch
 
 from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.foreign import attributes_of, is_a, patched
 from rl_eval_callback.isolation.reach import Reach
 from rl_eval_callback.isolation.state import SavedState, Slot
 
@@ -32,20 +32,21 @@ def holds_statistics(path: str, holder: Any) -> bool:
 
 def mean_of(holder: Any) -> Any:
     """The array that a normalizer would subtract, if the holder has one."""
-    attributes = getattr(holder, "__dict__", {})
+    attributes = attributes_of(holder)
     arrays = {**attributes, **attributes.get("_buffers", {})}.items()
     means = (value for name, value in arrays if name in _MEAN_NAMES and isinstance(value, trees.ARRAYS))
     return next((mean for mean in means if not trees.is_lazy(mean)), None)
 
 
 def switch_off_updates(reach: Reach, stack: ExitStack) -> None:
-    """Use each switch there is. The surrounding isolation undoes what `freeze()` sets."""
+    """Use each switch there is, until the stack closes."""
     for path, holder in reach.objects.items():
-        for name, value in list(vars(holder).items()):
+        for name, value in list(attributes_of(holder).items()):
             if isinstance(value, bool) and value is not _SWITCHES.get(name.lstrip("_"), value):
                 stack.enter_context(patched(holder, name, not value))
         freezes = callable(getattr(type(holder), "freeze", None)) and not is_a(holder, "LightningModule")
         if freezes and holds_statistics(path, holder):
+            stack.callback(SavedState(Reach({path: holder.freeze})).restore)
             holder.freeze()
 
 
@@ -57,7 +58,7 @@ def is_uninitialised(reach: Reach, blank_buffers: bool) -> bool:
         value is None and _STATISTIC_NAME.search(name)
         for path, holder in reach.objects.items()
         if holds_statistics(path, holder) and not type(holder).__module__.startswith("torch.")
-        for name, value in {**vars(holder), **vars(holder).get("_buffers", {})}.items()
+        for name, value in {**attributes_of(holder), **getattr(holder, "_buffers", {})}.items()
     )
 
 
@@ -78,11 +79,13 @@ class Pins:
         for slot in self.pinned:
             slot.restore()
 
-    def after_first_call(self) -> None:
+    def after_first_call(self) -> list[Slot]:
+        """Pins the statistics that moved, and gives whatever else did."""
         moved = [slot for slot in self._state.slots() if slot.moved()]
         self._pin(slot.owner for slot in moved if self._is_statistic(slot))
         self._unexplained = [(slot, slot.copy()) for slot in moved if slot not in self.pinned and _holds_arrays(slot)]
         self.restore()
+        return [slot for slot in moved if slot not in self.pinned]
 
     def after_second_call(self, rows: int) -> bool:
         """The same input again rewrites a cache with the same value; what moves on is pinned too. Says if any did."""
@@ -103,7 +106,7 @@ class Pins:
         if not any(map(_holds_arrays, self.pinned)):
             return
         traces, moving = [], []
-        for disturb in (trees.copy_leaf, _disturbed):
+        for disturb in (trees.copy_leaf, lambda leaf: disturbed(leaf, 1, 1000)):
             traces.append(trace(trees.map_leaves(disturb, observations)))
             moving = [slot for slot in self.pinned if slot.moved()]
             self.restore()
@@ -144,11 +147,11 @@ def _names(slots: list[Slot]) -> str:
     return ", ".join(f"`{slot.name}`" for slot in slots)
 
 
-def _disturbed(leaf: Any) -> Any:
-    """Every row but the first, moved far enough to show in statistics of a billion samples."""
+def disturbed(leaf: Any, first_row: int, factor: float) -> Any:
+    """Other observations from that row on. A factor of 1000 shows in the statistics of a billion samples."""
     leaf = trees.copy_leaf(leaf)
     if leaf.is_floating_point() if isinstance(leaf, torch.Tensor) else leaf.dtype.kind == "f":
-        leaf[1:] = (abs(leaf[1:]) + 1) * 1000
+        leaf[first_row:] = (abs(leaf[first_row:]) + 1) * factor
     elif leaf.dtype is torch.uint8 or leaf.dtype == np.uint8:
-        leaf[1:] = 255 - leaf[1:]
+        leaf[first_row:] = 255 - leaf[first_row:]
     return leaf

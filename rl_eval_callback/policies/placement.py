@@ -18,7 +18,11 @@ class Placement:
 
     @classmethod
     def of_policy(cls, reach: Reach) -> "Placement":
-        weights = next((tensor for tensor in reach.tensors() if tensor.is_floating_point()), None)
+        """By its first weight matrix, since a lone scalar such as SAC's temperature may be float64."""
+        floats = [tensor for tensor in reach.tensors() if tensor.is_floating_point()]
+        weights = next(
+            (tensor for tensor in floats if trees.is_lazy(tensor) or tensor.ndim > 1), next(iter(floats), None)
+        )
         return cls() if weights is None else cls(weights.device, weights.dtype)
 
     @classmethod

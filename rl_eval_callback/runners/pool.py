@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from typing import Protocol
 
 from rl_eval_callback.envs.protocol import OnStep
@@ -55,10 +56,12 @@ class Lane:
 
     def begin_closing(self) -> None:
         self._closing.set()
-        self._thread.submit(self._drop, gently=True)
+        with suppress(RuntimeError):  # At the interpreter's exit, the thread has ended already.
+            self._thread.submit(self._drop, gently=True)
 
     def finish_closing(self) -> None:
         self._thread.shutdown()
+        self._drop()
 
     def _linked(self) -> Link:
         self._link = self._link or self._connect()

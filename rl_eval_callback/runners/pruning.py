@@ -12,7 +12,15 @@ from torch import nn
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a, is_env
-from rl_eval_callback.isolation.reach import ATOMS, MODULE_INTERNALS, SMALL_CONTAINER, Reach, is_library, is_outside
+from rl_eval_callback.isolation.reach import (
+    ATOMS,
+    MODULE_INTERNALS,
+    SMALL_CONTAINER,
+    Reach,
+    has_library_behaviour,
+    is_library,
+    is_outside,
+)
 from rl_eval_callback.trees import ARRAYS, is_lazy
 
 LARGEST_LIGHT_ARRAY = 2**14
@@ -66,26 +74,19 @@ def pruned(holder: Any, state: dict[str, Any], reach: Reach) -> dict[str, Any]:
             return value
         return LeftOut(f"{type(holder).__name__}.{name}")
 
+    if isinstance(holder, nn.Module) and has_library_behaviour(holder):
+        return state
     state = {name: value if name in MODULE_INTERNALS else kept(name, value) for name, value in state.items()}
     if isinstance(holder, nn.Module):
         state["_modules"] = {
             name: child if child is None or child in reach else LeftOutModule(f"{type(holder).__name__}.{name}")
             for name, child in holder._modules.items()
         }
-        if all(is_library(base.__module__) <= (base.__name__ in _BARE_BASES) for base in _module_bases(holder)):
-            buffers = holder._buffers.items()
-            state["_buffers"] = {name: value for name, value in buffers if not isinstance(kept(name, value), LeftOut)}
+        buffers = holder._buffers.items()
+        state["_buffers"] = {name: value for name, value in buffers if not isinstance(kept(name, value), LeftOut)}
     if "_trainer" in state and "_trainer" in reach.names:  # Lightning drops it, and `global_step` would read 0.
         state["_trainer"] = holder._trainer
     return state
-
-
-# Any other library base, such as BatchNorm, reads buffers by names that we have not seen.
-_BARE_BASES = frozenset({"Module", "LightningModule", "_DeviceDtypeModuleMixin"})
-
-
-def _module_bases(module: nn.Module) -> list[type]:
-    return [base for base in type(module).__mro__ if issubclass(base, nn.Module)]
 
 
 def without_training_hooks(state: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +114,6 @@ def stand_in(outsider: Any, names: Set[str], depth: int = 2) -> Any:
             values[name] = stand_in(value, names, depth - 1)
         elif name == "envs" and isinstance(value, list) and depth:
             values[name] = [stand_in(member, names, depth - 1) for member in value]
-        elif is_light(value) and not name.startswith("_"):
+        elif name == "datamodule" or (is_light(value) and not name.startswith("_")):
             values[name] = value
     return SimpleNamespace(**values)

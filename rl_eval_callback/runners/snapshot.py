@@ -3,9 +3,9 @@
 import copyreg
 import io
 import pickle
-import sys
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
@@ -15,27 +15,26 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.foreign import is_a
+from rl_eval_callback.isolation import isolated
 from rl_eval_callback.isolation.reach import Reach, is_library, is_outside
 from rl_eval_callback.policies import unwrapped
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.runners.ambient import Ambient
 from rl_eval_callback.runners.pruning import LeftOut, pruned, stand_in, without_training_hooks
+from rl_eval_callback.settings import plain
 
-_BOUND_TO_THIS_PROCESS = ("lock", "RLock", "ProcessGroup", "generator", "Thread", "TextIOWrapper")
+_BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper")
 
 
 def snapshot(subject: Subject) -> bytes:
-    reach = subject.reach
-    # An importable function travels by name, and would find its module's globals as they were at import.
-    shared = {
-        (namespace["__name__"], name): namespace[name]
-        for namespace, name in reach.globals
-        if namespace.get("__name__", "__main__") != "__main__"
-    }
-    training = replace(subject.training, cores=frozenset())
-    buffer = io.BytesIO()
+    reach, module, buffer = subject.reach, subject.module, io.BytesIO()
+    parts = subject.policy, subject.normalizer, subject.statistics, replace(subject.training, cores=frozenset())
+    # The module stays behind, and with it an override of `train` that switches its parts.
+    switches = module is not None and any(type(each).train is not nn.Module.train for each in module.modules())
     try:
-        _Pickler(buffer, reach).dump((subject.policy, subject.normalizer, subject.statistics, training, shared))
+        with isolated(reach, module) if switches else nullcontext():
+            _Pickler(buffer, reach).dump((*parts, Ambient.of_policy(reach)))
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
@@ -46,11 +45,8 @@ def snapshot(subject: Subject) -> bytes:
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Subject]:
-    *parts, shared = pickle.loads(payload)
-    with ExitStack() as stack:
-        for (module, name), value in shared.items():
-            if module in sys.modules:
-                stack.enter_context(patched(sys.modules[module], name, value))
+    *parts, ambient = pickle.loads(payload)
+    with ambient.applied():
         yield Subject(*parts)
 
 
@@ -82,6 +78,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return LeftOut, (value.__qualname__,)
         if isinstance(value, type | FunctionType | LeftOut):
             return super().reducer_override(value)
+        if type(value).__module__ == "_thread" and is_a(value, "lock", "RLock"):
+            return _new_lock, ()
+        if is_a(value, "DictConfig", "ListConfig"):  # The user's resolvers are registered only here.
+            with suppress(Exception):
+                return type(value), (plain(value),)
         if is_a(value, *_BOUND_TO_THIS_PROCESS):
             return LeftOut, (f"a {type(value).__name__}",)
         if is_outside(value):
@@ -110,6 +111,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 _NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
+
+
+def _new_lock() -> Any:
+    return threading.RLock()
 
 
 def _itself(value: Any) -> Any:

@@ -1,17 +1,21 @@
 """The worker's side, the same for local processes and Ray actors."""
 
 import pickle
+import sys
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+import torch
 
 from rl_eval_callback.envs.source import EnvSource, portable
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.outcome import Failure, Outcome
 from rl_eval_callback.plan import Job
 from rl_eval_callback.player import OnProgress
+from rl_eval_callback.runners.ambient import Ambient
 from rl_eval_callback.runners.in_process import InProcess
 
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -28,17 +32,27 @@ def blueprint(source: EnvSource) -> bytes:
     for name, spec in gym.registry.items() if source.factory else ():
         with suppress(Exception):  # If the factory needs this one, Gymnasium says so in the worker.
             registry[name] = cloudpickle.dumps(portable(spec))
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     try:
-        return bytes(cloudpickle.dumps((source, registry)))
+        return bytes(cloudpickle.dumps((source, registry, gpu, Ambient.of_env(_builder(source)))))
     except Exception as error:
         raise EvalError(
             f"The env factory cannot be sent to a worker. Let it hold only plain data. ({quote(error)})"
         ) from error
 
 
+def _builder(source: EnvSource) -> Any:
+    entry_point = source.spec.entry_point if source.spec else source.factory
+    if not isinstance(entry_point, str):
+        return entry_point
+    module, _, name = entry_point.partition(":")
+    return getattr(sys.modules.get(module), name, None)  # What was never imported here was never changed here.
+
+
 class Worker:
     def __init__(self, blueprint: bytes) -> None:
         self._blueprint = blueprint
+        self._ambient = ExitStack()
         self._runner: InProcess | None = None
 
     def run(self, payload: bytes, job: Job, on_progress: OnProgress) -> Outcome | Failure:
@@ -54,7 +68,10 @@ class Worker:
 
     def _opened(self) -> InProcess:
         if self._runner is None:
-            source, registry = pickle.loads(self._blueprint)
+            source, registry, gpu, ambient = pickle.loads(self._blueprint)
+            self._ambient.enter_context(ambient.applied())
+            if 0 < gpu < torch.cuda.device_count():  # A rank's workers use that rank's GPU.
+                torch.cuda.set_device(gpu)
             # A package that the factory imports later registers these ids again.
             warnings.filterwarnings("ignore", ".*Overriding environment")
             for name, spec in registry.items():
