@@ -1,7 +1,7 @@
 """Gymnasium's single envs, and the vector envs whose sub-envs we can play one by one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from rl_eval_callback.envs.individual import IndividualRows
 from rl_eval_callback.envs.layers import RemoteMembers, layers
 from rl_eval_callback.envs.protocol import Rows
 from rl_eval_callback.envs.raw_reward import raw_depth
-from rl_eval_callback.envs.seats import Seat, Seats
+from rl_eval_callback.envs.seats import Seat, Seats, uses_box2d
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a, patched
@@ -59,6 +59,10 @@ def open_sub_envs(env: Any, source: EnvSource) -> Rows | None:
         seats = Seats([build(0, 0)] + [None] * (core.num_envs - 1), build, owned=True)
     elif source.takes("seed") and not _follows_seed(core.envs[0], source.settings.seed):
         return None  # Only the factory can seed it, a whole round at a time.
+    elif source.owned and not isinstance(core.env_fns, Sequence):
+        if uses_box2d(core.envs[0]):
+            return None  # Its sub-envs came from a generator, so only the factory can build them again.
+        seats = Seats(core.envs, owned=True)
     else:
         seats = Seats(core.envs, build if source.owned else None, owned=source.owned)
     observe: list[Callable[[Any], Any]] = [

@@ -51,8 +51,11 @@ def _rich(episodes: int, label: str, beside: Any, stack: ExitStack) -> Show:
     progress = beside.progress
     if progress is None:
         return lambda finished, step: None
-    task = progress.add_task(label, total=episodes)
-    stack.callback(progress.remove_task, task)
+    # Hidden and used again, never removed: Lightning finds its own tasks by their place in the list.
+    task = next((each.id for each in progress.tasks if each.fields.get("evaluates") == label), None)
+    task = progress.add_task(label, evaluates=label) if task is None else task
+    progress.reset(task, total=episodes, visible=True)
+    stack.callback(progress.update, task, visible=False)
     return lambda finished, step: progress.update(
         task, completed=finished, description=f"{label}, step {step}", refresh=True
     )

@@ -191,7 +191,7 @@ def test_transforms_after_the_normalizer_need_the_factory():
     with Evaluator(make, num_episodes=EPISODES, num_workers=1) as worker:
         assert records(worker.evaluate(actor, training)) == expected
     for normalizer in (training, training.transform[0]):
-        with pytest.raises(EvalError, match="applies ClipTransform after it normalizes"):
+        with pytest.raises(EvalError, match="applies ClipTransform as or after it normalizes"):
             evaluate(actor, torchrl_pendulum, normalizer=normalizer)
 
 
