@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
+from torch.utils.data import DataLoader
 
 from benchmarks.overheads import Idle, Timed
 from benchmarks.peers import SEED, acting, lockstep, maker, on_arrays
@@ -187,7 +188,7 @@ def ranks(rounds):
     for options in ({}, {"strategy": "ddp_spawn", "devices": 2}):
         callback = ReportsItsTime("HalfCheetah-v5", policy="actor", num_episodes=16, every_n_steps=1)
         module = Idle(mlp(17, 6, 1.0).requires_grad_(False), 0)
-        L.Trainer(callbacks=[callback], max_steps=rounds + 2, **QUIET, **options).fit(module, range(99))
+        L.Trainer(callbacks=[callback], max_steps=rounds + 2, **QUIET, **options).fit(module, DataLoader(range(99)))
 
 
 def run(rounds):

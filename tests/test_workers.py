@@ -75,7 +75,8 @@ def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
         for env in ("Mine-v0", lambda: gym.make("Mine-v0")):
             print(evaluate(Triples(), env, num_workers=1).metrics["avg_reward"])
     """
-    assert run_script(script).stdout.split() == ["6.0", "6.0"]
+    output = run_script(script)
+    assert (output.stdout.split(), output.stderr) == (["6.0", "6.0"], "")
 
 
 CONFIG = {"value": 1.0}

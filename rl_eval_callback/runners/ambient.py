@@ -1,8 +1,7 @@
 """State that pickling by name would lose: a worker imports the user's modules afresh, with their values at import."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,17 +45,12 @@ class Ambient:
             found.default_dtype,
         )
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        modules = {
-            (sys.modules[module], name): value
-            for (module, name), value in self.globals.items()
-            if module in sys.modules
-        }
-        with ExitStack() as stack:
-            for (owner, name), value in (*modules.items(), *self.class_attributes.items()):
-                stack.callback(setattr, owner, name, getattr(owner, name, None))
-                setattr(owner, name, value)
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(self.default_dtype)
-            yield
+    def apply(self, stack: ExitStack) -> None:
+        """Closing the stack undoes it."""
+        loaded = {key: value for key, value in self.globals.items() if key[0] in sys.modules}
+        modules = {(sys.modules[module], name): value for (module, name), value in loaded.items()}
+        for (owner, name), value in (*modules.items(), *self.class_attributes.items()):
+            stack.callback(setattr, owner, name, getattr(owner, name, None))
+            setattr(owner, name, value)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(self.default_dtype)

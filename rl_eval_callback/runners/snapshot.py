@@ -5,7 +5,7 @@ import io
 import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
@@ -46,7 +46,8 @@ def snapshot(subject: Subject) -> bytes:
 @contextmanager
 def opened(payload: bytes) -> Iterator[Subject]:
     *parts, ambient = pickle.loads(payload)
-    with ambient.applied():
+    with ExitStack() as stack:
+        ambient.apply(stack)
         yield Subject(*parts)
 
 

@@ -52,7 +52,6 @@ def _builder(source: EnvSource) -> Any:
 class Worker:
     def __init__(self, blueprint: bytes) -> None:
         self._blueprint = blueprint
-        self._ambient = ExitStack()
         self._runner: InProcess | None = None
 
     def run(self, payload: bytes, job: Job, on_progress: OnProgress) -> Outcome | Failure:
@@ -69,7 +68,7 @@ class Worker:
     def _opened(self) -> InProcess:
         if self._runner is None:
             source, registry, gpu, ambient = pickle.loads(self._blueprint)
-            self._ambient.enter_context(ambient.applied())
+            ambient.apply(ExitStack())  # For the worker's whole life.
             if 0 < gpu < torch.cuda.device_count():  # A rank's workers use that rank's GPU.
                 torch.cuda.set_device(gpu)
             # A package that the factory imports later registers these ids again.
