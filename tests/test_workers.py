@@ -79,6 +79,17 @@ def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
     assert (output.stdout.split(), output.stderr) == (["6.0", "6.0"], "")
 
 
+def test_a_worker_with_a_large_env_is_started_only_once():
+    class Large(Echo):
+        def __init__(self):
+            super().__init__(value=os.getpid() % 2**20)
+            self.world = b"x" * 400_000_000
+            time.sleep(1.1)  # loky looks at a worker's memory at most once a second.
+
+    with Evaluator(Large, num_episodes=1, num_workers=1) as shared:
+        assert shared.evaluate(identity).episodes == shared.evaluate(identity).episodes
+
+
 CONFIG = {"value": 1.0}
 
 

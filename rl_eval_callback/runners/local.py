@@ -1,5 +1,6 @@
 """A worker in a process on this machine. loky starts it without forking and without importing the user's script."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -70,6 +71,8 @@ _pulses: Connection
 def _start(blueprint: bytes, pulses: Connection, parent: int, start_method: str | None) -> None:
     global _worker, _pulses
     multiprocessing.set_start_method(start_method, force=True)  # An AsyncVectorEnv cannot start under loky's own.
+    # loky restarts a worker that has grown by 300 MB, which imports and envs alone can do.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     _worker, _pulses = Worker(blueprint), pulses
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides.
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
