@@ -1,6 +1,7 @@
 """Two CPU ranks on loopback."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,6 +60,13 @@ class OnRanks(Echo):
         return super().step(action)
 
 
+def leave_together():
+    """Without the interpreter's shutdown, during which a process with a gloo group now and then aborts."""
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        os._exit(0)
+
+
 def train(strategy, background):
     shared = {"step_counter": "env_steps", "every_n_steps": 6, "background": background}
     fit(
@@ -76,9 +84,10 @@ def train(strategy, background):
 @pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
 def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
     run_script(f"""
-        from tests.test_ddp import train
+        from tests.test_ddp import leave_together, train
         if __name__ == "__main__":
             train({strategy!r}, {background})
+            leave_together()
     """)
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     logged = [[0, 0], [6, 3], [12, None], [18, 0], [24, 0], [30, 0]][: 6 if background else 5]
@@ -94,7 +103,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
     script = """
         from pathlib import Path
         from rl_eval_callback import EvalError
-        from tests.test_ddp import OnRanks
+        from tests.test_ddp import OnRanks, leave_together
         from tests.training import Climber, callback, trainer_with
 
         trainer = trainer_with(callback(lambda: OnRanks(0.0)), strategy="ddp", devices=2, max_steps=3)
@@ -102,7 +111,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
             trainer.fit(Climber())
         except EvalError as error:
             Path(f"error{trainer.global_rank}").write_text(str(error))
-            trainer.strategy.barrier()
+        leave_together()
     """
     run_script(script)
     for rank in range(2):
