@@ -6,12 +6,14 @@ python examples/ppo.py --env_id Pendulum-v1 --total_env_steps 200000
 
 import argparse
 import inspect
+import os
 
 import gymnasium as gym
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
+from requests.utils import get_netrc_auth
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
@@ -150,9 +152,13 @@ class PPO(L.LightningModule):
         self.log_dict({"train/gain": gain, "train/value_loss": value_loss})
 
 
-def main() -> None:
-    import wandb
+def is_logged_in() -> bool:
+    """`wandb login` keeps its key in .netrc. Asking W&B itself would fix its mode before the logger can set it."""
+    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    return bool(os.environ.get("WANDB_API_KEY") or get_netrc_auth(server))
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, parameter in inspect.signature(PPO).parameters.items():
         parser.add_argument(f"--{name}", type=parameter.annotation, default=parameter.default)
@@ -160,7 +166,7 @@ def main() -> None:
 
     L.seed_everything(hparams["seed"])
     torch.set_num_threads(1)  # Networks this small only lose by more.
-    logger = WandbLogger(project="rl-eval-demo", save_dir="runs", offline=not wandb.api.api_key)
+    logger = WandbLogger(project="rl-eval-demo", save_dir="runs", offline=not is_logged_in())
     best = ModelCheckpoint(monitor="eval/avg_reward", mode="max")
     trainer = L.Trainer(accelerator="cpu", max_epochs=1, logger=logger, callbacks=[best], log_every_n_steps=1)
     trainer.fit(PPO(**hparams))

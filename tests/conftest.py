@@ -42,3 +42,12 @@ def clean_exit():
     yield
     wait_until(lambda: children() <= before)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rl-eval")]
+
+
+@pytest.fixture
+def not_logged_in(monkeypatch, tmp_path):
+    """A new user's W&B: no key, and no offline mode forced on it."""
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")  # Should it try, it stays on this machine.

@@ -18,7 +18,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
-def test_the_readme_logs_a_score():
+def test_the_readme_logs_a_score(not_logged_in):
     assert "over 32 episodes" in run_script(code_of(PAGES[0])).stdout
     assert OfflineRun().column("eval/step") == [0, 20, 40, 60, 80, 100]
 

@@ -40,7 +40,7 @@ def test_final_weights_are_bit_identical_with_and_without_the_callback(env_id, s
     assert all(torch.equal(evaluated[name], alone[name]) for name in alone)
 
 
-def test_the_demo_solves_cartpole_and_says_how_to_view_the_run():
+def test_the_demo_goes_offline_by_itself_solves_cartpole_and_says_how_to_view_the_run(not_logged_in):
     output = run_script((ROOT / "examples/ppo.py").read_text(), "--total_env_steps", "40000").stdout
     assert max(OfflineRun().column("eval/avg_reward")) >= 475
     assert re.search(r"wandb leet \S+offline-run", output)
