@@ -66,6 +66,10 @@ def test_finished_evaluations_are_logged_when_training_fails_and_the_broken_stat
     assert (weight_in(saver.best_model_path), saver.last_model_path) == (0, "")
 
 
+def logged_rows():
+    return [row for path in Path("csv").rglob("metrics.csv") for row in path.read_text().splitlines()[1:]]
+
+
 HOVERS = """
     import sys, time
     from pathlib import Path
@@ -93,10 +97,10 @@ HOVERS = """
         ("workers", signal.SIGKILL),
     ],
 )
-def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_is_logged(mode, number):
+def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_stays(mode, number):
     with start_script(HOVERS, mode, start_new_session=True) as process:
         try:
-            wait_until(lambda: Path("hovering").exists() or process.poll() is not None)
+            wait_until(lambda: (Path("hovering").exists() and logged_rows()) or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)
             (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches the whole group.
             _, stderr = process.communicate(timeout=PATIENCE_S)
@@ -104,4 +108,4 @@ def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_is_log
             process.kill()
     wait_until(lambda: not any(map(is_running, family)))
     assert "Traceback" not in stderr
-    assert len(next(Path("csv").rglob("metrics.csv")).read_text().splitlines()) == 2
+    assert len(logged_rows()) == 1

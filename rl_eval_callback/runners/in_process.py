@@ -40,6 +40,8 @@ class InProcess:
             if isinstance(payload, Subject):
                 return self._player.play(payload, job, on_step, on_progress)
             with opened(payload) as subject:
+                if on_progress is not None:  # Unpickling has done its imports, so silence counts from here.
+                    on_progress(0, 0)
                 return self._player.play(subject, job, on_step, on_progress)
 
         return Deferred(play)

@@ -56,7 +56,6 @@ class Worker:
 
     def run(self, payload: bytes, job: Job, on_progress: OnProgress) -> Outcome | Failure:
         try:
-            on_progress(0, 0)
             return self._opened().submit(payload, job).result(on_progress)
         except Exception as error:
             return Failure.of(error)
