@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import lightning as L
 import pytest
@@ -158,6 +160,42 @@ def test_a_checkpoint_is_data(command, edit, flags, message):
     torch.save(checkpoint, "saved/step=1.ckpt")
     assert (message or "") in command("saved", *flags, status=int(message is not None)).err
     assert not Path("imported").exists()
+
+
+class MakesEnvs(Climber):
+    """Hands every string in its hparams to Gymnasium."""
+
+    def __init__(self, **hparams):
+        super().__init__()
+        waiting = [hparams]
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, str):
+                with suppress(Exception):
+                    gym.make(value)
+            elif isinstance(value, dict | list | tuple):
+                waiting += [*value, *value.values()] if isinstance(value, dict) else value
+
+
+@pytest.mark.parametrize("table", ["hyper_parameters", "hparams", "module_arguments"])
+@pytest.mark.parametrize("env_id", ["planted:0", "planted:", "planted:CartPole-v1", "my-folder.planted:a b"])
+def test_no_hparam_gets_a_module_imported(command, table, env_id):
+    Path("my-folder").mkdir()
+    for path in ("planted.py", "my-folder/planted.py"):
+        Path(path).write_text("open('imported', 'w').close()")
+    save_climbers(callback(), steps=1)
+    checkpoint = torch.load("saved/step=1.ckpt")
+    ours = [{"eval_env": env_id}, {"eval.env": env_id}, {"eval": {"env": env_id}}]
+    others = [{"env_id": env_id}, {"eval": {"other": env_id}}, {"envs": [({env_id: 1},)]}]
+    for hparams in (*ours, *others):
+        torch.save({**checkpoint, table: hparams}, "saved/step=1.ckpt")
+        command("saved", "--module", "tests.test_cli.MakesEnvs", *ECHO[2:], status=int(hparams in others))
+        assert not Path("imported").exists()
+
+
+def test_a_colon_alone_does_not_make_an_import_path(command):
+    save_climbers(callback(), steps=1, module=Climber(artifact="weights:latest", device="cuda:0"))
+    assert lines(command("saved", *ECHO, "--json"))[0]["metrics"]["avg_reward"] == 1
 
 
 def test_a_registered_id_needs_no_flag_and_an_episode_is_filmed_by_its_seed(command):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import torch
@@ -25,6 +25,8 @@ _DECIDE_THE_SCORE = (
     *("env", "env_kwargs", "policy", "normalizer", "num_episodes", "num_envs"),
     *("seed", "max_episode_steps", "deterministic", "info_keys"),
 )
+_HPARAM_KEYS = ("hparams", "module_arguments", "hyper_parameters")
+"""Lightning reads all three, the later over the earlier."""
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,15 @@ class Loader:
         return Loaded(module, config, int(state.get("step", global_step)), global_step)
 
     def _build(self, checkpoint: dict[str, Any], prefix: str) -> Any:
-        hparams = dict(checkpoint.get("hyper_parameters", {}))
-        if hparams.get("_instantiator") not in self.trusted:
+        hparams = self._without_untrusted_env(_hparams(checkpoint), prefix)
+        if not trust.is_trusted(hparams.get("_instantiator"), self.trusted):
             hparams.pop("_instantiator", None)
             hparams.pop("_class_path", None)
-        ours = (prefix, f"{hparam_stem(prefix)}_env")  # `_settings` looks after these.
-        trust.refuse_import_paths({key: value for key, value in hparams.items() if key not in ours}, self.trusted)
-        trust.refuse_import_paths({"class_path": hparams.get("_class_path")}, self.trusted)
-        # Through Lightning's own loader, but with only what we have looked at.
+        trust.refuse_import_paths(hparams, self.trusted)
+        # Through Lightning's own loader, but with only the hparams that we have looked at.
+        others = {key: value for key, value in checkpoint.items() if key not in _HPARAM_KEYS}
         file = io.BytesIO()
-        torch.save({**checkpoint, "hyper_parameters": hparams, "optimizer_states": []}, file)
+        torch.save({**others, "hyper_parameters": hparams, "optimizer_states": []}, file)
         file.seek(0)
         with blamed_on(f"Loading it into {self.module_class.__name__}"):
             try:
@@ -85,8 +86,24 @@ class Loader:
                     "constructor, or give the missing arguments in `--module-kwargs`."
                 ) from error
 
+    def _without_untrusted_env(self, hparams: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """The constructor may build the env that our own hparam names, so `--env` takes its place."""
+        stem = hparam_stem(prefix)
+        tables = [(hparams, f"{stem}_env"), (hparams, f"{stem}.env")]
+        if isinstance(hparams.get(stem), Mapping):
+            hparams[stem] = dict(hparams[stem])
+            tables.append((hparams[stem], "env"))
+        for table, key in tables:
+            env = table.get(key)
+            if isinstance(env, str) and {".", ":"} & set(env) and not self._may_build(env):
+                table[key] = self.flags.get("env") or _refuse_env(env)
+        return hparams
+
+    def _may_build(self, env: object) -> bool:
+        return env in gym.registry or trust.is_trusted(env, self.trusted)
+
     def _from_hparams(self, checkpoint: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        return parse(read_hparams(hparam_stem(prefix), checkpoint.get("hyper_parameters", {}), set(self.flags)))
+        return parse(read_hparams(hparam_stem(prefix), _hparams(checkpoint), set(self.flags)))
 
     def _settings(self, stored: Mapping[str, Any], module: Any, normalizer: Any) -> dict[str, Any]:
         needed = [name for name in _DECIDE_THE_SCORE if name not in self.flags]
@@ -100,10 +117,8 @@ class Loader:
         values = parse({name: stored.get(name) for name in needed})
         if "env" in needed and values.get("env") is None:
             raise EvalError("It does not say which env to evaluate on. Pass `--env`.")
-        if "env" in needed and values["env"] not in {*gym.registry, *self.trusted}:
-            raise EvalError(
-                f"Its env {values['env']!r} is not a registered id. If you trust it, pass `--env {values['env']}`."
-            )
+        if "env" in needed and not self._may_build(values["env"]):
+            _refuse_env(values["env"])
         trust.refuse_import_paths(values.get("env_kwargs"), self.trusted)
         for name in {"policy", "normalizer"} & values.keys():
             trust.check_attribute_path(name, values[name], module)
@@ -121,6 +136,14 @@ class Loader:
                 "restore them in `on_load_checkpoint`."
             )
         return config.normalizer
+
+
+def _hparams(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for key in _HPARAM_KEYS for name, value in checkpoint.get(key, {}).items()}
+
+
+def _refuse_env(env: object) -> NoReturn:
+    raise EvalError(f"Its env {env!r} is not a registered id. If you trust it, pass `--env {env}`.")
 
 
 def _is_restored_by_lightning(normalizer: Any, module: Any) -> bool:

@@ -1,6 +1,7 @@
 """What a checkpoint may make us import or call."""
 
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType
 from typing import Any
@@ -11,26 +12,45 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_installed
 from rl_eval_callback.isolation.reach import is_library
 
-_MODULE_ID = re.compile(r"\s*[A-Za-z_][\w.]*:[A-Za-z_][\w/.\-]*\s*")
-_IMPORTING_KEYS = ("_target_", "class_path", "entry_point")
+_VERSIONED_ID = re.compile(r"[\w.]+:[\w/.\-]+-v\d+")
+_IMPORTING_KEYS = ("_target_", "class_path", "_class_path", "entry_point")
 
 
-def refuse_import_paths(stored: Any, trusted: Collection[str]) -> None:
+def is_trusted(path: object, trusted: Collection[str]) -> bool:
+    """`package.make` and `package:make` are one path."""
+    return isinstance(path, str) and path.strip().replace(":", ".") in {each.replace(":", ".") for each in trusted}
+
+
+def refuse_import_paths(stored: object, trusted: Collection[str]) -> None:
     """For values that reach the user's constructor or factory, which may hand them to Gymnasium or Hydra."""
     for path in _import_paths(stored):
-        if path not in trusted:
+        if not is_trusted(path, trusted):
             raise EvalError(f"It names the import path {path!r}. If you trust that, pass `--trust {path}`.")
 
 
-def _import_paths(value: Any, key: Any = None) -> Iterator[str]:
-    if isinstance(value, str) and (key in _IMPORTING_KEYS or _MODULE_ID.fullmatch(value)):
+def _import_paths(value: object, key: object = None) -> Iterator[str]:
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str) and (key in _IMPORTING_KEYS or _names_a_module(value.strip())):
         yield value
     elif isinstance(value, Mapping):
         for name, item in value.items():
+            yield from _import_paths(name)
             yield from _import_paths(item, name)
-    elif isinstance(value, list | tuple | set):
+    elif isinstance(value, list | tuple | set | frozenset):
         for item in value:
             yield from _import_paths(item)
+
+
+def _names_a_module(text: str) -> bool:
+    """Gymnasium imports whatever stands before a colon, before it looks at the rest."""
+    module, colon, _ = text.partition(":")
+    package = module.partition(".")[0]
+    if not colon or not package:
+        return False
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    exists = package in sys.modules or any(finder.find_spec(package, None) for finder in finders)
+    return exists or bool(_VERSIONED_ID.fullmatch(text))
 
 
 def check_attribute_path(setting: str, path: str, module: nn.Module) -> None:
