@@ -17,6 +17,8 @@ from tests.ecosystem.test_normalizers import (
     vec_normalize,
 )
 from tests.fakes import mlp
+from tests.stored_normalizers import DATA, InTorchRL
+from tests.test_stored_formats import assert_repeats_its_score
 
 
 class Collector(L.LightningModule):
@@ -68,3 +70,7 @@ def test_an_observation_norm_must_be_named_since_each_env_draws_its_own():
 def test_a_normalizer_inside_trainings_sub_envs_is_not_overlooked():
     with pytest.raises(EvalError, match="training env has VecNormV2"):
         fit(Collector(torchrl_actor(), hidden_normalizer()), pendulum)
+
+
+def test_torchrls_statistics_in_format_1_repeat_their_score(capsys):
+    assert_repeats_its_score(InTorchRL, DATA / "format-1-torchrl.ckpt", capsys)
