@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rl_eval_callback.actor import Actor, Step
     from rl_eval_callback.checkpoints import load_normalizer, restore_normalizer
     from rl_eval_callback.errors import EvalError
     from rl_eval_callback.evaluator import Evaluator, evaluate
@@ -11,11 +12,13 @@ if TYPE_CHECKING:
     from rl_eval_callback.results import Episode, EvalResult
 
 __all__ = [
+    "Actor",
     "Episode",
     "EvalError",
     "EvalResult",
     "Evaluator",
     "RLEvalCallback",
+    "Step",
     "evaluate",
     "load_normalizer",
     "restore_normalizer",
@@ -23,11 +26,13 @@ __all__ = [
 
 # Imported on first use: torch and Lightning take seconds, which workers and `--help` should not pay.
 _HOMES = {
+    "Actor": "actor",
     "Episode": "results",
     "EvalError": "errors",
     "EvalResult": "results",
     "Evaluator": "evaluator",
     "RLEvalCallback": "lightning.callback",
+    "Step": "actor",
     "evaluate": "evaluator",
     "load_normalizer": "checkpoints",
     "restore_normalizer": "checkpoints",

@@ -1,7 +1,8 @@
-"""The package's one exception, and the phrases its messages share."""
+"""How we refuse: the one public exception, the named checks, and the phrases that messages share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 
@@ -24,7 +25,42 @@ def blamed_on(what: str) -> Iterator[None]:
     """Turn an exception from the user's code into an `EvalError` that keeps the original traceback."""
     try:
         yield
-    except EvalError:
+    except (EvalError, StartOver):
         raise
     except Exception as error:
         raise EvalError(f"{what} raised {quote(error)}") from error
+
+
+CHECKS = (
+    *("finite", "memory", "row_mixing", "two_ways_to_act"),
+    *("env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),
+    *("acts_as_training", "clipping", "separate_env", "training_task", "unused_normalizer"),
+)
+"""The names that `skip_checks` takes. `docs/checks.md` describes each."""
+
+
+@dataclass
+class Checks:
+    """Where a check reports to. Early on it refuses; later it only leaves a note, so that it never ends a long run."""
+
+    skipped: Collection[str] = ()
+    refuses: bool = True
+    notes: dict[str, str] = field(default_factory=dict)
+    """What the user should be told, by a key under which it is told only once."""
+
+    def wants(self, name: str) -> bool:
+        return name not in self.skipped
+
+    def fail(self, name: str, message: str, *, always_refuses: bool = False) -> None:
+        if self.wants(name):
+            message = f'{message} If this check is wrong about your code, pass `skip_checks=["{name}"]`.'
+            if self.refuses or always_refuses:
+                raise EvalError(message)
+            self.notes[name] = message
+
+    def note(self, message: str) -> None:
+        self.notes[message] = message
+
+
+class StartOver(Exception):
+    """Playing has shown that the episodes must be played in another way. Whoever raises it has noted how."""

@@ -1,15 +1,24 @@
-"""Recognise and borrow objects from libraries that we never import."""
+"""Look at and borrow objects that are not ours: whose they are, what they hold, and patches that are undone."""
 
+import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from inspect import ismemberdescriptor
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeAlias
 
+Env: TypeAlias = Any
+"""An env of any library, single or batched, with its wrappers."""
+Policy: TypeAlias = Any
+"""Whatever the user passed as a policy: a module, a function, a method or an object."""
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "numpy", "tensordict", "gymnasium", "wandb", "omegaconf"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "rl_eval_callback"),
+}
 _ACTING = ("act", "get_action", "select_action", "predict")
-"""An agent may have `step`, `reset` and `num_envs` too."""
 
 
 @lru_cache(maxsize=1024)
@@ -18,58 +27,89 @@ def lineage(cls: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__)
 
 
-def is_a(value: Any, *class_names: str) -> bool:
-    """`isinstance` by name. It also covers both of Lightning's namespaces."""
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` for a library that we do not import. It also covers both of Lightning's namespaces."""
     cls: type = type(value)
     return not lineage(cls).isdisjoint(class_names)
 
 
-def is_env(value: Any) -> bool:
-    if is_a(value, "Env", "VectorEnv", "VecEnv", "EnvBase"):
+def package_of(definition: object) -> str:
+    """The top-level package that a class or a function comes from."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0]
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether the module belongs to Python or to a library that we are built on."""
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def is_users(module_name: str | None) -> bool:
+    """Whether the module is the user's own file, and did not come with Python or with a package."""
+    path = getattr(sys.modules.get(module_name or ""), "__file__", "")
+    return not is_library(module_name) and not str(path).startswith(_installed_packages())
+
+
+@lru_cache(maxsize=1)
+def _installed_packages() -> str:
+    return sysconfig.get_path("purelib")
+
+
+def is_env(value: object) -> bool:
+    cls: type = type(value)
+    verdict = _is_env_class(cls)
+    return hasattr(value, "num_envs") if verdict is None else verdict
+
+
+@lru_cache(maxsize=1024)
+def _is_env_class(cls: type) -> bool | None:
+    if not hasattr(cls, "step") or not hasattr(cls, "reset"):
+        return False
+    if lineage(cls) & {"Env", "VectorEnv", "VecEnv", "EnvBase"}:
         return True
-    cls = type(value)
-    looks_like_one = hasattr(cls, "step") and hasattr(cls, "reset") and hasattr(value, "num_envs")
-    return looks_like_one and not is_a(value, "Module") and not any(hasattr(cls, name) for name in _ACTING)
+    # An agent may have `step`, `reset` and `num_envs` too.
+    return False if "Module" in lineage(cls) or any(hasattr(cls, name) for name in _ACTING) else None
 
 
-def is_installed(module_name: str) -> bool:
-    """Whether the module came with a package, and so is not the user's own file."""
-    return str(getattr(sys.modules.get(module_name), "__file__", "")).startswith(sysconfig.get_path("purelib"))
+def defining_class(cls: type, name: str) -> type | None:
+    return next((base for base in cls.__mro__ if name in vars(base)), None)
 
 
-class _Slots(MutableMapping[str, Any]):
-    def __init__(self, holder: Any) -> None:
-        self._holder = holder
-
-    def __iter__(self) -> Iterator[str]:
-        members = (member for base in type(self._holder).__mro__ for member in vars(base).items())
-        return (name for name, member in members if ismemberdescriptor(member) and hasattr(self._holder, name))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self._holder, name)
-        except AttributeError:
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        object.__setattr__(self._holder, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        object.__delattr__(self._holder, name)
+def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
+    """Of a function, or of a module's `forward`."""
+    try:
+        return dict(inspect.signature(function.forward if is_a(function, "Module") else function).parameters)
+    except (TypeError, ValueError, AttributeError):  # TorchScript and C functions.
+        return {}
 
 
-def attributes_of(holder: Any) -> MutableMapping[str, Any]:
-    """`vars`, also for classes with `__slots__`."""
-    return vars(holder) if hasattr(holder, "__dict__") else _Slots(holder) if hasattr(holder, "__slots__") else {}
+def is_required(parameter: inspect.Parameter) -> bool:
+    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not variadic
+
+
+def has_forward(module: object) -> bool:
+    owner = defining_class(type(module), "forward")
+    return "forward" in vars(module) or (owner is not None and owner.__name__ not in ("Module", "LightningModule"))
+
+
+def uncompiled(value: Any) -> Any:
+    """The module or function that `torch.compile` wrapped, or the value itself."""
+    if isinstance(value, FunctionType):
+        return vars(value).get("_torchdynamo_orig_callable", value)
+    return value._orig_mod if is_a(value, "OptimizedModule") else value
+
+
+def unwrapped(policy: Policy) -> Policy:
+    """Without the wrappers that compile it or that would talk to other ranks."""
+    inner = policy.module if is_a(policy, "DistributedDataParallel", "_FabricModule") else uncompiled(policy)
+    return policy if inner is policy else unwrapped(inner)
 
 
 @contextmanager
-def patched(target: Any, name: str, value: Any) -> Iterator[None]:
+def patched(target: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute, or shadow a method, on one instance for a while."""
-    shadows_class = name not in attributes_of(target) and not hasattr(getattr(type(target), name, None), "__set__")
+    own = getattr(target, "__dict__", {})
+    shadows_class = name not in own and not hasattr(getattr(type(target), name, None), "__set__")
     before = None if shadows_class else getattr(target, name)
     # Not `setattr`: modules and wrappers redirect it.
     object.__setattr__(target, name, value)
@@ -77,6 +117,6 @@ def patched(target: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         if shadows_class:
-            vars(target).pop(name, None)
+            own.pop(name, None)
         else:
             object.__setattr__(target, name, before)

@@ -16,6 +16,7 @@ METRIC_NAMES = frozenset(
         *("avg_reward", "std_reward", "min_reward", "max_reward", "iqm_reward"),
         *("avg_reward_ci_low", "avg_reward_ci_high", "success_rate_ci_low", "success_rate_ci_high"),
         *("avg_length", "success_rate", "success_once", "capped_rate", "num_episodes", "duration_s"),
+        "out_of_bounds_rate",
     }
 )
 

@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any, Self
 
-from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
 
 Parser = Callable[[str, Any], Any]
 
@@ -95,6 +95,13 @@ def _info_keys(name: str, value: Any) -> dict[str, str]:
     return {key.strip(): "last" for key in keys}
 
 
+def _check_names(name: str, value: Any) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, Iterable):
+        raise EvalError(f'`{name}` must be a list of names, such as ["reward"], not {value!r}.')
+    return sorted({choice(name, each, CHECKS) for each in names})
+
+
 def usable_cores() -> int:
     from loky import cpu_count  # Heeds affinity and container quotas.
 
@@ -115,6 +122,9 @@ PARSERS: dict[str, Parser] = {
     "seed": partial(whole_number, low=0, high=2**32 - 1 - MAX_EPISODES),
     "max_episode_steps": partial(whole_number, low=1, high=10**9),
     "deterministic": flag,
+    "batched": flag,
+    "clip_actions": flag,
+    "skip_checks": _check_names,
     "info_keys": _info_keys,
     "num_workers": _workers,
     "backend": partial(choice, choices=("local", "ray")),
@@ -149,6 +159,9 @@ class Settings:
     seed: int = 1_000_000
     max_episode_steps: int | None = None
     deterministic: bool = True
+    batched: bool = True
+    clip_actions: bool | None = None
+    skip_checks: list[str] = field(default_factory=list)
     info_keys: dict[str, str] = field(default_factory=dict)
     num_workers: int = 0
     backend: str = "local"

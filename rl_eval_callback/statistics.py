@@ -2,13 +2,14 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special, stats
+from scipy import special
 
 CONFIDENCE = 0.95
 
 
 def interquartile_mean(values: NDArray[np.float64]) -> float:
-    return float(stats.trim_mean(values, 0.25))
+    quarter = len(values) // 4
+    return float(np.sort(values)[quarter : len(values) - quarter].mean())
 
 
 def mean_interval(values: NDArray[np.float64]) -> tuple[float, float] | None:
@@ -33,5 +34,7 @@ def mean_interval(values: NDArray[np.float64]) -> tuple[float, float] | None:
 
 def rate_interval(successes: int, count: int) -> tuple[float, float]:
     """Wilson's interval."""
-    interval = stats.binomtest(successes, count).proportion_ci(CONFIDENCE, method="wilson")
-    return float(interval.low), float(interval.high)
+    quantile = float(special.ndtri((1 + CONFIDENCE) / 2))
+    centre = (successes + quantile**2 / 2) / (count + quantile**2)
+    margin = quantile * (successes * (count - successes) / count + quantile**2 / 4) ** 0.5 / (count + quantile**2)
+    return 0.0 if successes == 0 else centre - margin, 1.0 if successes == count else centre + margin

@@ -1,38 +1,45 @@
 """Batches of observations or actions: arrays and tensors, nested in mappings, TensorDicts and tuples."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 ARRAYS = (np.ndarray, torch.Tensor)
 
+Array: TypeAlias = Any
+"""A NumPy array or a tensor."""
+Tree: TypeAlias = Any
+"""An array, or arrays nested in mappings, TensorDicts and tuples."""
 
-def is_tensordict(value: Any) -> bool:
+
+def is_tensordict(value: object) -> bool:
     # By shape, since importing tensordict takes over a second.
     return isinstance(value, Mapping) and hasattr(value, "batch_size")
 
 
-def to_tensordict(entries: Mapping[Any, Any], rows: int) -> Any:
+def to_tensordict(entries: Mapping[Any, Tree], rows: int) -> Tree:
     from tensordict import TensorDict
 
     return TensorDict(dict(entries), batch_size=[rows])
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Array], Any], tree: Tree) -> Tree:
     if isinstance(tree, ARRAYS):
         return function(tree)
     if isinstance(tree, Mapping):
         mapped = {key: map_leaves(function, value) for key, value in tree.items()}
-        return to_tensordict(mapped, len(tree)) if is_tensordict(tree) else mapped
+        return to_tensordict(mapped, len(first_leaf(mapped))) if is_tensordict(tree) else mapped
     if isinstance(tree, tuple):
-        return tuple(map_leaves(function, value) for value in tree)
+        parts = [map_leaves(function, value) for value in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
     return tree
 
 
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Array]]:
     """Each array with its dotted path."""
     if isinstance(tree, ARRAYS):
         yield path, tree
@@ -41,46 +48,46 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{path}.{key}" if path else str(key))
 
 
-def first_leaf(tree: Any) -> Any:
+def first_leaf(tree: Tree) -> Array:
     return next((leaf for _, leaf in leaves(tree)), None)
 
 
-def is_lazy(leaf: Any) -> bool:
+def is_lazy(leaf: Array) -> bool:
     return isinstance(leaf, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
 
 
-def copy_leaf(leaf: Any) -> Any:
+def copy_leaf(leaf: Array) -> Array:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: Tree) -> Tree:
     return map_leaves(copy_leaf, tree)
 
 
-def to_numpy(leaf: Any) -> Any:
+def to_numpy(leaf: Array) -> Array:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
 
 
-def moved(tree: Any, device: torch.device | None) -> Any:
+def moved(tree: Tree, device: torch.device | None) -> Tree:
     """Tensors on that device; for None, NumPy arrays."""
     return map_leaves(to_numpy if device is None else lambda leaf: leaf.to(device), tree)
 
 
-def same_leaf(one: Any, other: Any) -> bool:
+def same_leaf(one: Array, other: Array) -> bool:
     """Equal in shape and value, with NaN equal to NaN."""
     if type(one) is not type(other) and not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
         return False
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
 
-def same(one: Any, other: Any) -> bool:
+def same(one: Tree, other: Tree) -> bool:
     first, second = dict(leaves(one)), dict(leaves(other))
     return first.keys() == second.keys() and all(same_leaf(first[path], second[path]) for path in first)
 
 
-def stack(items: list[Any]) -> Any:
+def stack(items: list[Tree]) -> Tree:
     """One batch from the observations of single envs."""
     first = items[0]
     if isinstance(first, Mapping):
@@ -92,7 +99,41 @@ def stack(items: list[Any]) -> Any:
     return list(items) if isinstance(first, str) else np.array(items)
 
 
-def describe_sizes(batch: Any) -> str:
+def take(batch: Tree, rows: int | list[int]) -> Tree:
+    """One row without the batch axis, or a batch of these rows."""
+    if isinstance(batch, Mapping) and not is_tensordict(batch):
+        return {key: take(value, rows) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(take(value, rows) for value in batch)
+    if isinstance(batch, list) and isinstance(rows, list):
+        return [batch[row] for row in rows]
+    return None if batch is None else batch[rows]
+
+
+def is_float(leaf: Array) -> bool:
+    return bool(leaf.is_floating_point() if isinstance(leaf, torch.Tensor) else leaf.dtype.kind == "f")
+
+
+def flat_values(tree: Tree) -> Array:
+    """All the numbers in it, as one float64 array."""
+    if isinstance(tree, Mapping | tuple | list):
+        parts = map(flat_values, tree.values() if isinstance(tree, Mapping) else tree)
+        return np.concatenate([np.zeros(0), *parts])
+    array = np.asarray(to_numpy(tree) if isinstance(tree, (*ARRAYS, int, float, np.generic)) else ())
+    return array.astype(np.float64).ravel() if array.dtype.kind in "biuf" else np.zeros(0)
+
+
+def digest(tree: Tree) -> int:
+    """Equal for equal numbers and text."""
+    if isinstance(tree, Mapping | tuple | list):
+        return hash(tuple(map(digest, tree.values() if isinstance(tree, Mapping) else tree)))
+    if isinstance(tree, ARRAYS):
+        array = np.ascontiguousarray(to_numpy(tree))
+        return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array)
+    return zlib.crc32(str(tree).encode()) if isinstance(tree, int | float | str | np.generic) else 0
+
+
+def describe_sizes(batch: Tree) -> str:
     """For messages: how many values one row holds, in all and under each key."""
     shapes = {path: tuple(leaf.shape[1:]) for path, leaf in leaves(batch)}
     total = sum(map(math.prod, shapes.values()))

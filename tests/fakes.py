@@ -120,6 +120,16 @@ class Opaque(gym.vector.VectorWrapper):
         return self.env.step(actions)
 
 
+class Spy(gym.Env):
+    """Keeps what it is called with. It passes for an env, since the journal would put a policy's own list back."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, value):
+        self.seen.append(value)
+
+
 def sync(make, rows=2, mode=AutoresetMode.NEXT_STEP):
     return gym.vector.SyncVectorEnv([make] * rows, autoreset_mode=mode)
 

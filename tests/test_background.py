@@ -54,7 +54,7 @@ def test_a_refusal_arrives_as_soon_as_the_worker_is_up():
 def test_finished_evaluations_are_logged_when_training_fails_and_the_broken_state_is_not_saved():
     class Fails(Climber):
         def on_train_batch_start(self, *_):
-            wait_until(evaluation._fit.backlog._queue[0][0].ready)
+            wait_until(evaluation._session.backlog._queue[0][0].ready)
             self.actor.weight.data.fill_(float("nan"))
             raise ZeroDivisionError
 

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
-from tests.fakes import Corridor, Echo, Opaque, Spaces, TensorCorridor, mlp, plain_loop, records, sync, zeros
+from tests.fakes import Corridor, Echo, Opaque, Spaces, Spy, TensorCorridor, mlp, plain_loop, records, sync, zeros
 
 
 class Samples(nn.Module):
@@ -105,11 +105,15 @@ def groups(observations):
 class EmbodiChainPolicy(nn.Module):
     def __init__(self, **attributes):
         super().__init__()
-        vars(self).update(attributes, seen=[])
+        vars(self).update(attributes, spy=Spy())
+
+    @property
+    def seen(self):
+        return self.spy.seen
 
     def get_action(self, tensordict: TensorDict, deterministic: bool = False):
         assert deterministic
-        self.seen.append({key: value[0].tolist() for key, value in tensordict.items()})
+        self.spy({key: value[0].tolist() for key, value in tensordict.items()})
         return tensordict.set("action", zeros(tensordict))
 
 

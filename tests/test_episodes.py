@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from tests.fakes import MODES, SEED, Corridor, Echo, Opaque, TensorCorridor, mlp, plain_loop, records, sync, zeros
+from tests.fakes import MODES, SEED, Corridor, Echo, Opaque, Spy, TensorCorridor, mlp, plain_loop, records, sync, zeros
 
 
 def kinds(**corridor):
@@ -140,8 +140,9 @@ def test_a_time_limit_outside_the_statistics_wrapper_ends_the_episode_and_is_nev
 
 
 def test_a_finished_env_is_never_stepped_and_the_policy_is_called_once_for_each_batch():
-    envs, batches = sync(partial(Corridor, (1, 20, 5, 2)), 4), []
-    evaluate(lambda observations: batches.append(len(observations)) or zeros(observations), envs, num_episodes=4)
+    envs, spy = sync(partial(Corridor, (1, 20, 5, 2)), 4), Spy()
+    evaluate(lambda observations: spy(len(observations)) or zeros(observations), envs, num_episodes=4)
+    batches = spy.seen
     assert [env.total_steps for env in envs.envs] == [1, 20, 5, 2]
     assert batches == [4] * (3 + 20)  # Three trial calls.
 

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_eval_callback import Episode
-from rl_eval_callback.envs import columns
+from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.outcome import merge
-from rl_eval_callback.plan import Job, Share
-from rl_eval_callback.player import Player
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.outcome import merge
+from rl_eval_callback.rollout.plan import Job, Share
+from rl_eval_callback.rollout.player import Player
 from rl_eval_callback.settings import Settings
 from tests.fakes import MODES, Corridor, Opaque, TensorCorridor, sync, zeros
 
@@ -67,6 +67,6 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
         for worker in range(workers)
     ]
     # The CPU stands in for an accelerator, whose accounts are kept in tensors.
-    with mock.patch.object(columns, "HOST_DEVICES", () if form == "accelerator" else columns.HOST_DEVICES):
+    with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
         outcome = merge([Player(EnvSource.of(env, settings)).play(Subject.of(zeros), Job(share)) for share in shares])
     assert outcome.episodes == [expected_episode(index, seed, lengths, info, cap) for index in range(episodes)]

@@ -9,7 +9,7 @@ from torch import nn
 
 from rl_eval_callback import EvalError
 from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.runners.snapshot import opened, snapshot
+from rl_eval_callback.workers.snapshot import opened, snapshot
 from tests.fakes import Echo, mlp, sync
 from tests.training import Climber, fit
 

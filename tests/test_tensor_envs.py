@@ -7,13 +7,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rl_eval_callback import EvalError, evaluate
-from rl_eval_callback.envs import columns
+from rl_eval_callback.envs import batched
 from tests.fakes import TensorCorridor, mlp
 
 
 @pytest.fixture(autouse=True)
 def no_host_devices(monkeypatch):
-    monkeypatch.setattr(columns, "HOST_DEVICES", ())
+    monkeypatch.setattr(batched, "HOST_DEVICES", ())
 
 
 class Counts(TorchFunctionMode):

@@ -5,8 +5,9 @@ import re
 import pytest
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 
-from rl_eval_callback import evaluate, player
+from rl_eval_callback import evaluate
 from rl_eval_callback.reporting import terminal
+from rl_eval_callback.rollout import observers
 from tests.fakes import Echo, identity
 from tests.training import Climber, callback, diagonal, fit
 
@@ -14,7 +15,7 @@ from tests.training import Climber, callback, diagonal, fit
 @pytest.fixture(autouse=True)
 def every_evaluation_is_long(monkeypatch):
     monkeypatch.setattr(terminal, "QUIET_S", 0)
-    monkeypatch.setattr(player, "PROGRESS_INTERVAL_S", 0)
+    monkeypatch.setattr(observers, "PROGRESS_INTERVAL_S", 0)
 
 
 @pytest.mark.parametrize(

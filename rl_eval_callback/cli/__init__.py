@@ -37,7 +37,9 @@ def parser() -> argparse.ArgumentParser:
         settings.add_argument(name, metavar="N")
     settings.add_argument("--num-workers", metavar="N", help="or auto; by default 0")
     settings.add_argument("--backend", choices=("local", "ray"))
-    settings.add_argument("--deterministic", action=argparse.BooleanOptionalAction)
+    for name in ("--deterministic", "--batched", "--clip-actions"):
+        settings.add_argument(name, action=argparse.BooleanOptionalAction)
+    settings.add_argument("--skip-checks", metavar="NAME,NAME")
     settings.add_argument("--info-keys", metavar="KEY,KEY")
     output = top.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print one object a line instead of the table")

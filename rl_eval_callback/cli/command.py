@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,11 +18,11 @@ from rl_eval_callback.cli.loading import Loaded, Loader
 from rl_eval_callback.cli.scoreboard import Scored
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
-from rl_eval_callback.evaluator import Evaluator
+from rl_eval_callback.evaluation import Evaluations
 from rl_eval_callback.lightning import config, survey
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.video import require_encoder
 
 
 def run(options: Namespace) -> int:
@@ -58,7 +58,7 @@ class Scorer:
         self._stack = stack
         self._film_seed = film_seed
         self._film_dir = film_dir
-        self._evaluators: dict[str, Evaluator] = {}
+        self._evaluations: dict[str, Evaluations] = {}
 
     def score(self, path: Path, loaded: Loaded) -> Scored:
         try:
@@ -66,7 +66,7 @@ class Scorer:
             if self._film_seed is not None:
                 self._film(path, loaded, self._film_seed)
         finally:
-            for _, env in survey.envs_of(loaded.module):
+            for _, env in survey.held_envs(loaded.module):
                 env.close()
         return Scored(path, loaded.step, loaded.global_step, result)
 
@@ -82,9 +82,9 @@ class Scorer:
 
     def _evaluate(self, loaded: Loaded, settings: Settings, film: Sequence[int] = ()) -> EvalResult:
         key = repr((loaded.config.env, settings))
-        if key not in self._evaluators:
-            self._evaluators[key] = self._stack.enter_context(Evaluator(loaded.config.env, **vars(settings)))
-        return self._evaluators[key].run(loaded.subject, film=film)
+        if key not in self._evaluations:
+            self._evaluations[key] = self._stack.enter_context(closing(Evaluations(loaded.config.env, settings)))
+        return self._evaluations[key].run(loaded.subject, film=film)
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path]:

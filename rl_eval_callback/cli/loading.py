@@ -24,6 +24,7 @@ from rl_eval_callback.selectors import select
 _DECIDE_THE_SCORE = (
     *("env", "env_kwargs", "policy", "normalizer", "num_episodes", "num_envs"),
     *("seed", "max_episode_steps", "deterministic", "info_keys"),
+    *("batched", "clip_actions", "skip_checks"),
 )
 _HPARAM_KEYS = ("hparams", "module_arguments", "hyper_parameters")
 """Lightning reads all three, the later over the earlier."""
@@ -60,7 +61,9 @@ class Loader:
             raise EvalError(f"It holds settings for {', '.join(map(repr, states))}. Choose one with `--prefix`.")
         state = states.get(prefix, {})
         module = self._build(checkpoint, prefix)
-        stored = state["settings"] if state else self._from_hparams(checkpoint, prefix)
+        stored = dict(state["settings"]) if state else self._from_hparams(checkpoint, prefix)
+        if state and stored.get("clip_actions") is None:
+            stored["clip_actions"] = bool(state["clips"])
         config = Config.resolve(prefix, self._settings(stored, module, state.get("normalizer")), {})
         config = replace(config, normalizer=self._normalizer(config, module, checkpoint, state.get("normalizer")))
         global_step = int(checkpoint.get("global_step", 0))

@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_installed
-from rl_eval_callback.isolation.reach import is_library
+from rl_eval_callback.foreign import is_library, is_users
 
 _VERSIONED_ID = re.compile(r"[\w.]+:[\w/.\-]+-v\d+")
 _IMPORTING_KEYS = ("_target_", "class_path", "_class_path", "entry_point")
@@ -84,4 +83,4 @@ def _is_users(cls: type, module: nn.Module) -> bool:
     if is_library(cls.__module__):
         return False
     same_package = cls.__module__.partition(".")[0] == type(module).__module__.partition(".")[0]
-    return same_package or not is_installed(cls.__module__)
+    return same_package or is_users(cls.__module__)

@@ -1,48 +1,137 @@
-"""What is asked of a family of batched envs."""
+"""What the loop asks of the envs, whether they are single ones or one batched env. They keep no accounts."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.info import Column
+from rl_eval_callback.envs.starts import Starts
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.trees import Array, Tree
 
 
-class Batch(ABC):
-    """An env that gives tensors is given tensors, on the same device."""
+class Actions(NamedTuple):
+    values: Tree
+    floats: Array | None
+    """What they were made from, before any clipping or argmax. A row that is not finite here is unsound."""
 
-    kind = "one batched env"
-    count: int
+
+class EnvBatch(ABC):
+    """A batch of constant size. Episode `i` is played in row `i % rows`."""
+
+    kind: str
+    rows: int
     action_space: Any
-    needs_rebuilding = False
-    """Whether the env is known not to start afresh at a seeded reset."""
-    ignores_seed = False
-    """Whether the env is known to take its seed only when it is built."""
+    """Of one row; None if the env declares none."""
+    step_limit: int | None
+    independent: bool
+    """Whether a row can start an episode while the others play on."""
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, copies: Copies, seed: int) -> None:
+        self.copies, self.seed = copies, seed
 
-    @staticmethod
+    @property
     @abstractmethod
-    def recognises(env: Any) -> bool: ...
+    def env(self) -> Env:
+        """The env, or one of the envs, for looking at its wrappers."""
+
+    @property
+    def replayable(self) -> bool:
+        """Whether one episode can be played again on its own."""
+        return self.independent and self.copies.starts is not Starts.CHANCE
+
+    @contextmanager
+    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str]) -> Iterator[None]:
+        """Surrounds one evaluation, in which `info_keys` are read at every step."""
+        self.info_keys = info_keys
+        with ExitStack() as stack:
+            self.enter(prepare, stack)
+            stack.enter_context(self.copies.ready(prepare, checks))
+            yield
 
     @abstractmethod
-    def enter(self, stack: ExitStack) -> None:
-        """Make the env ready for an evaluation; the stack undoes it."""
+    def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
 
     @abstractmethod
-    def reset(self, seed: int) -> tuple[Any, Any]:
-        """Reset every row. Gives the observations and the info."""
+    def reset(self, episodes: Mapping[int, int], step: Step) -> None:
+        """Start these episodes, given by row, and put their info into `step`."""
 
     @abstractmethod
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """Observations, raw rewards, terminated, truncated and info. Rows that have finished must bear it."""
+    def observe(self) -> Tree: ...
+
+    @abstractmethod
+    def masks(self, step: Step) -> Array | None:
+        """Each row's legal actions, or None if the env offers no mask."""
+
+    @abstractmethod
+    def step(self, actions: Actions, step: Step) -> None:
+        """Step the rows that are playing, and put what happened into `step`."""
+
+    @abstractmethod
+    def has_info(self, step: Step) -> bool: ...
+
+    @abstractmethod
+    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
+        """What this step's info says under a dotted key, at least for these rows."""
+
+    @abstractmethod
+    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
+        """The infos of these rows' envs, as those gave them."""
 
     @abstractmethod
     def render(self, row: int) -> Any: ...
 
-    def masks(self) -> Any:
-        """The legal actions, where they are not in `info["action_mask"]`; else None."""
-        return None
+    def time_limit(self, row: int) -> float:
+        """The length at which the loop must truncate this row's episode, since its env is not left to."""
+        return math.inf
 
-    def totals(self) -> tuple[Sequence[float], Sequence[int]] | None:
-        """The round's returns and lengths, for an env whose steps do not show the raw reward."""
-        return None
+    def own_record(self, row: int) -> tuple[float | None, int | None]:
+        """Call it when the row's episode has ended. See `Adapter.own_record`."""
+        return self.copies[row if self.independent else 0].own_record(row)
+
+    def close(self) -> None:
+        self.copies.close()
+
+    def locate(self, step: Step, row: int) -> str:
+        index = step.playing[row]
+        return f"episode {index} (seed {self.seed + index}), step {step.time[row] + 1}"
+
+    def refuse_non_finite_actions(self, step: Step) -> None:
+        for row in non_finite_rows(step.unclipped, step):
+            raise EvalError(
+                f"The policy gave a non-finite action in {self.locate(step, row)}. Look for NaN in its weights, in "
+                "the normalizer's statistics and in the observation."
+            )
+
+    def refuse_non_finite_rewards(self, step: Step) -> None:
+        for row in non_finite_rows(step.reward, step):
+            raise EvalError(
+                f"The env gave a non-finite reward in {self.locate(step, row)}. Reset it with that seed to find out why."
+            )
+        step.reward = np.nan_to_num(step.reward, posinf=0, neginf=0)
+
+
+def may_be_non_finite(values: Array) -> bool:
+    """The quickest test that NumPy offers. Very large values fail it too."""
+    return not math.isfinite(np.vdot(values, values))
+
+
+def non_finite_rows(values: Array | None, step: Step) -> list[int]:
+    if values is None:
+        return []
+    finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
+    return [row for row in np.flatnonzero(~finite).tolist() if row in step.playing]
+
+
+def not_one_reward(reward: object) -> EvalError:
+    return EvalError(
+        f"The env's reward must be one number for each env, but is {reward!r}. Make it one with a wrapper, as in "
+        "`gymnasium.wrappers.TransformReward(env, lambda reward: reward.sum())`."
+    )

@@ -1,19 +1,24 @@
-"""Success and metrics from the `info` of a single env."""
+"""Read one key of `info` for all rows, from single envs' dicts or from a batched env's arrays."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rl_eval_callback.errors import EvalError, did_you_mean
-from rl_eval_callback.trees import ARRAYS
-
-SUCCESS_KEYS = ("success", "is_success")
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.trees import ARRAYS, Array, to_numpy
 
 
-def look_up(info: Any, key: str) -> tuple[Any, Any]:
+class Column(NamedTuple):
+    values: NDArray[np.float64]
+    reported: NDArray[np.bool_] | bool
+    """By row, or True for all."""
+
+
+def look_up(info: object, key: str) -> tuple[Any, Any]:
     """The value under a dotted key and Gymnasium's row mask beside it, each None if absent."""
-    if not isinstance(info, Mapping):
+    if not isinstance(info, dict | Mapping):
         return None, None
     if key in info:
         return info[key], info.get(f"_{key}", None)
@@ -21,18 +26,7 @@ def look_up(info: Any, key: str) -> tuple[Any, Any]:
     return look_up(info.get(head, None), rest) if dot else (None, None)
 
 
-def scalar(value: Any) -> float | None:
-    if isinstance(value, ARRAYS):
-        value = value.item() if all(size == 1 for size in value.shape) else None
-    return float(value) if isinstance(value, bool | int | float | np.number | np.bool_) else None
-
-
-def not_a_scalar(key: str, value: Any) -> EvalError:
-    found = f"has shape {tuple(value.shape)}" if isinstance(value, ARRAYS) else f"is a {type(value).__name__}"
-    return EvalError(f"info[{key!r}] must be one number for each env, but {found}. Dots reach nested keys.")
-
-
-def dotted_keys(info: Any) -> Iterator[str]:
+def dotted_keys(info: object) -> Iterator[str]:
     if isinstance(info, Mapping):
         for key, value in info.items():
             if not str(key).startswith("_"):
@@ -40,55 +34,74 @@ def dotted_keys(info: Any) -> Iterator[str]:
                 yield from nested or [str(key)]
 
 
-def refuse_misspelt(unreported: set[str], requested: Mapping[str, str], info: Any) -> None:
-    """A key may be missing because its event is rare. One that nearly matches a present key is a typo."""
-    present = {key.removeprefix("final_info.") for key in dotted_keys(info)}
-    for key in sorted(unreported - present):
-        if hint := did_you_mean(key, present - requested.keys(), cutoff=0.85):
-            raise EvalError(f"`info_keys` names {key!r}, which the env does not report.{hint}")
+def column_of_rows(infos: Sequence[Any], key: str, rows: Iterable[int], strict: bool) -> Column | None:
+    """From one dict for each row. Without `strict`, a value that is no number counts as absent."""
+    if "." in key:
+        return _column(
+            {row: value for row in rows if (value := look_up(infos[row], key)[0]) is not None}, infos, key, strict
+        )
+    return _column({row: infos[row][key] for row in rows if infos[row] and key in infos[row]}, infos, key, strict)
 
 
-def _number(info: Any, key: str) -> float | None:
-    value, _ = look_up(info, key)
-    number = scalar(value)
-    if number is None and value is not None:
-        raise not_a_scalar(key, value)
-    return number
+class BatchInfo:
+    """A batched env's info of one step."""
+
+    def __init__(self, info: Any, done: NDArray[np.bool_], on_host: Mapping[int, Array]) -> None:
+        """`on_host` holds tensors that were already read from the device, by their `id`."""
+        self._info, self._done, self._on_host = info, done, on_host
+
+    def column(self, key: str, rows: Iterable[int], strict: bool) -> Column | None:
+        info, done = self._info, self._done
+        if not isinstance(info, Mapping):
+            return column_of_rows(info, key, rows, strict)
+        current = self._read(info, key, strict)
+        if "final_info" not in info:
+            return current
+        # Under same-step autoreset, the top level of a finished row belongs to its next episode.
+        final, silent = self._read(info["final_info"], key, strict), Column(np.zeros(len(done)), False)
+        if final is None and current is None:
+            return None
+        return Column(*(np.where(done, *pair) for pair in zip(final or silent, current or silent, strict=True)))
+
+    def _read(self, info: Any, key: str, strict: bool) -> Column | None:
+        count = len(self._done)
+        if not isinstance(info, Mapping):
+            return column_of_rows(info, key, range(count), strict)
+        value, mask = look_up(info, key)
+        if value is None:
+            return None
+        if isinstance(value, ARRAYS) and value.dtype != np.dtype(object) and value.shape in ((count,), (count, 1)):
+            values = np.asarray(self._host(value), np.float64).reshape(count)
+            return Column(values, True if mask is None else np.asarray(self._host(mask), bool).reshape(count))
+        by_row = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        if by_row and len(value) == count:
+            return _column(dict(enumerate(value)), value, key, strict)
+        if count == 1:
+            return _column({0: value}, [value], key, strict)
+        if strict:
+            raise _not_a_number(key, value)
+        return None
+
+    def _host(self, array: Array) -> Array:
+        return self._on_host[id(array)] if id(array) in self._on_host else to_numpy(array)
 
 
-def success_in(info: Mapping[str, Any]) -> bool | None:
-    for key in SUCCESS_KEYS:
-        if key in info and (number := _number(info, key)) is not None:
-            return number > 0
-    return None
+def _column(found: Mapping[int, Any], rows: Sequence[Any], key: str, strict: bool) -> Column | None:
+    if not found:
+        return None
+    column = Column(np.zeros(len(rows)), reported := np.zeros(len(rows), bool))
+    for row, value in found.items():
+        number = value.item() if isinstance(value, ARRAYS) and all(size == 1 for size in value.shape) else value
+        if isinstance(number, _NUMBERS):
+            column.values[row], reported[row] = number, True
+        elif strict and value is not None:
+            raise _not_a_number(key, value)
+    return column
 
 
-class Tally:
-    """What one episode's infos have said so far."""
+_NUMBERS = (float, int, np.number, np.bool_)
 
-    def __init__(self, info_keys: Mapping[str, str]) -> None:
-        self._info_keys = info_keys
-        self._running = [(key, how) for key, how in info_keys.items() if how != "last"]
-        self._values: dict[str, float] = {}
-        self._counts: dict[str, int] = {}
-        self.success_once: bool | None = None
 
-    def add(self, info: Mapping[str, Any]) -> None:
-        if not self.success_once and (success := success_in(info)) is not None:
-            self.success_once = success
-        for key, how in self._running:
-            if (number := _number(info, key)) is not None:
-                if key in self._values:
-                    number = max(self._values[key], number) if how == "max" else self._values[key] + number
-                self._values[key] = number
-                self._counts[key] = self._counts.get(key, 0) + 1
-
-    def values(self, last_info: Mapping[str, Any]) -> dict[str, float]:
-        metrics = last_info.get("metrics")
-        found = {key: scalar(look_up(metrics, key)[0]) for key in dotted_keys(metrics)}
-        for key, how in self._info_keys.items():
-            if how == "last":
-                found[key] = _number(last_info, key)
-            elif key in self._values:
-                found[key] = self._values[key] / (self._counts[key] if how == "mean" else 1)
-        return {key: value for key, value in found.items() if value is not None}
+def _not_a_number(key: str, value: object) -> EvalError:
+    found = f"has shape {tuple(value.shape)}" if isinstance(value, ARRAYS) else f"is a {type(value).__name__}"
+    return EvalError(f"info[{key!r}] must be one number for each env, but {found}. Dots reach nested keys.")

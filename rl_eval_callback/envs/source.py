@@ -4,19 +4,24 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs import registration
 
 from rl_eval_callback.envs.layers import cores
-from rl_eval_callback.errors import EvalError, blamed_on, did_you_mean, quote
-from rl_eval_callback.foreign import is_a, is_env
+from rl_eval_callback.errors import EvalError, StartOver, did_you_mean, quote
+from rl_eval_callback.foreign import Env, is_env, parameters_of
 from rl_eval_callback.isolation.generators import seed_generators
+from rl_eval_callback.libraries import integration_of, integrations
 from rl_eval_callback.settings import Settings
 
 _OFFERED = ("num_envs", "seed", "render_mode")
+_BESIDE_TRAINING = (
+    ". If the simulator allows only one instance in a process, training holds that one: pass `num_envs=1` and "
+    "`num_workers=1` or more."
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,15 @@ class EnvSource:
     settings: Settings
     spec: registration.EnvSpec | None = None
     factory: Callable[..., Any] | None = None
-    given: Any = None
+    given: Env = None
     off_limits: frozenset[int] = frozenset()
     """The `cores` of the training envs in this process."""
+    overrides_seed: bool = False
+    """Whether the factory is given our seed although it has a default."""
+    may_split: bool = True
+    must_split: bool = False
+    """Whether a vector env's sub-envs may, or must, be played one by one."""
+    split: bool = False
 
     @classmethod
     def of(cls, env: Any, settings: Settings) -> "EnvSource":
@@ -36,6 +47,8 @@ class EnvSource:
             env = _look_up(env.strip())
         if isinstance(env, registration.EnvSpec):
             return cls(settings, spec=portable(env))
+        if not callable(env) or is_env(env):
+            _refuse_unconverted(env)
         if is_env(env):
             if settings.env_kwargs:
                 raise EvalError("`env_kwargs` cannot change an env that is already built. Pass an id or a factory.")
@@ -52,34 +65,49 @@ class EnvSource:
         return self.given is None
 
     def takes(self, name: str) -> bool:
-        """Whether we choose this argument of the factory. What the user has bound stays."""
-        bound = {**getattr(self.factory, "keywords", {}), **self.settings.env_kwargs}
-        return name in _parameters(self.factory) and name not in bound
+        """Whether we choose this argument of the factory. What the user has bound stays, and so does a default seed."""
+        parameter = self._unbound.get(name)
+        return parameter is not None and (name != "seed" or self.overrides_seed or parameter.default is parameter.empty)
 
-    def build(self, seed: int) -> Any:
+    def leaves_seed_alone(self, env_follows_its_reset_seed: bool) -> bool:
+        """Whether the factory's default seed is in use, and may be one that builds another env each time."""
+        parameter = self._unbound.get("seed")
+        if parameter is None or self.takes("seed"):
+            return False
+        return parameter.default is None or not env_follows_its_reset_seed
+
+    def build(self, seed: int) -> Env:
         env = self.given
         if self.owned:
             # A constructor that draws from a global generator then builds the same env everywhere.
             seed_generators(seed if self.takes("seed") else self.settings.seed)
-            with blamed_on("Building the evaluation env"):
+            try:
                 env = self._make(self.spec) if self.spec else self._call_factory(seed)
+            except EvalError:
+                raise
+            except Exception as error:
+                raise EvalError(
+                    f"Building the evaluation env raised {quote(error)}" + _BESIDE_TRAINING * bool(self.off_limits)
+                ) from error
+            _refuse_unconverted(env)
         if not is_env(env):
             raise EvalError(f"The env factory returned {env!r}. It must return a single env or a vector env.")
-        if cores(env) & self.off_limits:
-            raise EvalError(
-                "The evaluation env is the training env, so evaluating would reset training's episodes. Pass an id "
-                "or a function that builds a new env. (An env that the module keeps only for evaluation needs "
-                "'eval', 'val' or 'test' in its attribute name.)"
-            )
         return env
 
-    def release(self, env: Any) -> None:
-        """Close an env if we built it."""
-        never_started = is_a(env, "EnvBase") and env.is_closed  # TorchRL would raise.
-        if self.owned and hasattr(env, "close") and not never_started:
-            env.close()
+    def is_trainings(self, env: Env) -> bool:
+        return bool(cores(env) & self.off_limits)
 
-    def _make(self, spec: registration.EnvSpec) -> Any:
+    def close(self, env: Env) -> None:
+        """Close an env if we built it."""
+        if self.owned and hasattr(env, "close") and not self.is_trainings(env):
+            integration_of(env).close(env)
+
+    @cached_property
+    def _unbound(self) -> dict[str, inspect.Parameter]:
+        bound = {**getattr(self.factory, "keywords", {}), **self.settings.env_kwargs}
+        return {name: parameter for name, parameter in parameters_of(self.factory).items() if name not in bound}
+
+    def _make(self, spec: registration.EnvSpec) -> Env:
         keywords: dict[str, Any] = {"render_mode": "rgb_array"} if self.settings.num_videos else {}
         keywords |= self.settings.env_kwargs
         if spec.entry_point is None:
@@ -87,13 +115,20 @@ class EnvSource:
             return gym.make_vec(spec, **keywords)
         return gym.make(spec, **({"disable_env_checker": True} | keywords))
 
-    def _call_factory(self, seed: int) -> Any:
+    def _call_factory(self, seed: int) -> Env:
         assert self.factory is not None
         values = (self.settings.default_rows(), seed, "rgb_array" if self.settings.num_videos else None)
         offered = {name: value for name, value in zip(_OFFERED, values, strict=True) if self.takes(name)}
         env = self.factory(**offered, **self.settings.env_kwargs)
         # CleanRL's `make_env` returns a function that builds the env.
         return env() if inspect.isfunction(env) or isinstance(env, partial) else env
+
+
+class Reopen(StartOver):
+    """The envs have to be built in another way."""
+
+    def __init__(self, source: EnvSource, **changes: Any) -> None:
+        self.source = replace(source, split=False, **changes)
 
 
 def portable(spec: registration.EnvSpec) -> registration.EnvSpec:
@@ -103,11 +138,9 @@ def portable(spec: registration.EnvSpec) -> registration.EnvSpec:
     return spec
 
 
-def _parameters(factory: Callable[..., Any] | None) -> list[str]:
-    try:
-        return list(inspect.signature(factory).parameters) if factory else []
-    except ValueError:  # Written in C.
-        return []
+def _refuse_unconverted(env: object) -> None:
+    for integration in integrations():
+        integration.refuse_env(env)
 
 
 def _look_up(name: str) -> Any:

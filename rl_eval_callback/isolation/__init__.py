@@ -7,47 +7,50 @@ import torch
 from torch import nn
 
 from rl_eval_callback.isolation.generators import kept_generators
-from rl_eval_callback.isolation.reach import Reach
-from rl_eval_callback.isolation.state import SavedState
+from rl_eval_callback.isolation.journal import Journal
+from rl_eval_callback.isolation.structure import Structure
 
 
 @contextmanager
-def isolated(reach: Reach, module: nn.Module | None = None) -> Iterator[None]:
-    """Eval mode for all within `reach` and all of `module`; modes, state and generators are put back afterwards."""
+def isolated(structures: Sequence[Structure], module: nn.Module | None = None) -> Iterator[None]:
+    """Eval mode for all in `structures` and all of `module`. Modes and generators are put back afterwards."""
+    modules = [each for structure in structures for each in structure.modules]
     with ExitStack() as stack:
-        stack.enter_context(kept_generators(reach.generators))
-        stack.callback(SavedState(reach).restore)
-        stack.enter_context(_eval_mode(reach.modules if module is None else [module, *reach.modules]))
+        stack.enter_context(kept_generators([each for structure in structures for each in structure.generators]))
+        stack.enter_context(eval_mode(modules if module is None else [module, *modules], structures))
         # Not inference mode: an env may keep a tensor from `step` and update it in place later.
         stack.enter_context(torch.no_grad())
         # A matrix product's last bits depend on the thread count and on compilation, and a score must not.
         if (threads := torch.get_num_threads()) > 1:
             stack.callback(torch.set_num_threads, threads)
             torch.set_num_threads(1)
-        if reach.compiled:
+        if any(structure.compiled for structure in structures):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
+def overrides_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
 @contextmanager
-def _eval_mode(roots: Sequence[nn.Module]) -> Iterator[None]:
+def eval_mode(roots: Sequence[nn.Module], structures: Sequence[Structure]) -> Iterator[None]:
     modes: dict[nn.Module, bool] = {}
     for root in roots:
         if root not in modes:
             modes |= {module: module.training for module in root.modules()}
-    trainable = {
-        parameter: parameter.requires_grad
-        for module in modes
-        for parameter in module._parameters.values()
-        if parameter is not None
-    }
-    try:
+    with ExitStack() as stack:
+        # An override of `train` may change more than the flag, and need not undo it exactly.
+        journal = Journal(*structures) if any(map(overrides_train, modes)) else None
+        if journal is not None:
+            stack.callback(journal.rewind)
+            for parameter in (each for module in modes for each in module.parameters(recurse=False)):
+                stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+        stack.callback(_set_modes, modes)
         _set_modes(dict.fromkeys(modes, False))
+        if journal is not None:
+            journal.claim()
         yield
-    finally:
-        _set_modes(modes)
-        for parameter, requires_grad in trainable.items():  # An override of `train` may freeze parameters.
-            parameter.requires_grad = requires_grad
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:

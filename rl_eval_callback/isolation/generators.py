@@ -4,24 +4,27 @@ import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+Generator: TypeAlias = Any
+"""One of Python's, NumPy's or torch's."""
 
-def _with_global(own: Sequence[Any]) -> list[Any]:
+
+def _with_global(own: Sequence[Generator]) -> list[Generator]:
     # `default_generators` is empty until CUDA has started, so this never starts it.
     return [random, np.random, torch.default_generator, *torch.cuda.default_generators, *own]
 
 
-def _get_state(generator: Any) -> Any:
+def _get_state(generator: Generator) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def _set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
@@ -30,7 +33,7 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def seed_generators(seed: int, own: Sequence[Any] = ()) -> None:
+def seed_generators(seed: int, own: Sequence[Generator] = ()) -> None:
     for generator in _with_global(own):
         if isinstance(generator, torch.Generator):
             generator.manual_seed(seed)
@@ -40,14 +43,18 @@ def seed_generators(seed: int, own: Sequence[Any] = ()) -> None:
             generator.seed(seed)
 
 
-def generator_fingerprint(own: Sequence[Any] = ()) -> bytes:
+def generator_state(generator: Generator) -> bytes:
+    state = _get_state(generator)
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:
     """Differs after any draw."""
-    states = map(_get_state, _with_global(own))
-    return pickle.dumps([state.numpy().tobytes() if isinstance(state, torch.Tensor) else state for state in states])
+    return list(map(generator_state, _with_global(own)))
 
 
 @contextmanager
-def kept_generators(own: Sequence[Any] = ()) -> Iterator[None]:
+def kept_generators(own: Sequence[Generator] = ()) -> Iterator[None]:
     saved = [(generator, _get_state(generator)) for generator in _with_global(own)]
     try:
         yield

@@ -3,18 +3,17 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Evaluation
-from rl_eval_callback.evaluator import Evaluator
+from rl_eval_callback.evaluation import Evaluation, Evaluations
 from rl_eval_callback.isolation.generators import kept_generators
 from rl_eval_callback.lightning import timing
 from rl_eval_callback.lightning.config import Config
-from rl_eval_callback.lightning.monitors import Moment
+from rl_eval_callback.lightning.monitors import PastTrainer
+from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Taken
 from rl_eval_callback.lightning.ranks import OneRank
 from rl_eval_callback.policies.subject import Subject
@@ -25,20 +24,23 @@ LONGEST = 2
 
 class Backlog:
     def __init__(
-        self, trainer: Any, config: Config, evaluator: Evaluator, ranks: OneRank, publisher: Publisher
+        self, trainer: Trainer, config: Config, evaluations: Evaluations, ranks: OneRank, publisher: Publisher
     ) -> None:
-        self._trainer, self._config, self._evaluator, self._ranks = trainer, config, evaluator, ranks
+        self._trainer, self._config, self._evaluations, self._ranks = trainer, config, evaluations, ranks
         self._queue: deque[tuple[Evaluation, Taken]] = deque()
         self.publisher = publisher
 
-    def add(self, subject: Callable[[], Subject], counter: int, log_step: int) -> None:
+    def add(self, subject: Callable[[], Subject], counter: int, log_step: int, clips: bool | None) -> None:
         """Call `make_room` first."""
         trainer, background = self._trainer, self._config.background
+        is_first = self.publisher.result is None and not self._queue
         with kept_generators():
             staged = background and bool(self.publisher.monitors.savers)
-            taken = Taken(counter, log_step, Moment(trainer, state_key(self._config.prefix), staged))
+            taken = Taken(
+                counter, log_step, clips or None, PastTrainer(trainer, state_key(self._config.prefix), staged)
+            )
             with timing.averaged_weights(trainer, trainer.lightning_module):
-                self._queue.append((self._evaluator.start(subject, self._ranks), taken))
+                self._queue.append((self._evaluations.start(subject, self._ranks, is_first, clips), taken))
         if not background:
             self.drain()
 
@@ -54,7 +56,7 @@ class Backlog:
             self._advance()
 
     def awaits_current_weights(self) -> bool:
-        return bool(self._queue) and self._queue[-1][1].moment.global_step == self._trainer.global_step
+        return bool(self._queue) and self._queue[-1][1].trainer.global_step == self._trainer.global_step
 
     def salvage(self) -> None:
         """After an error, publish what the workers have finished. Other ranks may be gone, so only when alone."""
@@ -81,7 +83,7 @@ class Backlog:
         with kept_generators():
             try:
                 with live, progress_bar(settings.num_episodes, self._config.prefix, bar) as show:
-                    result = self._evaluator.advance(evaluation, on_progress)
+                    result = self._evaluations.advance(evaluation, on_progress)
             except EvalError as error:
                 self._queue.popleft()
                 self.publisher.fail(error, taken)

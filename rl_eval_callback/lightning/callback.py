@@ -1,4 +1,4 @@
-"""The Lightning callback. Its hooks are thin; `Fit` does the work."""
+"""The Lightning callback. Its hooks are thin; `Session` does the work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,10 +10,11 @@ import lightning.pytorch
 import pytorch_lightning
 
 from rl_eval_callback import checkpoints
-from rl_eval_callback.isolation.reach import Reach
-from rl_eval_callback.lightning import config, timing
-from rl_eval_callback.lightning.fit import Fit
+from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.lightning import config, private, timing
+from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.ranks import refuse_sharding
+from rl_eval_callback.lightning.session import Session
 from rl_eval_callback.results import EvalResult
 
 Count = int | float | str
@@ -42,6 +43,9 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         seed: Episode `i` starts from `seed + i`. By default 1,000,000.
         max_episode_steps: Our own cap on an episode. It never lifts the env's limit.
         deterministic: False samples actions, from seeded generators.
+        batched: False calls the policy on one observation at a time, without a batch axis.
+        clip_actions: Whether to clip actions to a `Box`. By default we do what training is seen to do.
+        skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
         info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
         num_workers: Processes that play episodes; "auto" is the usable cores.
         backend: "local", or "ray" to put the workers on a Ray cluster.
@@ -66,6 +70,9 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         seed: Count | None = None,
         max_episode_steps: Count | None = None,
         deterministic: bool | None = None,
+        batched: bool | None = None,
+        clip_actions: bool | None = None,
+        skip_checks: list[str] | str | None = None,
         info_keys: list[str] | dict[str, str] | str | None = None,
         num_workers: Count | None = None,
         backend: str | None = None,
@@ -76,74 +83,79 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         arguments = locals()
         self._passed = config.parse({name: arguments[name] for name in config.PARSERS} | unknown)
         self.prefix = config.parse_prefix(prefix)
-        self._fit: Fit | None = None
+        self._session: Session | None = None
 
     @property
     def result(self) -> EvalResult | None:
         """The latest evaluation of this process's latest fit."""
-        return self._fit.backlog.publisher.result if self._fit and self._fit.backlog else None
+        return self._session.backlog.publisher.result if self._session and self._session.backlog else None
 
     @property
     def state_key(self) -> str:
         return checkpoints.state_key(self.prefix)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if stage != "fit":
             return
         refuse_sharding(trainer.strategy)
+        private.check(trainer)
         resolved = config.Config.resolve(self.prefix, self._passed, pl_module.hparams)
-        earlier = self._fit if self._fit and self._fit.trainer is trainer and self._fit.module is pl_module else None
-        self._fit = Fit(trainer, pl_module, resolved, earlier)
+        earlier = (
+            self._session
+            if self._session and self._session.trainer is trainer and self._session.module is pl_module
+            else None
+        )
+        self._session = Session(trainer, pl_module, resolved, earlier)
         timing.move_behind_other_callbacks(trainer, self)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._fit is not None
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        assert self._session is not None
         self._late_batch_end = timing.overrides(pl_module, "on_train_batch_end")
         self._late_epoch_end = timing.overrides(pl_module, "on_train_epoch_end") or bool(timing.averagers(trainer))
-        timing.AfterHook(pl_module, "on_train_start", self._fit.start)
+        timing.AfterHook(pl_module, "on_train_start", self._session.start)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        assert self._fit is not None
-        if self._late_epoch_end and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        assert self._session is not None
+        if self._late_epoch_end and private.is_last_batch(trainer):
             return
         if self._late_batch_end:
-            timing.AfterHook(pl_module, "on_train_batch_end", self._fit.after_batch)
+            timing.AfterHook(pl_module, "on_train_batch_end", self._session.after_batch)
         else:
-            self._fit.after_batch()
+            self._session.after_batch()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        assert self._fit is not None
-        timing.AfterHook(pl_module, "on_train_epoch_end", self._fit.after_epoch)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        assert self._session is not None
+        timing.AfterHook(pl_module, "on_train_epoch_end", self._session.after_epoch)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        assert self._fit is not None
-        timing.AfterHook(pl_module, "on_train_end", self._fit.end)
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        assert self._session is not None
+        timing.AfterHook(pl_module, "on_train_end", self._session.end)
         # The module may close its envs in its own hook, and statistics in subprocesses go with them.
-        self._fit.view.hold_env_statistics()
+        self._session.view.hold_env_statistics()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._fit is not None:
-            self._fit.close(salvage=True)
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        if self._session is not None:
+            self._session.close(salvage=True)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._fit is not None:
-            self._fit.close()
+    def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if self._session is not None:
+            self._session.close()
 
     def state_dict(self) -> dict[str, Any]:
-        fit = self._fit
-        if fit is None:
+        session = self._session
+        if session is None:
             return {}
-        stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": fit.config.stored()}
-        return {**stored, **fit.progress(), "normalizer": fit.view.normalizer_state()}
+        stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": session.config.stored()}
+        return {**stored, **session.progress(), "normalizer": session.view.normalizer_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._fit is not None:
-            self._fit.resume(checkpoints.checked(state_dict))
+        if self._session is not None:
+            self._session.resume(checkpoints.migrated(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles its callbacks, and settings are often lambdas."""
         passed = {name: _ByValue(value) if _needs_cloudpickle(value) else value for name, value in self._passed.items()}
-        return {"_passed": passed, "prefix": self.prefix, "_fit": None}
+        return {"_passed": passed, "prefix": self.prefix, "_session": None}
 
 
 class _ByValue:
@@ -157,4 +169,4 @@ class _ByValue:
 def _needs_cloudpickle(value: Any) -> bool:
     """Not if it holds on to a model: that copy would never be trained."""
     function = value.func if isinstance(value, partial) else value
-    return isinstance(function, FunctionType) and "<" in function.__qualname__ and not Reach({"": value}).modules
+    return isinstance(function, FunctionType) and "<" in function.__qualname__ and not Structure({"": value}).modules

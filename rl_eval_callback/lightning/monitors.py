@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,37 +15,36 @@ import torch
 from rl_eval_callback import trees
 from rl_eval_callback.errors import did_you_mean
 from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.lightning import private
+from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.results import METRIC_NAMES
 
 _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "averaging_state")
 
 
-class Moment:
+class PastTrainer:
     """Stands in for the Trainer, as it was when the weights were taken, while a `ModelCheckpoint` saves."""
 
-    def __init__(self, trainer: Any, our_key: str, staged: bool) -> None:
+    def __init__(self, trainer: Trainer, our_key: str, staged: bool) -> None:
         self._trainer = trainer
         self._our_key = our_key
         self.global_step = trainer.global_step
         self.current_epoch = trainer.current_epoch
         self.callback_metrics = dict(trainer.callback_metrics)
-        self._staged = _copy_to_cpu(self._dump()) if staged else None
+        self._staged = _copy_to_cpu(private.dump_checkpoint(self._trainer)) if staged else None
         self.revise: Callable[[dict[str, Any]], None] = lambda callback_states: None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
 
     def save_checkpoint(self, filepath: str, weights_only: bool = False) -> None:
-        checkpoint = self._dump() if self._staged is None else dict(self._staged)
+        checkpoint = private.dump_checkpoint(self._trainer) if self._staged is None else dict(self._staged)
         self.revise(checkpoint["callbacks"])
         if weights_only:  # Lightning would leave out our state too, and with it the statistics that earned the score.
             checkpoint = {key: value for key, value in checkpoint.items() if key not in _TRAINING_STATE}
             checkpoint["callbacks"] = {self._our_key: checkpoint["callbacks"][self._our_key]}
         self._trainer.strategy.save_checkpoint(checkpoint, filepath)
         self._trainer.strategy.barrier("RLEvalCallback.save_checkpoint")
-
-    def _dump(self) -> dict[str, Any]:
-        return dict(self._trainer._checkpoint_connector.dump_checkpoint(False))
 
 
 def _copy_to_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +55,7 @@ def _copy_to_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
 class Monitors:
     """The Trainer's monitors of one prefix's metrics. Their own triggers are off until `stack` closes."""
 
-    def __init__(self, trainer: Any, prefix: str, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, prefix: str, stack: ExitStack) -> None:
         self._trainer = trainer
         self._prefix = prefix
         watching = [each for each in trainer.callbacks if self._is_ours(getattr(each, "monitor", None))]
@@ -70,9 +68,9 @@ class Monitors:
         ]
         self._missed: set[str] = set()
         for saver in self.savers:
-            stack.enter_context(patched(saver, "_save_topk_checkpoint", partial(_leave_only_last, saver)))
+            private.switch_off_ranking(saver, stack)
         for stopper in self._stoppers:
-            stack.enter_context(patched(stopper, "_run_early_stopping_check", _do_nothing))
+            private.switch_off_stopping(stopper, stack)
         for config in self._plateaus:
             stack.enter_context(patched(config, "frequency", sys.maxsize))
         for monitor in (*self.savers, *self._stoppers, *(config.scheduler for config in self._plateaus)):
@@ -97,7 +95,7 @@ class Monitors:
                     )
 
     def judge(
-        self, scores: dict[str, torch.Tensor], moment: Moment, our_state: Callable[[dict[str, Any]], None]
+        self, scores: dict[str, torch.Tensor], past: PastTrainer, our_state: Callable[[dict[str, Any]], None]
     ) -> None:
         """Checkpoints go last, so that they hold what the others made of this score."""
         trainer = self._trainer
@@ -106,21 +104,21 @@ class Monitors:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, scores[config.monitor])
         for stopper in self._stoppers:
             if self._has(stopper.monitor, scores):
-                type(stopper)._run_early_stopping_check(stopper, trainer)
+                private.consider_stopping(stopper, trainer)
 
         def revise(callback_states: dict[str, Any]) -> None:
             callback_states |= {each.state_key: each.state_dict() for each in (*self.savers, *self._stoppers)}
             our_state(callback_states)
 
-        moment.revise = revise
-        moment.callback_metrics |= scores
+        past.revise = revise
+        past.callback_metrics |= scores
         for saver in self.savers:
             if self._has(saver.monitor, scores) and not trainer.fast_dev_run:
-                type(saver)._save_topk_checkpoint(saver, moment, saver._monitor_candidates(moment))
+                private.rank(saver, past)
 
     def refresh_last(self) -> None:
         for saver in () if self._trainer.fast_dev_run else self.savers:
-            saver._save_last_checkpoint(self._trainer, saver._monitor_candidates(self._trainer))
+            private.save_last(saver, self._trainer)
 
     def _is_ours(self, monitor: Any) -> bool:
         name = monitor.removeprefix(f"{self._prefix}/") if isinstance(monitor, str) else monitor
@@ -133,12 +131,3 @@ class Monitors:
                 f"{name!r} is monitored, but the env has not reported it. The monitor waits for it.", stacklevel=1
             )
         return name in scores
-
-
-def _leave_only_last(saver: Any, trainer: Any, candidates: Any) -> None:
-    # The stock code refreshes `last.ckpt` only when it believes that it has just saved.
-    saver._last_global_step_saved = trainer.global_step
-
-
-def _do_nothing(trainer: Any) -> None:
-    pass

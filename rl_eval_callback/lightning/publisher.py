@@ -10,12 +10,14 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.config import Config
-from rl_eval_callback.lightning.monitors import Moment, Monitors
+from rl_eval_callback.lightning.monitors import Monitors, PastTrainer
+from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.lightning.schedule import Schedule
-from rl_eval_callback.outcome import Recognised
 from rl_eval_callback.reporting.loggers import Reports
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.outcome import Recognised
 
 FAILURES_IN_A_ROW = 3
 
@@ -36,20 +38,25 @@ class Taken:
 
     counter: int
     log_step: int
-    moment: Moment
+    clips: bool | None
+    """Whether training was known to clip by then."""
+    trainer: PastTrainer
 
 
 class Publisher:
-    def __init__(self, trainer: Any, config: Config, record: Record, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, config: Config, record: Record, stack: ExitStack) -> None:
         self._trainer = trainer
         self._config = config
         self._record = record
         loggers = trainer.loggers if trainer.is_global_zero else []
-        self.reports = Reports(loggers, config.prefix, config.step_counter is not None, trainer.default_root_dir)
+        self.reports = Reports(
+            loggers, config.prefix, config.step_counter is not None, trainer.default_root_dir, private.wandb_keys
+        )
         self._keys: set[str] = set()
         self._failures = 0
         self.monitors = Monitors(trainer, config.prefix, stack)
         self.result: EvalResult | None = None
+        self.recognised: Recognised | None = None
 
     def _introduce(self, seen: Recognised) -> None:
         config, settings = self._config, self._config.settings
@@ -71,11 +78,12 @@ class Publisher:
 
     def publish(self, result: EvalResult, seen: Recognised | None, taken: Taken) -> None:
         if self.result is None and seen is not None:
+            self.recognised = seen
             self._introduce(seen)
         self._failures, self.result = 0, result
         record = self._record
         metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
-        record.last = {"step": taken.counter, "global_step": taken.moment.global_step, "metrics": metrics}
+        record.last = {"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics}
         if record.best is None or metrics["avg_reward"] > record.best["metrics"]["avg_reward"]:
             record.best = record.last
         scores = self._announce(
@@ -85,9 +93,9 @@ class Publisher:
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
-            callback_states[key] = {**callback_states[key], **vars(record), "owed": False}
+            callback_states[key] = {**callback_states[key], **vars(record), "owed": False, "clips": taken.clips}
 
-        self.monitors.judge(scores, taken.moment, our_state)
+        self.monitors.judge(scores, taken.trainer, our_state)
 
     def fail(self, error: EvalError, taken: Taken) -> None:
         if self.result is None:

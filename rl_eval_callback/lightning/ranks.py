@@ -8,6 +8,7 @@ from torch import distributed
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluation import Alone
 from rl_eval_callback.foreign import is_a
+from rl_eval_callback.lightning.private import Trainer
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class OneRank(Alone):
 
 
 class Ranks(OneRank):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.rank, self.size = trainer.global_rank, trainer.world_size
         self._device = trainer.strategy.root_device
 
@@ -57,5 +58,5 @@ class Ranks(OneRank):
         return bool(tensor)
 
 
-def ranks_of(trainer: Any) -> OneRank:
+def ranks_of(trainer: Trainer) -> OneRank:
     return Ranks(trainer) if trainer.world_size > 1 else OneRank()

@@ -9,16 +9,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rl_eval_callback.foreign import is_a
+from rl_eval_callback.lightning.private import Module, Trainer
 
 
-def move_behind_other_callbacks(trainer: Any, callback: Any) -> None:
+def move_behind_other_callbacks(trainer: Trainer, callback: Any) -> None:
     """Checkpoint callbacks stay last. The list is replaced because Lightning is iterating over it."""
     others = [each for each in trainer.callbacks if each is not callback]
     savers = [each for each in others if is_a(each, "Checkpoint")]
     trainer.callbacks = [*(each for each in others if not is_a(each, "Checkpoint")), callback, *savers]
 
 
-def overrides(module: Any, hook: str) -> bool:
+def overrides(module: Module, hook: str) -> bool:
     owner = next(base for base in type(module).__mro__ if hook in vars(base))
     return owner.__name__ not in ("ModelHooks", "CheckpointHooks") or hook in vars(module)
 
@@ -28,7 +29,7 @@ class AfterHook:
 
     __slots__ = ("_action", "_before", "_hook", "_module")
 
-    def __init__(self, module: Any, hook: str, action: Callable[[], None]) -> None:
+    def __init__(self, module: Module, hook: str, action: Callable[[], None]) -> None:
         self._module, self._hook, self._action = module, hook, action
         attributes = module.__dict__
         self._before = attributes.get(hook)
@@ -51,18 +52,18 @@ class AfterHook:
         return getattr, (self._module, self._hook)
 
 
-def remove_stand_ins(module: Any) -> None:
+def remove_stand_ins(module: Module) -> None:
     for hook in list(vars(module)):
         while isinstance(stand_in := vars(module).get(hook), AfterHook):
             stand_in.remove()
 
 
-def averagers(trainer: Any) -> list[Any]:
+def averagers(trainer: Trainer) -> list[Any]:
     return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
 
 
 @contextmanager
-def averaged_weights(trainer: Any, module: Any) -> Iterator[None]:
+def averaged_weights(trainer: Trainer, module: Module) -> Iterator[None]:
     """`WeightAveraging` saves its average as the checkpoint's weights, and swaps it in for validation."""
     with ExitStack() as stack:
         for averager in averagers(trainer):

@@ -1,5 +1,6 @@
 """The module as the callback reads it: its counter, its subject, its statistics and whether they have moved."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -7,67 +8,110 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
 
 from rl_eval_callback import trees
 from rl_eval_callback.checkpoints import normalizer_state
-from rl_eval_callback.envs.training import Training
+from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.isolation.state import LARGEST_STATE
-from rl_eval_callback.lightning import survey, timing
+from rl_eval_callback.foreign import Env, is_a, is_library, uncompiled
+from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.normalizers import take_statistics
-from rl_eval_callback.policies.pinning import is_uninitialised
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.selectors import select
+
+_LARGEST_STATISTIC = 2**22
+_STATISTIC = re.compile(r"_?(running_|obs_)?(mean|var)")
 
 
 class ModuleView:
     """Only `subject` raises for a bad selector, so that the evaluation reports it, and on every rank."""
 
-    def __init__(self, trainer: Any, module: Any, config: Config) -> None:
-        self._trainer, self._module, self._config = trainer, module, config
-        self._training: Training | None = None
-        self.counter = _counter_reader(config.step_counter, module, trainer.fit_loop.epoch_loop)
+    def __init__(self, trainer: Trainer, module: Module, config: Config) -> None:
+        self._trainer, self.module, self.config = trainer, module, config
+        self.counter = _counter_reader(config.step_counter, module) or private.Counters(trainer).global_step
+        self.training = Training()
+        self._is_surveyed = False
 
     def checked_counter(self) -> int:
-        found = select("step_counter", self._config.step_counter, self._module)
+        found = select("step_counter", self.config.step_counter, self.module)
         try:
             return self.counter()
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise EvalError(f"`step_counter` must give a number of steps, but gives {found!r}.") from error
 
     def subject(self) -> Subject:
-        subject = survey.subject_of(self._config, self._module)
-        if self._training is None:
-            loaders = getattr(self._trainer.fit_loop._combined_loader, "flattened", ())
-            datasets = (getattr(loader, "dataset", loader) for loader in loaders)
-            self._training = survey.surveyed(subject, self._config, self._module, self._trainer.datamodule, *datasets)
-        subject.training = self._training
+        subject = survey.subject_of(self.config, self.module)
+        if not self._is_surveyed:
+            self.training, self._is_surveyed = survey.surveyed(subject, self.config, self.module, *self._data()), True
+        subject.training = self.training
         return subject
 
-    def is_initialised(self, before_first_batch: bool) -> bool:
+    def holds_training_env(self) -> bool:
         with suppress(EvalError):
-            return not is_uninitialised(survey.subject_of(self._config, self._module).reach, before_first_batch)
+            self._is_surveyed or self.subject()
+        return bool(self.training.tasks)
+
+    def held_envs(self, through_code: bool = False) -> list[tuple[str, Env]]:
+        return survey.held_envs(self.module, *self._data(), through_code=through_code)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the training step itself is."""
+        step = self.module.training_step
+        return uncompiled(getattr(step, "__func__", step)) is not getattr(step, "__func__", step)
+
+    def compiled_wrappers(self) -> list[nn.Module] | None:
+        """None if nothing in the module is compiled."""
+        if not Structure({"module": self.module}).compiled:
+            return None
+        return [each for each in self.module.modules() if uncompiled(each) is not each]
+
+    def is_initialised(self, before_first_batch: bool) -> bool:
+        """Not while there are lazy parameters or, before the first batch, statistics that appear at first use."""
+        with suppress(EvalError):
+            structures = survey.subject_of(self.config, self.module).structures
+            if any(trees.is_lazy(array) for structure in structures for array in structure.arrays()):
+                return False
+            return not before_first_batch or not any(map(_has_blank_statistics, structures))
         return True
 
     def normalizer_state(self) -> dict[str, Any] | None:
-        if self._config.normalizer is not None:
-            with suppress(EvalError), timing.averaged_weights(self._trainer, self._module):
-                return normalizer_state(select("normalizer", self._config.normalizer, self._module))
+        if self.config.normalizer is not None:
+            with suppress(EvalError), timing.averaged_weights(self._trainer, self.module):
+                return normalizer_state(select("normalizer", self.config.normalizer, self.module))
         return None
 
     def hold_env_statistics(self) -> None:
         """From here on, use the training env's statistics as they are now."""
         with suppress(EvalError):
-            if (statistics := take_statistics(select("normalizer", self._config.normalizer, self._module))) is not None:
-                self._config = replace(self._config, normalizer=statistics)
+            if (statistics := take_statistics(select("normalizer", self.config.normalizer, self.module))) is not None:
+                self.config = replace(self.config, normalizer=statistics)
 
     def fingerprint(self) -> list[int]:
         """Changes with an optimizer step, a weight or a statistic. Summing bits as integers is exact and fast."""
-        module, statistics = self._module, [leaf for _, leaf in trees.leaves(self.normalizer_state())]
-        buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= LARGEST_STATE]
+        module, statistics = self.module, [leaf for _, leaf in trees.leaves(self.normalizer_state())]
+        buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC]
         with timing.averaged_weights(self._trainer, module):
             return [self._trainer.global_step, *map(_bit_sum, (*module.parameters(), *buffers, *statistics))]
+
+    def _data(self) -> list[object]:
+        datasets = (getattr(loader, "dataset", loader) for loader in private.training_loaders(self._trainer))
+        return [self._trainer.datamodule, *datasets]
+
+
+def _has_blank_statistics(structure: Structure) -> bool:
+    """The names only put the first evaluation off by one batch."""
+    return any(
+        value is None and _STATISTIC.fullmatch(name)
+        for _, owner in structure.objects
+        if not is_library(type(owner).__module__) and not is_a(owner, "LightningModule")
+        for table in (getattr(owner, "__dict__", {}), owner._buffers if isinstance(owner, nn.Module) else {})
+        for name, value in table.items()
+    )
 
 
 def _bit_sum(tensor: torch.Tensor) -> int:
@@ -77,8 +121,8 @@ def _bit_sum(tensor: torch.Tensor) -> int:
     return int(tensor.detach().contiguous().reshape(-1).view(words).sum(dtype=torch.int32))
 
 
-def _counter_reader(selector: Any, module: Any, loop: Any) -> Callable[[], int]:
+def _counter_reader(selector: Any, module: Module) -> Callable[[], int] | None:
     if selector is None:
-        return lambda: loop.global_step
+        return None
     read = attrgetter(selector) if isinstance(selector, str) else selector
     return lambda: int(value() if callable(value := read(module)) else value)

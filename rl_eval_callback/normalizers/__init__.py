@@ -1,55 +1,45 @@
-"""Normalizers that live in envs. Those that are modules or functions are run with the policy; see `policies`."""
+"""Normalizers: statistics copied out of a training env, or the user's own module, object or function."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
+from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, is_env
-from rl_eval_callback.normalizers import moments, torchrl
-from rl_eval_callback.normalizers.protocol import EnvStatistics
+from rl_eval_callback.foreign import Env, is_env
+from rl_eval_callback.libraries import integration_of, integrations
+from rl_eval_callback.normalizers import moments
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
 
 
-class Kind(NamedTuple):
-    cls: type[EnvStatistics]
-    of: Callable[[Any], EnvStatistics | None]
-    """Copy the statistics out of what the user named; None if that is not of this kind."""
-    from_state: Callable[[Mapping[str, Any]], EnvStatistics]
-    learns_its_own: Callable[[Any], bool]
-    """Whether an evaluation env would normalize with statistics of its own."""
+def normalizer_of(named: object) -> Normalizer | None:
+    """For what the `normalizer` setting names."""
+    if named is None or isinstance(named, Normalizer):
+        return named
+    statistics = take_statistics(named)
+    return statistics if statistics is not None or is_env(named) else CalledNormalizer(named)
 
 
-KINDS = {
-    "moments": Kind(
-        moments.FrozenNormalizer,
-        moments.FrozenNormalizer.of,
-        moments.FrozenNormalizer.from_state,
-        moments.learns_its_own,
-    ),
-    "torchrl": Kind(
-        torchrl.FrozenTransforms,
-        torchrl.FrozenTransforms.of,
-        torchrl.FrozenTransforms.from_state,
-        torchrl.learns_its_own,
-    ),
-}
-
-
-def take_statistics(normalizer: Any) -> EnvStatistics | None:
+def take_statistics(named: object) -> EnvStatistics | None:
     """A frozen copy of the statistics; None for a normalizer that has to be called where it is."""
-    if normalizer is None:
-        return None
-    for kind in KINDS.values():
-        if isinstance(normalizer, kind.cls):
-            return normalizer
-        if (statistics := kind.of(normalizer)) is not None:
-            return statistics
-    if is_env(normalizer) and not is_a(normalizer, "VecNormalize"):
+    if named is None or isinstance(named, EnvStatistics):
+        return named
+    statistics = moments.FrozenNormalizer.of(named) or integration_of(named).normalizer(named)
+    switched_off = is_env(named) and not all(integration_of(layer).normalizes(layer) for layer in layers(named))
+    if statistics is None and is_env(named) and not switched_off:
         raise EvalError(
-            f"`normalizer` names an env ({type(normalizer).__name__}) that has no observation normalizer among its "
+            f"`normalizer` names an env ({type(named).__name__}) that has no observation normalizer among its "
             "wrappers. Name the module or function that normalizes, or leave `normalizer` out."
         )
-    return None
+    return statistics
 
 
-def learns_its_own(env: Any) -> bool:
-    return any(kind.learns_its_own(env) for kind in KINDS.values())
+def stored_statistics(state: Mapping[str, Any]) -> EnvStatistics | None:
+    """None for the state of a `CalledNormalizer`."""
+    if state["kind"] == "moments":
+        return moments.FrozenNormalizer.from_state(state)
+    return next(filter(None, (each.stored_normalizer(state) for each in integrations())), None)
+
+
+def learns_its_own(env: Env) -> bool:
+    return moments.learns_its_own(env) or integration_of(env).learns_statistics(env)

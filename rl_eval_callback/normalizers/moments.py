@@ -1,4 +1,4 @@
-"""Running mean and variance kept in env wrappers: Gymnasium's `NormalizeObservation` and SB3's `VecNormalize`."""
+"""Running mean and variance kept in env wrappers: Gymnasium's `NormalizeObservation` and those like it."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -10,22 +10,26 @@ import numpy as np
 import torch
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.layers import NORMALIZERS, RemoteMembers, all_layers, transforms
+from rl_eval_callback.envs.layers import RemoteEnvs, all_layers, remote_envs
+from rl_eval_callback.envs.wrappers import holds_moments, input_wrappers
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import attributes_of, is_a, is_env, lineage, patched
+from rl_eval_callback.foreign import Env, is_env, patched
+from rl_eval_callback.libraries import integration_of, is_listed
+from rl_eval_callback.normalizers.protocol import EnvStatistics
+from rl_eval_callback.trees import Array, Tree
 
 WHOLE = ""
 """The key of the moments of an observation that is one array."""
 
 
 class Moments(NamedTuple):
-    mean: Any
-    var: Any
+    mean: Array
+    var: Array
     samples: float
 
 
 @dataclass(frozen=True, eq=False)
-class FrozenNormalizer:
+class FrozenNormalizer(EnvStatistics):
     """A training env's observation statistics. Call it on arrays or tensors, batched or not, or on dicts of them."""
 
     moments: dict[str, Moments]
@@ -35,7 +39,9 @@ class FrozenNormalizer:
     description: str = "the training env's statistics"
 
     @classmethod
-    def of(cls, env: Any) -> "FrozenNormalizer | None":
+    def of(cls, env: Env) -> "FrozenNormalizer | None":
+        if not is_env(env):
+            return None
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         if remote is not None:
             tables, epsilon = remote.get("obs_rms"), remote.get("epsilon")[0]
@@ -43,18 +49,19 @@ class FrozenNormalizer:
             tables, epsilon = [wrapper.obs_rms for wrapper in wrappers], getattr(wrappers[0], "epsilon", 1e-8)
         else:
             return None
-        classes = transforms(env)
-        depths = [depth for depth, each in enumerate(classes) if lineage(each) & NORMALIZERS]
+        changing = [each for each in input_wrappers(env) if each.likely]
+        depths = [depth for depth, each in enumerate(changing) if each.normalizes]
         if len(depths) > 1:
             raise EvalError("The training env normalizes its observations twice. Keep one normalizing wrapper.")
-        after = [each.__name__ for each in classes[: min(depths, default=0)]]
+        after = [each.name for each in changing[: min(depths, default=0)]]
         # Only another copy of a hand-written wrapper knows its formula.
-        after += [type(wrapper).__name__ for wrapper in wrappers[:1] if not _is_stock(wrapper)]
+        after += [type(wrapper).__name__ for wrapper in wrappers[:1] if _update_switch(wrapper) is None]
+        clip = integration_of(wrappers[0]).clip_attribute if wrappers else None
         keyed = [_by_key(table) for table in tables]
         return cls(
             {key: _pooled([table[key] for table in keyed]) for key in keyed[0]},
             float(epsilon),
-            float(wrappers[0].clip_obs) if wrappers and is_a(wrappers[0], "VecNormalize") else None,
+            float(getattr(wrappers[0], clip)) if clip else None,
             tuple(after),
         )
 
@@ -78,7 +85,7 @@ class FrozenNormalizer:
             "followed_by": list(self.followed_by),
         }
 
-    def __call__(self, observations: Any) -> Any:
+    def __call__(self, observations: Tree) -> Tree:
         if WHOLE in self.moments:
             return self._normalized(observations, self.moments[WHOLE])
         if not isinstance(observations, Mapping) or not self.moments.keys() <= set(observations.keys()):
@@ -88,46 +95,45 @@ class FrozenNormalizer:
             for key, value in observations.items()
         }
 
-    def install(self, env: Any, stack: ExitStack) -> bool:
+    @property
+    def samples(self) -> float:
+        return sum(moments.samples for moments in self.moments.values())
+
+    def lend(self, env: Env, stack: ExitStack) -> bool:
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         for wrapper in wrappers:
-            changes = {"obs_rms": self._like(wrapper.obs_rms), "epsilon": self.epsilon}
-            if not _is_stock(wrapper):
-                del changes["epsilon"]
+            changes = {"obs_rms": self._like(wrapper.obs_rms)}
+            if (switch := _update_switch(wrapper)) is None:
                 for table in _by_key(changes["obs_rms"]).values():
                     table.update = lambda *_, **__: None
-            elif is_a(wrapper, "VecNormalize"):
-                changes |= {"training": False, "clip_obs": self.clip or np.inf}
-            elif self.clip is not None:
-                raise EvalError(
-                    "Training's VecNormalize clips observations and the evaluation env's NormalizeObservation does "
-                    "not. Leave NormalizeObservation out of the evaluation env."
-                )
             else:
-                changes["update_running_mean"] = False
+                changes |= {"epsilon": self.epsilon, switch: False, **self._clip_for(wrapper)}
             for name, value in changes.items():
                 stack.enter_context(patched(wrapper, name, value))
         if remote is not None:
-            own = remote.get("obs_rms")[0]
-            for name, value in {
-                "obs_rms": self._like(own),
-                "epsilon": self.epsilon,
-                "update_running_mean": False,
-            }.items():
-                before = remote.get(name)
-                stack.push(remote.restorer(name, before))
-                remote.set(name, [value] * len(before))
+            remote.patch("obs_rms", self._like(remote.get("obs_rms")[0]), stack)
+            remote.patch("epsilon", self.epsilon, stack)
+            remote.patch("update_running_mean", False, stack)
         return bool(wrappers or remote)
 
-    def restore(self, env: Any) -> None:
+    def restore(self, env: Env) -> None:
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         if not wrappers and remote is None:
-            raise EvalError("The env has no NormalizeObservation or VecNormalize wrapper to take the statistics.")
+            raise EvalError("The env has no normalizing wrapper to take the statistics.")
         for wrapper in wrappers:
             wrapper.obs_rms = self._like(wrapper.obs_rms, shares=len(wrappers))
         if remote is not None:
             tables = remote.get("obs_rms")
             remote.set("obs_rms", [self._like(table, shares=len(tables)) for table in tables])
+
+    def _clip_for(self, wrapper: Env) -> dict[str, float]:
+        attribute = integration_of(wrapper).clip_attribute
+        if attribute is None and self.clip is not None:
+            raise EvalError(
+                f"Training's normalizer clips observations and the evaluation env's {type(wrapper).__name__} does "
+                "not. Leave that wrapper out of the evaluation env."
+            )
+        return {} if attribute is None else {attribute: self.clip or np.inf}
 
     def _like(self, table: Any, shares: int = 1) -> Any:
         """Our statistics in the wrapper's own container."""
@@ -140,7 +146,7 @@ class FrozenNormalizer:
             own[key].mean, own[key].var, own[key].count = mean.copy(), var.copy(), samples / shares
         return table
 
-    def _normalized(self, values: Any, moments: Moments) -> Any:
+    def _normalized(self, values: Array, moments: Moments) -> Array:
         mean, var, _ = moments
         if not isinstance(values, trees.ARRAYS) or tuple(values.shape[values.ndim - mean.ndim :]) != mean.shape:
             raise self._misfit(trees.describe_sizes(values))
@@ -159,32 +165,28 @@ class FrozenNormalizer:
         )
 
 
-def learns_its_own(env: Any) -> bool:
+def learns_its_own(env: Env) -> bool:
     """Whether the env has a normalizing wrapper, other than one that the user has filled and frozen."""
     for wrapper in _normalizing_layers(env):
-        updating = wrapper.training if is_a(wrapper, "VecNormalize") else getattr(wrapper, "update_running_mean", True)
+        updating = getattr(wrapper, _update_switch(wrapper) or "update_running_mean", True)
         if updating or all(entry.count < 1 for entry in _by_key(wrapper.obs_rms).values()):
             return True
     remote = _normalizing_remote(env)
     return remote is not None and (any(remote.get("update_running_mean")) or remote.get("obs_rms")[0].count < 1)
 
 
-def _normalizing_layers(env: Any) -> list[Any]:
-    return [layer for layer in all_layers(env) if _has_moments(layer) and getattr(layer, "norm_obs", True)]
+def _normalizing_layers(env: Env) -> list[Env]:
+    return list(filter(holds_moments, all_layers(env)))
 
 
-def _has_moments(layer: Any) -> bool:
-    tables = _by_key(attributes_of(layer).get("obs_rms")).values()
-    return is_env(layer) and all(hasattr(table, name) for table in tables for name in ("mean", "var", "count"))
+def _update_switch(wrapper: Env) -> str | None:
+    """None for a hand-written wrapper."""
+    integration = integration_of(wrapper)
+    return integration.update_switch if is_listed(type(wrapper), integration.normalizers) else None
 
 
-def _is_stock(wrapper: Any) -> bool:
-    bases = (base for base in type(wrapper).__mro__ if base.__name__ in NORMALIZERS)
-    return any(base.__module__.startswith(("gymnasium.", "stable_baselines3.")) for base in bases)
-
-
-def _normalizing_remote(env: Any) -> RemoteMembers | None:
-    remote = RemoteMembers.of(env)
+def _normalizing_remote(env: Env) -> RemoteEnvs | None:
+    remote = remote_envs(env)
     if remote is None or not remote.has("obs_rms"):
         return None
     if not remote.has("update_running_mean"):

@@ -1,27 +1,41 @@
-"""What is asked of statistics that were taken out of a training env."""
+"""What is asked of a normalizer, whether its statistics came out of an env or live in the user's own callable."""
 
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
+
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.trees import Tree
 
 
-class EnvStatistics(Protocol):
-    """A frozen copy. It can be pickled, and training's later updates do not reach it."""
+class Normalizer(ABC):
+    description: str
+    followed_by: tuple[str, ...] = ()
+    """The wrappers that change training's observations further, after these statistics."""
+    live: Any = None
+    """The user's own callable, which is isolated along with the policy. None for a frozen copy."""
 
-    @property
-    def description(self) -> str: ...
+    @abstractmethod
+    def __call__(self, observations: Tree) -> Tree:
+        """Normalize raw observations, exactly as training would."""
 
-    @property
-    def followed_by(self) -> tuple[str, ...]:
-        """The wrappers that change training's observations further, after these statistics."""
+    def lend(self, env: Env, stack: ExitStack) -> bool:
+        """Have the env's own normalizer apply these statistics until the stack closes. False if it cannot."""
+        return False
 
-    def __call__(self, observations: Any) -> Any:
-        """Normalize raw observations, exactly as the training env would."""
 
-    def install(self, env: Any, stack: ExitStack) -> bool:
-        """Lend the statistics to the env's own normalizer until the stack closes. False if it has none."""
+class EnvStatistics(Normalizer):
+    """A frozen copy of an env's statistics. It can be pickled, and training's later updates do not reach it."""
 
-    def restore(self, env: Any) -> None:
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Tensors and builtins only, with the `kind` by which its reader knows it."""
+
+    @abstractmethod
+    def restore(self, env: Env) -> None:
         """Give the statistics back to a training env, which goes on updating them."""
 
-    def state(self) -> dict[str, Any]:
-        """Tensors and builtins only, with the `kind` under which the reader is registered."""
+    @property
+    @abstractmethod
+    def samples(self) -> float:
+        """How many observations they have counted."""

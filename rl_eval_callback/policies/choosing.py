@@ -1,130 +1,170 @@
-"""Find the call that works on the first observations, and whether the policy normalizes them itself."""
+"""For one way to act, find the call that works on the first observations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import spaces
 from torch import nn
 
 from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.policies.call import Call
-from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
-from rl_eval_callback.policies.outputs import Reader
-from rl_eval_callback.policies.pinning import mean_of
+from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.libraries import integrations
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.placement import Placement, as_arrays
+from rl_eval_callback.policies import parameters, resetting
+from rl_eval_callback.policies.convention import Convention, ExplicitActor
+from rl_eval_callback.policies.inputs import Inputs
+from rl_eval_callback.policies.normalizing import normalizes_itself
 from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.trials import Answer, Trials
+from rl_eval_callback.policies.ways import Way
+from rl_eval_callback.trees import Tree
 
-_ACTOR_GROUPS = ("policy", "actor")
-_TORCHRL_BOOKKEEPING = frozenset({"is_init", "step_count", "episode_reward", "action_mask"})
+
+@dataclass
+class Chosen:
+    convention: Convention
+    resets: list[Any]
+    answer: Answer
+    draws: bool
+
+    def use(self, trials: Trials) -> None:
+        pipeline = trials.pipeline
+        pipeline.convention, pipeline.resets, pipeline.reading = self.convention, self.resets, self.answer.reading
+        trials.first = self.answer
 
 
-def choose(pipeline: Pipeline, calls: list[Call], reader: Reader, space: Any, observations: Any, mask: Any) -> None:
+def choose(trials: Trials, way: Way) -> Chosen:
+    """Raises the most telling of the failures if no call works."""
     failures: list[Exception] = []
-    for pipeline.call in _with_actor_group(calls, observations):
-        try:
-            pipeline.inputs.normalizer = None
-            if not _normalizes_itself(pipeline, observations, mask):
-                pipeline.inputs.normalizer = pipeline.normalizer
-            output = pipeline.raw_output(observations, mask)
-            pipeline.reading = reader.reading(output, space)
-        except Exception as error:
-            failures.append(error)
-            continue
-        finally:
-            pipeline.pins.restore_everything()
-        _refuse_dropped_state(pipeline, output)
-        _refuse_reshaped_action(pipeline, output, space)
-        return
+    for convention in way.conventions:
+        for inputs in _inputs_to_try(trials, convention):
+            try:
+                chosen = _attempt(trials, convention, inputs)
+            except Exception as error:
+                failures.append(error)
+                continue
+            chosen.use(trials)
+            if not parameters.is_misread(trials, failures):
+                return chosen
+            break
+    raise _refusal(trials, way.conventions[0], failures)
+
+
+def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Chosen:
+    pipeline = trials.pipeline
+    convention.inputs, convention.action_space = inputs, pipeline.space
+    convention.batched = not pipeline.reader.unbatched
+    pipeline.convention, pipeline.resets = convention, []
+    vars(pipeline).pop("reading", None)
+    if isinstance(pipeline.normalizer, CalledNormalizer) and not normalizes_itself(trials, pipeline.normalizer):
+        inputs.normalizer = pipeline.normalizer
+    answer = _first_answer(trials)
+    weights = next((each for module, _ in answer.trace.calls for each in _weights(module)), None)
+    # The policy may hold other networks, such as a critic in another float type.
+    if isinstance(inputs.place, Placement) and weights is not None and not _is_among(weights, inputs.normalizer):
+        place = replace(inputs.place, device=weights.device, dtype=weights.dtype)
+        if place != inputs.place and inputs.place.device is not None:
+            before, inputs.place = inputs.place, place
+            try:
+                answer = trials.fresh()
+            except Exception:
+                inputs.place = before
+                answer = trials.fresh()
+    return Chosen(convention, pipeline.resets, answer, trials.has_drawn())
+
+
+def _first_answer(trials: Trials) -> Answer:
+    """With `reset()` before it, if the call needs one or leaves something that it blanks."""
+    pipeline, subject = trials.pipeline, trials.pipeline.subject
+    if isinstance(pipeline.convention, ExplicitActor):
+        return trials.fresh()
+    if resetting.use_resets(trials, trials.known_to_remember()):
+        return trials.fresh()
+    try:
+        answer = trials.fresh()
+    except Exception as error:
+        owners = resetting.owners_with_reset(subject, trials.journal.changes(), error)
+        trials.journal.rewind()
+        if not resetting.use_resets(trials, owners):
+            raise
+        with suppress(Exception):
+            return trials.fresh()
+        raise
+    changes = [place for place in answer.changes if not _is_among(place.owner, pipeline.normalizer, subject.owner)]
+    if not changes or not resetting.has_reset(subject.owner):
+        return answer
+    if resetting.blanks(trials, subject.owner, changes):
+        pipeline.resets = [resetting.Reset(subject.owner, subject)]
+    return trials.fresh()
+
+
+def _is_among(value: object, normalizer: object, policy: object = None) -> bool:
+    """Whether it is part of a normalizer that does not also hold the policy."""
+    if not isinstance(normalizer, CalledNormalizer):
+        return False
+    return value in normalizer.structure and (policy is None or policy not in normalizer.structure)
+
+
+def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
+    normalizer, observation = trials.pipeline.normalizer, trials.step.observation
+    statistics = None if isinstance(normalizer, CalledNormalizer) else normalizer
+    keys = list(observation.keys()) if isinstance(observation, Mapping) else []
+    group = next(filter(None, (each.actor_group(keys) for each in integrations())), None) if keys else None
+    for place in [as_arrays] if convention.takes_arrays else _placements(trials.pipeline, observation):
+        for each in dict.fromkeys([None, group]):
+            yield Inputs(statistics, each, None, place)
+
+
+def _placements(pipeline: Pipeline, observation: Tree) -> Iterator[Any]:
+    """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
+    tensors = sorted(_float_tensors(pipeline.subject.structure), key=lambda tensor: tensor.ndim < 2)
+    first = Placement.like(next(iter(tensors), None))
+    yield first
+    yield from (each for each in dict.fromkeys([*map(Placement.like, tensors), Placement()]) if each != first)
+    if not isinstance(pipeline.convention, ExplicitActor):
+        if any(
+            not trees.is_float(leaf) and leaf.ndim > 1 - pipeline.reader.unbatched
+            for _, leaf in trees.leaves(observation)
+        ):
+            yield replace(first, floats_only=True)
+        yield as_arrays
+
+
+def _float_tensors(structure: Structure) -> Iterator[torch.Tensor]:
+    for holder in structure.holders:
+        tensor = holder.contents
+        if isinstance(tensor, torch.Tensor) and holder.owner is not None and tensor.is_floating_point():
+            yield tensor
+
+
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    return [each for each in module.parameters(recurse=False) if each.ndim > 1 and each.is_floating_point()]
+
+
+def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
     for failure in failures:
         if isinstance(failure, EvalError):
-            raise failure
-    layers = [module for module in pipeline.subject.policy_reach.modules if isinstance(module, nn.Linear | nn.Conv2d)]
-    expected = f" Its first layer takes {layers[0].in_features}." if layers and isinstance(layers[0], nn.Linear) else ""
-    raise EvalError(
-        f"{calls[0].description} failed on an observation of {trees.describe_sizes(observations)}.{expected} "
-        "Build the evaluation env with the same wrappers as the training env, or do the preprocessing in "
-        f"`policy`. ({'; '.join(dict.fromkeys(map(quote, failures)))})"
-    ) from failures[0]
-
-
-def _normalizes_itself(pipeline: Pipeline, observations: Any, mask: Any) -> bool:
-    """Whether the policy calls the normalizer or reads its mean. We must then not apply it again."""
-    normalizer, reach = pipeline.normalizer, pipeline.subject.policy_reach
-    if normalizer is None or not normalizer.is_within(reach):
-        return False
-    with normalizer.listening() as calls, suppress(Exception):  # It may need the normalizer's output to run at all.
-        pipeline.raw_output(observations, mask)
-    pipeline.pins.restore_everything()
-    means = [mean for holder in normalizer.reach.objects.values() if (mean := mean_of(holder)) is not None]
-    if calls or not means:
-        return bool(calls)
-    with suppress(Exception):
-        before = pipeline.trace(observations, mask)
-        pipeline.pins.restore_everything()
-        for mean in means:
-            (mean.data if isinstance(mean, torch.Tensor) else mean)[...] += 1
-        try:
-            return not trees.same(before, pipeline.trace(observations, mask))
-        finally:
-            pipeline.pins.restore_everything()
-    return False
-
-
-def _refuse_dropped_state(pipeline: Pipeline, output: Any) -> None:
-    if pipeline.call.recurrent or not isinstance(output, tuple):
-        return
-    has_memory = any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in pipeline.subject.policy_reach.modules)
-    if has_memory and any(leaf.ndim > 1 and leaf.shape[-1] > 1 for _, leaf in trees.leaves(output[1:])):
-        raise EvalError(
-            f"{pipeline.call.description} seems to return a recurrent state, but has no `state` parameter to take "
-            "it back. Pass a function `policy(obs, state) -> (action, state)`; `state` is None at the start."
+            return failure
+    observation = trials.step.observation
+    batch = trees.map_leaves(lambda leaf: leaf[None], observation) if trials.pipeline.reader.unbatched else observation
+    layers = (each for each in trials.pipeline.subject.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
+    advice = ""
+    if isinstance(first := next(layers, None), nn.Linear):
+        size = sum(int(np.prod(leaf.shape[1:])) for _, leaf in trees.leaves(batch))
+        advice = f" Its first layer takes {first.in_features}."
+        advice += " Give it what training gives it, through the same wrappers or in `policy`." * (
+            first.in_features != size
         )
-
-
-def _refuse_reshaped_action(pipeline: Pipeline, output: Any, space: Any) -> None:
-    """(tanh(mean), Normal) looks like (sample, Normal), but its distribution does not give the action."""
-    if not isinstance(space, spaces.Box) or not isinstance(output, tuple):
-        return
-    position, distribution = next(((at, part) for at, part in enumerate(output) if is_distribution(part)), (0, None))
-    if distribution is None:
-        return
-    pipeline.seed()
-    own = [draw(distribution)]
-    with suppress(EvalError):
-        own.append(greedy(distribution))
-    parts = {at: part for at, part in enumerate(output) if getattr(part, "shape", None) == own[0].shape}
-    if any(torch.allclose(part, each) for part in parts.values() for each in own):
-        return
-    for at, part in parts.items():
-        may_be_a_value = part.shape[1:] in ((), (1,)) and at > position
-        if not may_be_a_value or any(torch.allclose(part, each.tanh()) for each in own):
-            raise EvalError(
-                f"{pipeline.call.description} returns a distribution, and at position {at} something of the action's "
-                "shape that is neither its mode nor its sample. Select the one that acts, as in "
-                f"`policy=lambda module: lambda obs: module.actor(obs)[{position}]`."
-            )
-
-
-def _with_actor_group(calls: list[Call], observations: Any) -> list[Call]:
-    """Isaac Lab and mjlab give the actor one group of the observation; the others are privileged.
-
-    TorchRL's envs put a plain observation under a key too.
-    """
-    keys = list(observations.keys()) if isinstance(observations, Mapping) else []
-    group = next((name for name in _ACTOR_GROUPS if name in keys), None)
-    if set(keys) - _TORCHRL_BOOKKEEPING == {"observation"}:
-        group = "observation"
-    if group is None:
-        return calls
-
-    def on_group(call: Call) -> Call:
-        return replace(
-            call,
-            description=f"{call.description} on the {group!r} group",
-            arrange=lambda observations, inputs: call.arrange(observations[group], inputs),
-        )
-
-    return [*calls, *map(on_group, calls)]
+    if isinstance(observation, Mapping):
+        advice += f" It was given a dict; to pick from it, write `lambda obs: actor(obs[{next(iter(observation))!r}])`."
+    error = EvalError(
+        f"{convention.description} failed on an observation of {trees.describe_sizes(batch)}.{advice} "
+        f"({quote(failures[0])})"
+    )
+    error.__cause__ = failures[0]
+    return error

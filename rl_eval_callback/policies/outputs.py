@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,11 +11,15 @@ from gymnasium import spaces
 from torch import distributions as D
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.protocol import Actions
+from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 
+Space: TypeAlias = Any
+"""A Gymnasium space, or None for an env that declares none."""
+
 _ACTION_KEYS = ("action", "actions", "logits", "action_value")
+HIGHEST_SCORE = "the highest of its scores"
 _SELECTOR = "`policy=lambda module: lambda obs: {}` (for `evaluate`, the inner function)"
 
 
@@ -43,21 +47,26 @@ class Reader:
 
     rows: int
     deterministic: bool
+    clips: bool = False
+    unbatched: bool = False
+    """Whether the output is for one observation. It is then read as a batch of one."""
 
-    def reading(self, output: Any, space: Any) -> Reading:
+    def reading(self, output: Any, space: Space) -> Reading:
         if is_distribution(output):
             return self._distribution(output, space)
         if isinstance(output, Mapping):
             return self._mapping(output, space)
         if isinstance(output, tuple | list) and not self._is_list_of_rows(output):
             return self._sequence(output, space)
-        if isinstance(output, np.ndarray | list):
+        if isinstance(output, np.ndarray | list) or (self.unbatched and isinstance(output, int | float | np.generic)):
             return self.reading(torch.tensor(np.asarray(output)), space).after(lambda a: torch.tensor(np.asarray(a)))
         if not isinstance(output, torch.Tensor):
             raise EvalError(
                 f"The policy returned a {type(output).__name__}. It is given a batch of {self.rows} observations "
                 "and must return a batch of actions, logits or a distribution."
             )
+        if self.unbatched:
+            return self._without_batch_axis(output, space)
         if space is None:
             return Reading(lambda values: Actions(values, values if values.is_floating_point() else None), "actions")
         if isinstance(space, spaces.Box):
@@ -70,27 +79,38 @@ class Reader:
             return self._whole_numbers(output, space, 0, 1)
         raise self._misfit(output, space)
 
+    def _without_batch_axis(self, output: torch.Tensor, space: Space) -> Reading:
+        batched = replace(self, unbatched=False)
+        try:
+            return batched.reading(output[None], space).after(lambda values: values[None])
+        except EvalError:
+            if output.shape[:1] != (1,):
+                raise
+        return batched.reading(output, space)  # It has added the axis itself.
+
     def _is_list_of_rows(self, output: Sequence[Any]) -> bool:
+        if self.unbatched:
+            return isinstance(output, list) and all(isinstance(item, int | float | np.generic) for item in output)
         rows = isinstance(output, list) and len(output) == self.rows
         return rows and all(isinstance(item, int | float | list | np.generic | np.ndarray) for item in output)
 
-    def _distribution(self, output: Any, space: Any) -> Reading:
+    def _distribution(self, output: Any, space: Space) -> Reading:
         choose = greedy if self.deterministic else draw
         inner = self.reading(choose(output), _from_zero(space))
         start = getattr(space, "start", 0)
 
         def read(distribution: Any) -> Actions:
-            values, evidence = inner.read(choose(distribution))
+            values, floats = inner.read(choose(distribution))
             base = distribution.base_dist if isinstance(distribution, D.Independent) else distribution
             if isinstance(base, D.Categorical | D.Bernoulli):
-                evidence = base.probs  # The choice among NaNs looks like any other.
-            return Actions(values + torch.as_tensor(start, device=values.device) if offset else values, evidence)
+                floats = base.probs.reshape(self.rows, -1)  # The choice among NaNs looks like any other.
+            return Actions(values + torch.as_tensor(start, device=values.device) if offset else values, floats)
 
         offset = bool(np.any(start))
         verb = "the mode of" if self.deterministic else "a sample from"
         return Reading(read, f"{verb} a {type(output).__name__}", draws_are_unused=True)
 
-    def _mapping(self, output: Mapping[Any, Any], space: Any) -> Reading:
+    def _mapping(self, output: Mapping[Any, Any], space: Space) -> Reading:
         keys = list(output.keys())
         if isinstance(space, spaces.Dict) and all(key in keys for key in space):
             return self._composite({key: self.reading(output[key], space[key]) for key in space}, dict)
@@ -103,7 +123,7 @@ class Reader:
         line = _SELECTOR.format("module.actor(obs)['key']")
         raise EvalError(f"The policy returned the keys {keys}, and none is 'action'. Select the action: {line}.")
 
-    def _sequence(self, output: Sequence[Any], space: Any) -> Reading:
+    def _sequence(self, output: Sequence[Any], space: Space) -> Reading:
         parts = {position: part for position, part in enumerate(output) if part is not None}
         heads = list(space) if isinstance(space, spaces.Tuple) else _heads(space)
         if len(heads) == len(output) > 0:
@@ -115,7 +135,7 @@ class Reader:
             else:
                 if isinstance(space, spaces.Tuple):
                     return self._composite(readings, lambda items: tuple(value for _, value in items))
-                if not any(_is_float_column(part) for part in output):
+                if not any(self._is_float_column(part) for part in output):
                     return self._composite(readings, lambda items: torch.stack([value for _, value in items], dim=1))
         candidates = [position for position, part in parts.items() if _holds_distributions(part)]
         if not candidates and len(parts) == 1:
@@ -132,8 +152,8 @@ class Reader:
             )
         return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 
-    def _fits(self, part: Any, space: Any) -> bool:
-        if _is_float_column(part):  # A value or a log-probability, even if it is a whole number for now.
+    def _fits(self, part: Any, space: Space) -> bool:
+        if self._is_float_column(part):  # A value or a log-probability, even if it is a whole number for now.
             return False
         try:
             replace(self, deterministic=True).reading(part, space)
@@ -141,23 +161,33 @@ class Reader:
             return False
         return True
 
+    def _is_float_column(self, part: object) -> bool:
+        if not isinstance(part, torch.Tensor) or not part.is_floating_point():
+            return False
+        return part.numel() == 1 if self.unbatched else part.shape[1:] in ((), (1,))
+
     def _composite(self, readings: Mapping[Any, Reading], join: Callable[[Any], Any]) -> Reading:
         def read(output: Any) -> Actions:
             parts = {key: reading.read(output[key]) for key, reading in readings.items()}
-            evidence = [part.evidence.reshape(self.rows, -1) for part in parts.values() if part.evidence is not None]
+            floats = [part.floats.reshape(self.rows, -1) for part in parts.values() if part.floats is not None]
             joined = join([(key, part.values) for key, part in parts.items()])
-            return Actions(joined, torch.cat(evidence, dim=1) if evidence else None)
+            return Actions(joined, torch.cat(floats, dim=1) if floats else None)
 
         description = " and ".join(dict.fromkeys(reading.description for reading in readings.values()))
         return Reading(read, description, all(reading.draws_are_unused for reading in readings.values()))
 
     def _box(self, output: torch.Tensor, space: spaces.Box) -> Reading:
         shape, dtype = self._shape(output, space), _torch_type(space)
+        if self.clips:
+            low, high = (torch.tensor(bound, device=output.device) for bound in (space.low, space.high))
+            return Reading(
+                lambda values: Actions(values.reshape(shape).to(dtype).clamp(low, high), values), "actions, clipped"
+            )
         if output.shape == shape and output.dtype == dtype:
             return Reading(lambda values: Actions(values, values), "actions")
         return Reading(lambda values: Actions(values.reshape(shape).to(dtype), values), "actions")
 
-    def _discrete(self, output: torch.Tensor, space: Any) -> Reading:
+    def _discrete(self, output: torch.Tensor, space: Space) -> Reading:
         start, choices = int(space.start), int(space.n)
         if choices == 1 or output.shape != (self.rows, choices):
             return self._whole_numbers(output, space, start, start + choices - 1)
@@ -178,7 +208,7 @@ class Reader:
             return Actions(choice + start if start else choice, array[rows, choice])
 
         rows = np.arange(self.rows)
-        return Reading(read, "the highest of its scores", read_arrays=read_arrays)
+        return Reading(read, HIGHEST_SCORE, read_arrays=read_arrays)
 
     def _multi_discrete(self, output: torch.Tensor, space: spaces.MultiDiscrete) -> Reading:
         sizes = [int(size) for size in space.nvec.reshape(-1)]
@@ -188,7 +218,7 @@ class Reader:
             return self._sequence(output.unbind(1), space).after(lambda scores: scores.unbind(1))
         return self._whole_numbers(output, space, space.start, space.start + space.nvec - 1)
 
-    def _whole_numbers(self, output: torch.Tensor, space: Any, low: Any, high: Any) -> Reading:
+    def _whole_numbers(self, output: torch.Tensor, space: Space, low: Any, high: Any) -> Reading:
         shape, dtype = self._shape(output, space), _torch_type(space)
 
         def check(values: torch.Tensor) -> None:
@@ -212,14 +242,14 @@ class Reader:
             return Reading(lambda values: Actions(values, None), "actions")
         return Reading(lambda values: Actions(values.reshape(shape).to(dtype), None), "actions")
 
-    def _shape(self, output: torch.Tensor, space: Any) -> tuple[int, ...]:
+    def _shape(self, output: torch.Tensor, space: Space) -> tuple[int, ...]:
         shape = (self.rows, *space.shape)
         one_number = output.shape in ((self.rows,), (self.rows, 1)) and shape in ((self.rows,), (self.rows, 1))
         if output.shape != shape and not one_number:
             raise self._misfit(output, space)
         return shape
 
-    def _misfit(self, output: torch.Tensor, space: Any) -> EvalError:
+    def _misfit(self, output: torch.Tensor, space: Space) -> EvalError:
         wanted = "one entry for each of its parts" if space.shape is None else f"shape {(self.rows, *space.shape)}"
         if isinstance(space, spaces.Discrete):
             wanted += f", or {(self.rows, int(space.n))} for scores"
@@ -229,17 +259,17 @@ class Reader:
         )
 
 
-def _torch_type(space: Any) -> torch.dtype:
+def _torch_type(space: Space) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype=space.dtype)).dtype
 
 
-def _from_zero(space: Any) -> Any:
+def _from_zero(space: Space) -> Any:
     if isinstance(space, spaces.Discrete):
         return spaces.Discrete(int(space.n))
     return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else space
 
 
-def _heads(space: Any) -> list[Any]:
+def _heads(space: Space) -> list[Any]:
     if not isinstance(space, spaces.MultiDiscrete) or space.nvec.ndim != 1:
         return []
     return [spaces.Discrete(int(size), start=int(start)) for size, start in zip(space.nvec, space.start, strict=True)]
@@ -248,10 +278,6 @@ def _heads(space: Any) -> list[Any]:
 def _holds_distributions(part: Any) -> bool:
     items = part.values() if isinstance(part, dict) else part if isinstance(part, tuple | list) else [part]
     return bool(items) and all(map(is_distribution, items))
-
-
-def _is_float_column(part: Any) -> bool:
-    return isinstance(part, torch.Tensor) and part.is_floating_point() and part.shape[1:] in ((), (1,))
 
 
 def _is_one_hot(scores: torch.Tensor) -> bool:

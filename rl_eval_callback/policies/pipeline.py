@@ -1,56 +1,93 @@
-"""Observations to actions by one call, one normalizer and one reading."""
+"""From a `Step` to actions: the normalizer, the policy and the reading of its output."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from rl_eval_callback import trees
-from rl_eval_callback.envs.protocol import Actions
-from rl_eval_callback.isolation.generators import seed_generators
-from rl_eval_callback.policies.call import Call
-from rl_eval_callback.policies.inputs import CalledNormalizer, Inputs
-from rl_eval_callback.policies.outputs import Reading
-from rl_eval_callback.policies.pinning import Pins
-from rl_eval_callback.policies.placement import Placement
+from rl_eval_callback.actor import Actor, Step
+from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.isolation import eval_mode
+from rl_eval_callback.isolation.generators import Generator, seed_generators
+from rl_eval_callback.isolation.journal import Journal
+from rl_eval_callback.isolation.records import Place
+from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.policies.convention import Convention
+from rl_eval_callback.policies.outputs import Reader, Reading, Space
 from rl_eval_callback.policies.subject import Subject
 
 
-class Pipeline:
-    """`choosing` settles `call`, `reading` and whether `inputs` has the normalizer."""
+class Pipeline(Actor):
+    """Lives for one evaluation, inside its isolation. Trial calls settle its parts before it plays."""
 
+    convention: Convention
     reading: Reading
 
-    def __init__(self, subject: Subject, call: Call) -> None:
-        reach = subject.normalizer_reach
-        self.subject = subject
-        self.call = call
-        self.normalizer = None if reach is None else CalledNormalizer(subject.normalizer, reach)
-        self.inputs = Inputs(Placement.of_policy(subject.policy_reach), self.normalizer)
-        self.pins = Pins(subject.reach, reach)
+    def __init__(
+        self, subject: Subject, normalizer: Normalizer | None, reader: Reader, space: Space, stack: ExitStack
+    ) -> None:
+        """`normalizer` is the subject's, unless the env applies that."""
+        self.subject, self.normalizer, self.reader, self.space, self.stack = subject, normalizer, reader, space, stack
+        self.ways = subject.ways(reader.deterministic)
+        self.journal = Journal(*subject.structures)
+        stack.callback(self.journal.close)
+        self.generators: list[Generator] = [each for structure in subject.structures for each in structure.generators]
+        self.resets: list[Any] = []
+        """The policy's own `reset` methods that blank its memory."""
+        self.pinned: list[Place] = []
+        """Statistics that a call updates. They are put back after each."""
 
-    def answer(self, observations: Any, state: Any, mask: Any) -> tuple[Actions, Any]:
-        output, state = self.call.run(self.call.arrange(observations, self.inputs), state, mask)
-        if self.pins.pinned:
-            self.pins.restore()
-        return self.reading.read(output), state
+    @property
+    def may_take_mask(self) -> bool:
+        return any(convention.takes_mask for way in self.ways for convention in way.conventions)
 
-    def seed(self, seed: int = 0) -> None:
-        seed_generators(seed, self.subject.reach.generators)
+    @property
+    def remembers(self) -> bool:
+        return self.convention.recurrent or bool(self.resets)
 
-    def trial(self, observations: Any, mask: Any, seed: int = 0) -> Actions:
-        self.seed(seed)
-        return Actions(*trees.copied(self.answer(trees.copied(observations), None, mask)[0]))
+    def reset(self) -> None:
+        self.convention.reset()
+        for reset in self.resets:
+            reset()
 
-    def raw_output(self, observations: Any, mask: Any) -> Any:
-        self.seed()
-        return self.call.run(self.call.arrange(trees.copied(observations), self.inputs), None, mask)[0]
+    def act(self, step: Step) -> Actions:
+        if not self.reader.unbatched:
+            return self.reading.read(self.output(step))
+        # Copies, since the policy may write the next row's answer into the same array.
+        answers = {row: trees.copied(self.reading.read(self.output(row_of(step, row)))) for row in step.playing}
+        idle = next(iter(answers.values()))
+        rows = [answers.get(row, idle) for row in range(len(step.time))]
+        values, floats = ([trees.take(part, 0) for part in parts] for parts in zip(*rows, strict=True))
+        return Actions(trees.stack(values), None if idle.floats is None else trees.stack(floats))
 
-    def trace(self, observations: Any, mask: Any) -> list[Any]:
-        """The output, and what the policy and each layer were given. An argmax alone would hide a small change."""
-        seen: list[Any] = []
-        with ExitStack() as hooks:
-            for module in self.subject.policy_reach.modules:
-                hooks.enter_context(module.register_forward_pre_hook(lambda _, given: seen.append(trees.copied(given))))
-            self.seed()
-            arranged = self.call.arrange(trees.copied(observations), self.inputs)
-            seen += [trees.copied(arranged), self.call.run(arranged, None, mask)[0]]
-        return [leaf for _, leaf in trees.leaves(seen)]
+    def output(self, step: Step) -> Any:
+        output = self.convention.act(step)
+        if self.pinned:
+            self.journal.rewind(self.pinned)
+        return output
+
+    def seed(self, seed: int) -> None:
+        seed_generators(seed, self.generators)
+
+    def adopt(self, module: nn.Module) -> None:
+        """Isolate a module that is about to run, if the walk did not find it."""
+        structure = self.subject.structure
+        if not any(module in each for each in self.subject.structures):
+            known = len(structure.holders)
+            structure.add(module, type(module).__name__)
+            self.stack.enter_context(eval_mode([module], [structure]))
+            self.journal.add(structure.holders[known:])
+
+
+def row_of(step: Step, rows: int | list[int]) -> Step:
+    """The step of one row, without the batch axis; or of a batch of these rows."""
+    parts = (step.observation, step.action, step.reward, step.time, step.task, step.mask)
+    observation, action, reward, time, task, mask = (trees.take(part, rows) for part in parts)
+    info = trees.take(step.info, rows) if isinstance(step.info, list) else step.info
+    reward, time = np.asarray(reward), np.asarray(time)
+    return replace(
+        step, observation=observation, action=action, reward=reward, time=time, info=info, task=task, mask=mask
+    )

@@ -1,6 +1,6 @@
 """Send each evaluation to each of the Trainer's loggers, in the form that it can take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,22 @@ from rl_eval_callback.results import EvalResult
 class Reports:
     """For rank 0. It goes to the loggers directly, since `self.log` drops and repeats points."""
 
-    def __init__(self, loggers: Sequence[Any], prefix: str, own_axis: bool, root: str) -> None:
+    def __init__(
+        self,
+        loggers: Sequence[Any],
+        prefix: str,
+        own_axis: bool,
+        root: str,
+        wandb_keys: Callable[[Any], tuple[str, bool]],
+    ) -> None:
+        """`wandb_keys` gives a W&B logger's own prefix, and whether it logs Lightning's step."""
         self._prefix = prefix
         self._loggers = loggers
-        self._wandb = [WandbReport(logger, prefix, own_axis) for logger in loggers if is_a(logger, "WandbLogger")]
+        self._wandb = [
+            WandbReport(logger, prefix, own_axis, *wandb_keys(logger))
+            for logger in loggers
+            if is_a(logger, "WandbLogger")
+        ]
         self._others = [logger for logger in loggers if not is_a(logger, "WandbLogger")]
         self._root = root
 

@@ -19,12 +19,11 @@ TRAINER_AXIS = "trainer/global_step"
 
 
 class WandbReport:
-    def __init__(self, logger: Any, prefix: str, own_axis: bool) -> None:
+    def __init__(self, logger: Any, prefix: str, own_axis: bool, key_prefix: str, logs_step: bool) -> None:
         self._logger = logger
         self._prefix = prefix
-        # With `sync_tensorboard`, Lightning logs no step.
-        own_axis = own_axis or logger._wandb_init.get("sync_tensorboard")
-        self._axis = self._stored(f"{prefix}/step") if own_axis else TRAINER_AXIS
+        self._key_prefix = key_prefix
+        self._axis = self._stored(f"{prefix}/step") if own_axis or not logs_step else TRAINER_AXIS
         self._defined: set[str] = set()
         self._next_table = -math.inf
         self._owed_table: tuple[EvalResult, int] | None = None
@@ -77,7 +76,7 @@ class WandbReport:
                 run.define_metric(key, step_metric=None if key == self._axis else self._axis)
 
     def _stored(self, key: str) -> str:
-        return f"{self._logger._prefix}{self._logger.LOGGER_JOIN_CHAR}{key}" if self._logger._prefix else key
+        return self._key_prefix + key
 
 
 def histogram(result: EvalResult) -> tuple[Any, Any]:

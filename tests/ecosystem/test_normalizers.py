@@ -26,7 +26,7 @@ from torchrl.envs import (
 )
 
 from rl_eval_callback import EvalError, Evaluator, evaluate, trees
-from rl_eval_callback.normalizers import KINDS, take_statistics
+from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from tests.ecosystem.oracles import torchrl_loop
 from tests.fakes import plain_loop, records
 
@@ -162,7 +162,7 @@ def test_stored_statistics_load_safely_and_go_back_into_an_env(case):
     trained(training)  # The copy must not move with it.
     torch.save(state, file)
     stored = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    statistics = KINDS[stored["kind"]].from_state(stored)
+    statistics = stored_statistics(stored)
     assert records(evaluate(torque, case.bare, normalizer=statistics, num_episodes=EPISODES)) == expected
     resumed = case.factory()
     statistics.restore(resumed)

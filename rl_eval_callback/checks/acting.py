@@ -1,0 +1,209 @@
+"""Do we act as training does? What training gives the policy's first layer is held against what we would give it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.checks.memory import check_memory
+from rl_eval_callback.checks.two_ways import choose_way
+from rl_eval_callback.envs.layers import batch_size
+from rl_eval_callback.envs.vector import row_action_space
+from rl_eval_callback.envs.wrappers import input_wrappers
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.foreign import Env, uncompiled
+from rl_eval_callback.isolation import isolated
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.normalizers.protocol import EnvStatistics
+from rl_eval_callback.policies.convention import ExplicitActor
+from rl_eval_callback.policies.outputs import Reader
+from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
+from rl_eval_callback.settings import Settings
+from rl_eval_callback.trees import Array, Tree
+
+MISMATCHES_IN_A_ROW = 3
+
+
+class Rehearsal(NamedTuple):
+    """What we would make of one of training's observations."""
+
+    inputs: dict[nn.Module, Array]
+    """What each module is given, up to the first that has weights. Empty if that cannot be compared."""
+    action: Array | None
+
+
+@contextmanager
+def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) -> Iterator[Trials]:
+    """Our pipeline, settled on an observation of training's env. It may be called from inside a training step."""
+    rows = batch_size(env)
+    space = row_action_space(env, rows) if rows else env.action_space
+    if rows is None:
+        rows, observation = 1, trees.stack([observation]) if settings.batched else [observation]
+    mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
+    step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, {0: 0})
+    normalizer = subject.normalizer
+    if isinstance(normalizer, EnvStatistics) and any(each.normalizes for each in input_wrappers(env)):
+        normalizer = None
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(isolated(subject.structures, subject.module))
+        reader = Reader(rows if settings.batched else 1, settings.deterministic, unbatched=not settings.batched)
+        trials, silent = Trials(Pipeline(subject, normalizer, reader, space, stack), step, set()), Checks(refuses=False)
+        choose_way(trials, silent)
+        check_memory(trials, silent)
+        yield trials
+
+
+def rehearse(subject: Subject, settings: Settings, env: Env, observation: Tree) -> Rehearsal:
+    with tried_on(subject, settings, env, observation) as trials:
+        pipeline, first = trials.pipeline, trials.first
+        inputs = _first_inputs(trials, first)
+        if pipeline.remembers or trials.has_drawn():  # Comparable only if neither memory nor noise reaches that layer.
+            trials.fresh(trials.observing(disturbed(3)))
+            again = _first_inputs(trials, trials.call(seed=1, reset=False))
+            inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
+        steady = pipeline.reader.deterministic and not pipeline.remembers and isinstance(pipeline.space, spaces.Box)
+        action = trees.flat_values(first.actions.values) if steady else None
+        return Rehearsal({} if isinstance(pipeline.convention, ExplicitActor) else inputs, action)
+
+
+def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:
+    inputs, normalizer, policy = {}, trials.pipeline.normalizer, trials.pipeline.subject.owner
+    apart = (
+        normalizer.structure if isinstance(normalizer, CalledNormalizer) and policy not in normalizer.structure else ()
+    )
+    for module, arguments in answer.trace.calls:
+        if module not in apart:
+            inputs.setdefault(module, trees.flat_values(arguments[:1]))
+            if any(True for _ in module.parameters(recurse=False)):
+                return inputs if inputs[module].size else {}
+    return {}
+
+
+class LayerListener:
+    """Hears what training gives the first layers between one observation and the action that follows it."""
+
+    def __init__(self, rehearsal: Rehearsal, compiled: list[nn.Module] | None, is_training: Callable[[], bool]) -> None:
+        """`compiled` holds the module's `torch.compile` wrappers; it is None if nothing is compiled."""
+        self._sizes = {module: values.size for module, values in rehearsal.inputs.items()}
+        # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
+        self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
+        audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
+        self._innermost = next((module for module in reversed(self._sizes) if module in audible), None)
+        self._is_training, self._thread = is_training, threading.get_ident()
+        self._hooks = ExitStack()
+        self._heard: list[tuple[nn.Module, Array, float]] = []
+        self._mismatches: list[tuple[Array, Array, float]] = []
+        self.is_on = False
+
+    @property
+    def is_deaf(self) -> bool:
+        return self._innermost is None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self._mismatches)
+
+    def switch(self, on: bool) -> None:
+        self._heard.clear()
+        if not on:
+            self._hooks.close()
+        elif not self.is_on and self._wrappers is None:
+            # Not on the layer itself, where copies of the module would take it along.
+            self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
+        elif not self.is_on:
+            for wrapper in self._wrappers or ():
+                self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
+        self.is_on = on
+
+    def has_heard_acting(self) -> bool:
+        """Minibatches have another number of rows, and a random warm-up does not call the policy."""
+        return any(module is self._innermost for module, _, _ in self._heard)
+
+    def matches(self, rehearsal: Rehearsal) -> bool:
+        for module, values, precision in self._heard:
+            ours = rehearsal.inputs.get(module)
+            if ours is not None and np.allclose(
+                values, ours, precision, precision * np.abs(ours).mean(), equal_nan=True
+            ):
+                self._mismatches.clear()
+                return True
+        return False
+
+    def note_mismatch(self, rehearsal: Rehearsal, observation: Tree, rows: int) -> str | None:
+        """Gives the refusal once there have been enough."""
+        heard = [values for module, values, _ in self._heard if module is self._innermost]
+        if self._innermost not in rehearsal.inputs:
+            return None
+        relations = [_relation(trees.flat_values(trees.first_leaf(observation)), values, rows) for values in heard]
+        self._mismatches.append((heard[int(np.argmax(relations))], rehearsal.inputs[self._innermost], max(relations)))
+        needed = MISMATCHES_IN_A_ROW + 2 * (3 <= rows < 8)  # A few rows can follow each other by chance.
+        latest = self._mismatches[-needed:]
+        # A minibatch may have as many rows as the env, but then they are not made from this step's observations.
+        if len(self._mismatches) < needed or np.mean([each[2] for each in latest]) < 0.93:
+            return None
+        theirs, ours = (np.array2string(each[:4], precision=4) for each in latest[-1][:2])
+        return (
+            f"We would not act as training does. For the same observation, training gave the policy's first layer "
+            f"({type(self._innermost).__name__}) values that start {theirs}, and we would give it {ours}. Name what "
+            "training does to observations in `normalizer`, or do it in `policy`, as in "
+            "`policy=lambda module: lambda obs: module.actor(obs / 255)`."
+        )
+
+    def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        module = module if self._wrappers is None else uncompiled(module)
+        if module in self._sizes and self._is_training() and len(self._heard) < 256:
+            leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
+            if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
+                coarse = any(leaf.dtype in (torch.float16, torch.bfloat16) for leaf in leaves)
+                self._heard.append((module, trees.flat_values(leaves), 3e-2 if coarse else 1e-3))
+
+
+class _Hook:
+    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
+
+    def __init__(self, listen: Callable[..., None] | None = None) -> None:
+        self._listen = listen
+
+    def __call__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._listen is not None:
+            self._listen(module, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` or `torch.func.grad`, a tensor has no values to read."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _relation(observed: Array, given: Array, rows: int) -> float:
+    """From 0 to 1, how closely some input follows each observed feature across the rows. 1 if that cannot be told."""
+    if rows < 3 or given.size % rows:
+        return 1.0
+    features, inputs = (each.reshape(rows, -1) - each.reshape(rows, -1).mean(0) for each in (observed, given))
+    features = features[:, np.argsort(-features.std(0))[:8]]
+    features, inputs = (each[:, each.std(0) > 0] for each in (features, inputs))
+    if not features.size or not inputs.size:
+        return float(not features.size and not inputs.size)
+    correlations = (features / features.std(0)).T @ (inputs / inputs.std(0)) / rows
+    return float(np.median(np.abs(correlations).max(1)))

@@ -1,0 +1,62 @@
+"""Does training clip its actions? The actions that its env receives tell."""
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_eval_callback import trees
+from rl_eval_callback.trees import Array, Tree
+
+_ENOUGH_VALUES, _ENOUGH_STEPS = 12, 4
+
+
+class ClippingEvidence:
+    def __init__(self, space: spaces.Box) -> None:
+        self._low, self._high = space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
+        self._steps_on_a_bound = self._steps_inside = 0
+        self._steps_ours_left = self._ours_left = self._ours_clipped = self._ours_same_side = 0
+        self.clips: bool | None = None
+
+    @property
+    def explains_our_actions(self) -> bool:
+        """Whether we know what training does where our own action is out of bounds."""
+        return self.clips is False or self._ours_clipped >= _ENOUGH_VALUES // 4
+
+    def add(self, action: Tree, ours: Array | None) -> None:
+        """`ours` is what we would have played on the same observation, if that is known."""
+        theirs, low, high = trees.flat_values(action).astype(np.float32), self._low, self._high
+        if theirs.size % low.size or self.clips is False:
+            return
+        theirs = theirs.reshape(-1, low.size)
+        on_a_bound = (theirs == low) | (theirs == high)
+        self._steps_on_a_bound += bool(on_a_bound.any())
+        self._steps_inside += not on_a_bound.all()
+        if ((theirs < low) | (theirs > high)).any():
+            self.clips = False
+        elif self._steps_on_a_bound >= 2 and self._steps_inside:  # Noisy actions pile up there, and never pass.
+            self.clips = True
+        if ours is not None and self.clips is not False:
+            ours = ours.reshape(-1, low.size)
+            self._compare(theirs[: len(ours)], ours.astype(np.float32))
+
+    def refusal(self) -> str | None:
+        """Training follows our action's direction, and yet stays inside the bounds without touching them."""
+        left = self._ours_left
+        enough = left >= _ENOUGH_VALUES and self._steps_ours_left >= _ENOUGH_STEPS and self.clips is not False
+        if not enough or self._ours_clipped > 0.1 * left or self._ours_same_side < 0.95 * left:
+            return None
+        return (
+            "Our actions leave the action space, while training's stay inside it without being clipped, so training "
+            "squashes or rescales them. Do the same in `policy`, as in "
+            "`policy=lambda module: lambda obs: module.actor(obs).tanh()`."
+        )
+
+    def _compare(self, theirs: Array, ours: Array) -> None:
+        above, below = ours > self._high, ours < self._low
+        if (left := above | below).any():
+            clipped, middle = ours.clip(self._low, self._high), self._low / 2 + self._high / 2
+            self._steps_ours_left += 1
+            self._ours_left += int(left.sum())
+            self._ours_clipped += int((left & (theirs == clipped)).sum())
+            self._ours_same_side += int(((above & (theirs > middle)) | (below & (theirs < middle))).sum())
+            if (theirs == clipped)[left].all() and np.allclose(theirs, clipped, 1e-4, 1e-5):
+                self.clips = True

@@ -1,0 +1,85 @@
+"""Does the evaluation env normalize observations by statistics other than training's?"""
+
+import copy
+import re
+from contextlib import ExitStack, suppress
+from itertools import cycle, pairwise
+
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.layers import layers, sub_envs
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env, is_library, patched
+from rl_eval_callback.isolation.journal import Journal
+from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.normalizers import learns_its_own
+from rl_eval_callback.normalizers.protocol import Normalizer
+
+
+def check_known_normalizers(env: Env, normalizer: Normalizer | None, lent: bool) -> None:
+    """`lent` is whether the env's own wrapper applies training's statistics."""
+    if not lent and learns_its_own(env):
+        twice = ", and `normalizer` would normalize them again. Leave that wrapper out, or" if normalizer else ". So"
+        raise EvalError(
+            f"The evaluation env normalizes observations with blank statistics of its own{twice} name the training "
+            "env in `normalizer`, as in `normalizer='envs'`."
+        )
+    if not lent and normalizer is not None and normalizer.followed_by:
+        raise EvalError(
+            f"The training env applies {', '.join(normalizer.followed_by)} as or after it normalizes, and the "
+            "evaluation env has no normalizer in that place. Pass the factory that builds the training env."
+        )
+
+
+def check_other_wrappers(env: Env, checks: Checks) -> None:
+    for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
+        for wrapper, inner in pairwise(chain):
+            name = None
+            if checks.wants("env_statistics") and not is_library(type(wrapper).__module__):
+                with suppress(Exception):  # It need not bear an env that we made up.
+                    name = _learned_from_observations(wrapper, inner)
+            if name is not None:
+                checks.fail(
+                    "env_statistics",
+                    f"The evaluation env updates `{name}` as it plays, so the policy does not see training's "
+                    "statistics. Keep them in the wrapper's `obs_rms`, as Gymnasium's NormalizeObservation does, and "
+                    "name the training env in `normalizer`.",
+                )
+
+
+def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
+    """Feed the wrapper one start twice, with other observations in between. Gives the array that made them differ."""
+    structure = Structure({type(wrapper).__name__: vars(wrapper)}, through_code=False)
+    if not any(array.ndim and trees.is_float(array) for array in structure.arrays()):
+        return None
+    space, journal = copy.deepcopy(inner.observation_space), Journal(structure)
+    space.seed(0)
+    start, action = space.sample(), copy.deepcopy(wrapper.action_space).sample()
+    others = [space.sample() for _ in range(3)]
+    fed = np.concatenate([trees.flat_values(each) for each in (start, *others)])
+    rows = getattr(wrapper, "num_envs", ())
+    nothing = np.zeros(rows)[()], np.zeros(rows, bool)[()], np.zeros(rows, bool)[()], {}
+
+    feed = cycle(others)
+
+    def restart() -> int:
+        return trees.digest(wrapper.reset(seed=0)[0])
+
+    with ExitStack() as stack:
+        stack.callback(lambda: journal.rewind(journal.changes()))
+        stack.enter_context(patched(inner, "reset", lambda **_: (trees.copied(start), {})))
+        stack.enter_context(patched(inner, "step", lambda _: (trees.copied(next(feed)), *nothing)))
+        first = restart()
+        for _ in range(3):
+            wrapper.step(action)
+        if restart() == first:
+            return None
+        changes = journal.changes()
+        size = trees.flat_values(start).size // int(np.prod(rows))
+        arrays = {place: trees.flat_values(place.read()) for place in changes if isinstance(place.read(), trees.ARRAYS)}
+        journal.rewind(changes)
+        learned = [place for place, values in arrays.items() if values.size == size and not np.isin(values, fed).all()]
+        if not learned or restart() != first:
+            return None
+    return re.sub(r"\['(\w+)'\].*", r".\1", learned[0].name)

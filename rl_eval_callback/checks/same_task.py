@@ -1,0 +1,79 @@
+"""Is the evaluation env the training env's task, and are a vector env's rows one task?"""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.layers import core_of, env_name, remote_envs, sub_envs
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.libraries import integrations
+
+
+def evaluation_task(env: Env, source: EnvSource) -> Task:
+    task = Task.of(env)
+    factory = source.factory.func if isinstance(source.factory, partial) else source.factory
+    if task.chosen is None and not isinstance(factory, type):
+        return task
+    given = {*source.settings.env_kwargs, *getattr(source.factory, "keywords", {})}
+    if isinstance(source.factory, partial) and source.factory.args:
+        return task
+    return replace(task, chosen=frozenset(given) | (task.chosen or frozenset()))
+
+
+def check_training_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, checks: Checks) -> None:
+    """What training has and the evaluation env merely lacks is a slip. What the evaluation side sets is meant."""
+    slips = [_slip(ours, training, has_normalizer) for training in trainings]
+    if slips and all(slips):
+        checks.fail("training_task", str(slips[0]))
+
+
+def lacking(ours: Task, training: Task) -> list[str]:
+    """The names of the wrappers that `training` has more of."""
+    return list(Counter(each.name for each in training.wrappers) - Counter(each.name for each in ours.wrappers))
+
+
+def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
+    for wrapper in training.wrappers:
+        if not has_normalizer and any(each.needs_naming(wrapper.name) for each in integrations()):
+            return f"The training env has {wrapper.name}. Name that env in `normalizer`, so that it is used."
+    absent = lacking(ours, training)
+    wrappers = [each for each in training.wrappers if each.certain and each.name in absent]
+    wrappers = [each for each in wrappers if not (has_normalizer and each.normalizes)]
+    missing = list(dict.fromkeys(each.name for each in wrappers))
+    if ours.name == training.name and ours.chosen is not None:
+        own = ours.chosen | ours.arguments.keys()
+        missing += [f"{name}={value}" for name, value in training.arguments.items() if name not in own]
+    fixes = ["pass the factory that builds the training env as `env`"] * (
+        len(missing) > sum(each.normalizes for each in wrappers)
+    )
+    fixes += ["name the training env in `normalizer`"] * any(each.normalizes for each in wrappers)
+    if not missing:
+        return None
+    meant = " To evaluate with another value on purpose, give it in `env_kwargs`." * any(
+        "=" in each for each in missing
+    )
+    return (
+        f"The training env has {', '.join(missing)}, which the evaluation env lacks, so the score would be wrong. To "
+        f"fix it, {', and '.join(fixes)}.{meant}"
+    )
+
+
+def check_row_tasks(envs: EnvBatch, episodes: int, checks: Checks) -> None:
+    """Rows that are different tasks must be played equally often."""
+    if episodes % envs.rows == 0 or not checks.wants("row_tasks"):
+        return
+    tasks = [repr((env_name(env), arguments_of(core_of(env)))) for env in sub_envs(envs.env)]
+    if (remote := remote_envs(envs.env)) is not None and remote.has("spec"):
+        specs = zip(remote.get("spec"), remote.call("__str__"), strict=True)
+        tasks = [repr((spec.id, arguments_in(spec))) if spec else name.rpartition("<")[2] for spec, name in specs]
+    rows, extra = Counter(tasks), Counter(tasks[: episodes % envs.rows])
+    if len({extra[task] / count for task, count in rows.items()}) > 1:
+        checks.fail(
+            "row_tasks",
+            f"The vector env's {envs.rows} rows are {len(rows)} different tasks, and {episodes} episodes would play "
+            f"some more often than others. Pass `num_episodes={-(-episodes // envs.rows) * envs.rows}`.",
+        )

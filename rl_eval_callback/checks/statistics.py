@@ -1,0 +1,193 @@
+"""Which statistics move when the policy is called, and how are they held still?"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.foreign import is_a
+from rl_eval_callback.isolation.records import WHOLE, Place
+from rl_eval_callback.isolation.structure import MODULE_INTERNALS, Structure
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.policies.trials import Trials, agree, disturbed
+from rl_eval_callback.trees import Array, Tree
+
+Respond = Callable[[float], Tree]
+"""Gives the answer for the first of two rows, with the second disturbed by this factor."""
+
+
+def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
+    """All that moves in the named normalizer is statistics. True if anything did."""
+    pipeline, normalizer = trials.pipeline, trials.pipeline.normalizer
+    if not isinstance(normalizer, CalledNormalizer) or not trials.first.changes:
+        return False
+
+    def respond(factor: float) -> Tree:
+        observation = pipeline.convention.inputs.selected(trials.step.observation)
+        pair = trees.stack([observation] * 2) if pipeline.reader.unbatched else trees.take(observation, [0, 0])
+        return trees.copied(trees.take(normalizer(trees.map_leaves(disturbed(factor, 1), pair)), 0))
+
+    trials.journal.rewind()
+    try:
+        respond(1)
+        moved = trials.journal.claim()
+    except Exception:  # It takes something that only the policy makes of the observations.
+        trials.journal.claim()
+        respond, moved = partial(_first_row, trials), []  # type: ignore[assignment]
+    moved += [place for place in trials.first.changes if is_normalizers(trials, place) and place not in moved]
+    if moved:
+        _freeze(trials, checks, moved, respond)
+    return bool(moved)
+
+
+def is_normalizers(trials: Trials, place: Place) -> bool:
+    """Whether it is in a named normalizer, other than one that holds the policy as well."""
+    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.subject.owner
+    if not isinstance(normalizer, CalledNormalizer) or policy in normalizer.structure:
+        return False
+    return any(place.record.holder is holder for holder in normalizer.structure.holders)
+
+
+def freeze_inside_policy(trials: Trials, checks: Checks) -> bool:
+    """Statistics follow the observations, but not the batch's size, and hold no observation. True if there are any."""
+    if trials.pipeline.reader.unbatched:
+        return False
+    try:
+        (small, observed), (other, _), (large, _) = (_state_after(trials, *each) for each in ((2, 0), (2, 1), (4, 0)))
+    except Exception:  # It is tied to the batch's size.
+        return False
+    moving = small.keys() & other.keys() & large.keys()
+    statistics = [
+        place
+        for place in small
+        if place in moving and not agree(small[place], other[place], 1e-12)
+        if small[place].shape == large[place].shape and _is_of_fixed_size(place)
+        if _count_changed(place, small[place]) >= _count_changed(place, large[place])
+        if not any(np.isin(row, small[place]).all() for row in observed)
+    ]
+    owners = [place.owner for place in statistics]
+    counts = [
+        place
+        for place in small
+        if place in moving and place not in statistics and small[place].size == large[place].size == 1
+        if any(place.owner is owner for owner in owners)
+        if _is_a_part_without_weights(trials, place.owner) or not agree(small[place], large[place], 1e-12)
+    ]
+    if statistics:
+        _freeze(trials, checks, statistics + counts, partial(_first_row, trials))
+    return bool(statistics)
+
+
+def _first_row(trials: Trials, factor: float) -> Tree:
+    return trials.call(trials.observing(disturbed(factor, 1), trials.of_rows(2))).evidence(0)
+
+
+def _freeze(trials: Trials, checks: Checks, places: list[Place], respond: Respond) -> None:
+    """By a switch of their own if one works; else by putting them back after each call."""
+    journal, answers = trials.journal, []
+    with suppress(Exception):  # The policy need not bear an observation that we made up.
+        for factor in (1, 1000):
+            journal.rewind()
+            answers.append(respond(factor))
+            journal.claim()
+        if _switch_off(trials, places, respond, answers[1]):
+            return
+    trials.pipeline.pinned += places
+    if len(answers) == 2 and not agree(*answers, tolerance=1e-7):
+        checks.fail(
+            "memory",
+            f"The normalizer updates {names_of(places)} before it answers, even in eval mode, so it cannot be frozen. "
+            "Make it skip the update when `self.training` is false, or give it an `update=False` argument.",
+        )
+
+
+def _switch_off(trials: Trials, places: list[Place], respond: Respond, expected: Tree) -> bool:
+    """A switch works if the statistics stay, and the answer is the one that they gave before or after their update."""
+    journal = trials.journal
+    starts = [[place.saved for place in places], [place.read() for place in places]]
+    for switch, undo in _switches(trials, places):
+        for values in starts:
+            journal.rewind()
+            with suppress(Exception):
+                switch()
+                flipped = journal.claim()
+                for place, value in zip(places, values, strict=True):
+                    place.write(value)
+                if agree(respond(1000), expected) and all(map(Place.holds, places, values)):
+                    journal.keep(flipped)
+                    return True
+            journal.claim()
+            undo()
+    return False
+
+
+def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[], object], Callable[[], object]]]:
+    """Each boolean argument or attribute near the statistics, and `freeze()`; with what the journal would not undo."""
+    normalizer = trials.pipeline.normalizer
+    if isinstance(normalizer, CalledNormalizer):
+        for name, default in normalizer.switches.items():
+            yield partial(normalizer.options.__setitem__, name, not default), partial(normalizer.options.pop, name)
+    chains = (each.owners_of(place.owner) for place in places for each in trials.pipeline.subject.structures)
+    owners: dict[int, Any] = {id(owner): owner for chain in chains for owner in chain[-2:]}
+    for owner in owners.values():
+        internal = MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            if isinstance(value, bool) and name not in internal:
+                yield partial(vars(owner).__setitem__, name, not value), tuple
+        if callable(getattr(type(owner), "freeze", None)) and _is_a_part_without_weights(trials, owner):
+            yield owner.freeze, tuple
+
+
+def _state_after(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Array], list[Array]]:
+    """The numbers that a call on made-up rows leaves changed, past any `reset()`; and those rows."""
+    generator = np.random.default_rng(salt)
+
+    def invent(leaf: Array) -> Array:
+        noise = torch.as_tensor(generator.uniform(1, 2, tuple(leaf.shape)))
+        tensor = torch.as_tensor(leaf)
+        if tensor.dtype is torch.uint8:
+            tensor = ((noise - 1) * 255).to(tensor)
+        elif tensor.is_floating_point():
+            tensor = ((tensor.abs() + 1) * noise.to(tensor)).to(tensor.dtype)
+        return tensor if isinstance(leaf, torch.Tensor) else tensor.numpy()
+
+    step = trials.observing(invent, trials.of_rows(rows))
+    trials.fresh(step)
+    trials.pipeline.reset()
+    observed = [trees.flat_values(leaf[row]) for _, leaf in trees.leaves(step.observation) for row in range(rows)]
+    return {place: _numbers_in(place.read()) for place in trials.journal.claim()}, observed
+
+
+def _numbers_in(value: object) -> Array:
+    if isinstance(value, int | float | np.generic):
+        return trees.flat_values(value)
+    structure = Structure({"": value}, through_code=False)
+    attributes = (each for _, owner in structure.objects for each in getattr(owner, "__dict__", {}).values())
+    items = value if isinstance(value, list | tuple) else attributes
+    return trees.flat_values([*structure.arrays(), *(each for each in items if isinstance(each, int | float))])
+
+
+def _is_of_fixed_size(place: Place) -> bool:
+    return place.key is not WHOLE or not isinstance(place.saved, list) or len(place.saved) == len(place.read())
+
+
+def _count_changed(place: Place, numbers: Array) -> int:
+    before = _numbers_in(place.saved)
+    return int((before != numbers).sum() if before.shape == numbers.shape else numbers.size)
+
+
+def _is_a_part_without_weights(trials: Trials, owner: object) -> bool:
+    weights = owner.parameters() if isinstance(owner, nn.Module) else ()
+    is_whole = owner is None or owner is trials.pipeline.subject.owner or is_a(owner, "LightningModule")
+    return not is_whole and not any(each.requires_grad for each in weights)
+
+
+def names_of(places: list[Place]) -> str:
+    names = list(dict.fromkeys(f"`{place.name}`" for place in places))
+    return ", ".join(names[:5]) + " and more" * (len(names) > 5)

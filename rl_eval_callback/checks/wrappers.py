@@ -1,0 +1,106 @@
+"""Which of training's own wrappers change observations or actions? Listening on both sides of each one tells."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.layers import core_of, layers, sub_envs
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.foreign import Env, patched
+from rl_eval_callback.isolation.generators import kept_generators, seed_generators
+
+_STEPS_OF_A_COPY = 64
+
+
+class Overheard:
+    """Stands in for a method of an env, and tells what it is given and what it returns."""
+
+    def __init__(self, env: Env, name: str, before: Callable[..., None], after: Callable[[Any], None]) -> None:
+        self._env, self._name, self._method = env, name, getattr(env, name)
+        self._before, self._after = before, after
+        self._home = os.getpid(), threading.get_ident()
+
+    def install(self, stack: ExitStack) -> None:
+        stack.enter_context(patched(self._env, self._name, self))
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._home != (os.getpid(), threading.get_ident()):
+            return self._method(*arguments, **keywords)
+        self._before(next(iter((*arguments, *keywords.values())), None))
+        result = self._method(*arguments, **keywords)
+        self._after(result)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the env that is made meanwhile gets the plain method."""
+        return getattr, (self._env, self._name)
+
+
+class WrapperListener:
+    def __init__(self, env: Env, task: Task) -> None:
+        self._env, self._task = env, task
+        self._changing: set[str] = set()
+
+    @property
+    def task(self) -> Task:
+        """With what has been heard."""
+        wrappers = (each._replace(certain=each.certain or each.name in self._changing) for each in self._task.wrappers)
+        return replace(self._task, wrappers=tuple(wrappers))
+
+    def listen(self, stack: ExitStack, env: Env = None) -> None:
+        env = self._env if env is None else env
+        uncertain = {each.name for each in self.task.wrappers if not each.certain}
+        for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
+            for wrapper, inner in pairwise(chain):
+                if type(wrapper).__name__ in uncertain:
+                    self._listen_around(wrapper, inner, stack)
+
+    def play_a_copy(self) -> None:
+        """For an env that training does not step in this process."""
+        core = core_of(self._env)
+        with suppress(Exception), kept_generators(), ExitStack() as stack:
+            if isinstance(core, gym.vector.AsyncVectorEnv):
+                env = stack.enter_context(closing(core.env_fns[0]()))
+            else:
+                env = copy.deepcopy(self._env)
+            self.listen(stack, env)
+            seed_generators(0)
+            env.action_space.seed(0)
+            env.reset(seed=0)
+            for _ in range(_STEPS_OF_A_COPY):
+                if trees.flat_values(env.step(env.action_space.sample())[2:4]).any():
+                    env.reset()
+
+    def _listen_around(self, wrapper: Env, inner: Env, stack: ExitStack) -> None:
+        outside: list[Any] = []
+        inside: list[Any] = []
+
+        def before(action: object) -> None:
+            outside[:], inside[:] = [trees.flat_values(action)], []
+
+        def after(transition: Any) -> None:
+            outside.append(trees.flat_values(transition[0]))
+            ended = trees.flat_values(transition[2:4]).any()  # It may have reset the env beneath.
+            compared = 1 if ended else 2
+            alike = len(inside) == 2 and all(
+                one.shape == other.shape and trees.same(one.astype("f"), other.astype("f"))
+                for one, other in zip(outside[:compared], inside, strict=False)
+            )
+            if inside and not alike and not (ended and len(inside) > 2):
+                self._changing.add(type(wrapper).__name__)
+
+        Overheard(
+            inner,
+            "step",
+            lambda action: inside.append(trees.flat_values(action)),
+            lambda transition: inside.append(trees.flat_values(transition[0])),
+        ).install(stack)
+        Overheard(wrapper, "step", before, after).install(stack)

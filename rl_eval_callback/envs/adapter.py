@@ -1,0 +1,118 @@
+"""One env, of whatever library, with Gymnasium's `reset` and `step` and the task's own reward."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from gymnasium import wrappers
+
+from rl_eval_callback.envs.layers import all_layers, core_of, layers
+from rl_eval_callback.envs.reward import RewardLayers, Transition, WholeEpisodes, play_on_after_lost_lives
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env, package_of
+from rl_eval_callback.libraries import integration_of
+from rl_eval_callback.trees import Tree
+
+
+class Adapter(ABC):
+    rows = 1
+    action_space: Any
+    """Of one row; None if the env declares none."""
+    wears = False
+    """Whether the env is known not to start afresh at a seeded reset."""
+    stays_fresh = False
+    """Whether it is known to, so that no replay has to prove it."""
+    ignores_seed = False
+    """Whether the env is known to take its seed only when it is built."""
+
+    def __init__(self, env: Env, from_id: bool = False) -> None:
+        """With `from_id`, all of the env's wrappers are part of its task."""
+        self.env, self.from_id = env, from_id
+        self.core = core_of(env)
+
+    @property
+    def can_be_built_again(self) -> bool:
+        return not any(integration_of(layer).one_env_per_process for layer in layers(self.env))
+
+    @abstractmethod
+    def enter(self, stack: ExitStack, checks: Checks) -> None:
+        """Make the env ready for an evaluation; the stack undoes it."""
+
+    @abstractmethod
+    def reset(self, seed: int) -> tuple[Tree, Any]:
+        """Reset every row. Gives the observations and the info."""
+
+    @abstractmethod
+    def step(self, actions: Tree, /) -> Transition: ...
+
+    def own_record(self, row: int) -> tuple[float | None, int | None]:
+        """The return and the length of the episode just ended, where the env's steps do not show them."""
+        return None, None
+
+
+class BatchAdapter(Adapter):
+    """A family of batched envs. One that gives tensors is given tensors, and rows that have finished are stepped on."""
+
+    kind = "one batched env"
+
+    @abstractmethod
+    def render(self, row: int) -> Any: ...
+
+    def masks(self) -> Any:
+        """The legal actions, where they are not in `info["action_mask"]`; else None."""
+        return None
+
+
+class SingleAdapter(Adapter):
+    def __init__(self, env: Env, from_id: bool = False, used: bool = False) -> None:
+        super().__init__(env, from_id)
+        self.action_space = env.action_space
+        self.wears = uses_box2d(env)
+        self.reward_layers = RewardLayers(env, from_id)
+        self._used = used
+
+    def enter(self, stack: ExitStack, checks: Checks) -> None:
+        play_on_after_lost_lives(self.env, stack)
+        self.reward_layers.switch_off_reshapers(stack)
+        plain = self.reward_layers.is_plain
+        self._whole = None if plain else WholeEpisodes(self.env, self.reward_layers, checks, stack, self._used)
+        # These wrappers cost a tenth of a cheap env's step, so the loop counts the time limit in their stead.
+        inner: Any = self._whole or self.env
+        self.time_limit = math.inf
+        while type(inner) in (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
+            self.time_limit = min(self.time_limit, vars(inner).get("_max_episode_steps", math.inf))
+            inner = inner.env
+        self.fastest_step: Callable[[Tree], Transition] = inner.step
+
+    def reset(self, seed: int) -> tuple[Tree, Any]:
+        self._used = True
+        return checked_reset((self._whole or self.env).reset(seed=seed))
+
+    def step(self, actions: Tree, /) -> Transition:
+        return self.fastest_step(actions)
+
+    @property
+    def lives_lost(self) -> int:
+        return 0 if self._whole is None else self._whole.lives_lost
+
+    def own_record(self, row: int) -> tuple[float | None, int | None]:
+        if self._whole is None:
+            return None, None
+        self._whole.compare()
+        return None, self._whole.length
+
+
+def checked_reset(result: object) -> tuple[Tree, Any]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise EvalError(
+            "The env's `reset` must return (observation, info), as in Gymnasium. For an env with the old `gym` API, "
+            "pass `lambda: shimmy.GymV21CompatibilityV0(env=make_env())`."
+        )
+    return result
+
+
+def uses_box2d(env: Env) -> bool:
+    """A Box2D world remembers its contacts, and only some episodes show it."""
+    return any(package_of(type(value)) == "Box2D" for value in vars(all_layers(env, rows=1)[-1]).values())

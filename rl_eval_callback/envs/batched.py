@@ -1,0 +1,130 @@
+"""A batched env, played in rounds: one full reset, then each row's first episode."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.adapter import BatchAdapter
+from rl_eval_callback.envs.batch import Actions, EnvBatch, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.info import BatchInfo, Column, look_up
+from rl_eval_callback.envs.layers import declared_limit, env_name
+from rl_eval_callback.errors import EvalError, StartOver, quote
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.trees import Array, Tree
+
+HOST_DEVICES = ("cpu",)
+
+
+class BatchedEnv(EnvBatch):
+    """There is no loop over the rows, and one read from an accelerator for each step."""
+
+    independent = False
+
+    def __init__(self, copies: Copies, seed: int) -> None:
+        super().__init__(copies, seed)
+        adapter = self._adapter
+        self.rows, self.action_space = adapter.rows, adapter.action_space
+        self.kind = f"{env_name(adapter.env)} as {adapter.kind}"
+        self.step_limit = declared_limit(adapter.env)
+
+    @property
+    def env(self) -> Env:
+        return self._adapter.env
+
+    def enter(self, prepare: Prepare, stack: ExitStack) -> None:
+        """All that it needs is done to its one copy."""
+
+    def reset(self, episodes: Mapping[int, int], step: Step) -> None:
+        number = next(iter(episodes.values())) // self.rows
+        try:
+            self._observations, step.info, recording = self.copies.start(0, number)
+        except (EvalError, StartOver):
+            raise
+        except Exception as error:
+            seed = self.seed + number * self.rows
+            raise EvalError(f"The env's reset with seed {seed} raised {quote(error)}") from error
+        self._step = recording.recorded(self._adapter.step) if recording else self._adapter.step
+        leaf = trees.first_leaf(self._observations)
+        self._device = leaf.device if isinstance(leaf, torch.Tensor) else None
+        self._unfinished = np.zeros(self.rows, bool)
+        self._unfinished[list(episodes)] = True
+
+    def observe(self) -> Tree:
+        return self._observations
+
+    def masks(self, step: Step) -> Array | None:
+        info = step.info
+        if isinstance(info, Mapping):
+            mask = info.get("action_mask", None)
+        else:
+            mask = np.array([row["action_mask"] for row in info]) if all("action_mask" in row for row in info) else None
+        mask = self._adapter.masks() if mask is None else mask
+        if mask is None:
+            return None
+        # A row that has finished may have no legal action left, which a masked policy cannot bear.
+        mask = torch.as_tensor(mask)
+        idle = torch.as_tensor(~self._unfinished, device=mask.device)
+        return mask.masked_fill(idle.reshape(-1, *[1] * (mask.ndim - 1)), 1)
+
+    def step(self, actions: Actions, step: Step) -> None:
+        step.action = trees.moved(actions.values, self._device)
+        try:
+            self._observations, reward, terminated, truncated, step.info = self._step(step.action)
+        except EvalError:
+            raise
+        except Exception as error:
+            step.unclipped = trees.to_numpy(actions.floats)
+            self.refuse_non_finite_actions(step)
+            first, *_, last = *step.playing.values(), *step.playing.values()
+            where = f"episodes {first} to {last} (seeds {self.seed + first} to {self.seed + last})"
+            raise EvalError(f"Stepping the env in {where}, step {step.time.max() + 1} raised {quote(error)}") from error
+        parts = actions.floats, reward, terminated, truncated
+        on_host = {} if self._device is None or self._device.type in HOST_DEVICES else self._read(parts, step.info)
+        step.unclipped, reward, terminated, truncated = (
+            on_host[id(part)] if id(part) in on_host else trees.to_numpy(part) for part in parts
+        )
+        if np.size(reward) != self.rows:
+            raise not_one_reward(reward)
+        step.reward = np.asarray(reward, np.float64).reshape(self.rows)
+        if step.unclipped is not None and may_be_non_finite(step.unclipped):
+            self.refuse_non_finite_actions(step)
+        if may_be_non_finite(step.reward):
+            self.refuse_non_finite_rewards(step)
+        done = np.logical_or(terminated, truncated).reshape(self.rows)
+        self._info, step.ended = BatchInfo(step.info, done, on_host), {}
+        if (rows := (done & self._unfinished).nonzero()[0]).size:
+            self._unfinished[rows] = False
+            endings = zip(rows.tolist(), np.reshape(terminated, self.rows)[rows].tolist(), strict=True)
+            step.ended = {row: "terminated" if flag else "truncated" for row, flag in endings}
+
+    def has_info(self, step: Step) -> bool:
+        return len(step.info) > 0
+
+    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
+        return self._info.column(key, rows, strict)
+
+    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
+        return [step.info]
+
+    def render(self, row: int) -> Any:
+        return self._adapter.render(row)
+
+    @property
+    def _adapter(self) -> BatchAdapter:
+        return cast("BatchAdapter", self.copies[0])
+
+    def _read(self, parts: Iterable[object], info: Any) -> dict[int, Array]:
+        """All that this step needs from the device, in one transfer, by the `id` of each tensor."""
+        infos = (info, look_up(info, "final_info")[0])
+        wanted = [*parts, *(part for each in infos for key in self.info_keys for part in look_up(each, key))]
+        tensors = [part for part in wanted if isinstance(part, torch.Tensor) and part.device == self._device]
+        dtype = torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
+        flat = torch.cat([each.reshape(-1).to(dtype) for each in tensors]).numpy(force=True)
+        pieces = np.split(flat, np.cumsum([each.numel() for each in tensors])[:-1])
+        return {id(each): piece.reshape(each.shape) for each, piece in zip(tensors, pieces, strict=True)}

@@ -1,0 +1,262 @@
+"""The envs that we hold, and the rule that gives each episode one that is as good as new.
+
+Building an env for every episode is always right, but slow. So an env is reused for as long as it can replay an
+episode that was recorded on a new one: a few times before it is trusted, and briefly after each evaluation.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs import suspects
+from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
+from rl_eval_callback.envs.replay import Copy, Recording, counters_of
+from rl_eval_callback.envs.source import EnvSource, Reopen
+from rl_eval_callback.envs.starts import SEED_IS_FIXED, UNSEEDED, Starts, TwoStarts, find_starts
+from rl_eval_callback.errors import Checks, EvalError, StartOver
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.trees import Tree
+
+Prepare = Callable[[Env, ExitStack], object]
+"""Called with each env before it is played. What it puts on the stack is undone after the evaluation."""
+
+REPLAYS_BEFORE_TRUST = 3
+LONGEST_RECORDING, LONGEST_RECORDING_OF_A_BATCH = 1000, 64
+SHORTEST_REPLAY, REPLAYED_SHARE = 4, 0.005
+
+
+class Copies:
+    """Start number `n` is episode `n` of a single env, or round `n` of a batched one."""
+
+    def __init__(
+        self, adapters: Sequence[Adapter | None], build: Callable[[int, int], Adapter] | None, source: EnvSource
+    ) -> None:
+        """`adapters` holds None for each slot that `build(slot, seed)` has yet to fill."""
+        first = adapters[0]
+        assert first is not None
+        self._source, self._seed = source, source.settings.seed
+        self._build = build if first.can_be_built_again else None
+        self._slots = [None if adapter is None else Copy(adapter, self._seed) for adapter in adapters]
+        self._rows = first.rows
+        self._is_batch = isinstance(first, BatchAdapter)
+        self._sequence: list[int] = []
+        self._recording: Recording | None = None
+        self._wears = first.wears
+        self._needs_proof = not first.stays_fresh
+        self._proofs = 0
+        self._looked_once = False
+        self.starts: Starts | None = None
+        self.also_close: Callable[[], object] = lambda: None
+
+    def __getitem__(self, slot: int) -> Adapter:
+        copy = self._slots[slot]
+        assert copy is not None
+        return copy.adapter
+
+    def held(self) -> list[Copy]:
+        return [copy for copy in self._slots if copy is not None]
+
+    @contextmanager
+    def ready(self, prepare: Prepare, checks: Checks) -> Iterator[None]:
+        """Surrounds one evaluation."""
+        self._prepare, self._checks = prepare, checks
+        try:
+            if self.starts is None:
+                self.starts = self._find_starts()
+            yield
+        finally:
+            for copy in self.held():
+                copy.release()
+
+    def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
+        """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
+        seed = self._seed_of(number)
+        if self.starts is Starts.SEQUENCE:
+            copy, (observation, info) = self._advance(slot, number)
+        else:
+            copy = self._ready(slot) if self._can_start(slot, seed) else self._renew(slot, seed)
+            observation, info = copy.reset(seed)
+        if self._recording is not None:
+            return observation, info, None
+        longest = LONGEST_RECORDING_OF_A_BATCH if self._is_batch else LONGEST_RECORDING
+        self._recording = Recording(
+            *(number, seed, copy.built_with, copy.resets - 1),
+            *(trees.digest(observation), counters_of(copy.adapter.env), longest),
+        )
+        self._recorded_in = slot
+        return observation, info, self._recording if self._build is not None and self._needs_proof else None
+
+    def prove_reuse(self, steps: int) -> None:
+        """After `steps` have been scored. Raises `StartOver` if they may have been played on worn envs."""
+        recording, first_time, self._looked_once = self._recording, not self._looked_once, True
+        if recording is None:
+            return
+        if self._build is None:
+            if first_time and self._ready(self._recorded_in).start(recording.seed) != recording.start:
+                self.starts = Starts.CHANCE
+                self._checks.note(UNSEEDED)
+            return
+        alone_with_training = len(self._slots) == 1 and bool(self._source.off_limits) and not self._is_batch
+        if first_time and (self.starts is Starts.SEQUENCE or alone_with_training):
+            self._refuse_shared_world(recording, self._recorded_in)
+        if self.starts is not Starts.RESET_SEED or self._wears or not self._needs_proof:
+            return
+        trusted = self._proofs >= REPLAYS_BEFORE_TRUST
+        used = [(copy.resets, slot) for slot, copy in enumerate(self._slots) if copy and copy.resets]
+        alike = [each for each in used if trusted or not self._differs_by_seed(self._ready(each[1]), recording)]
+        if alike:
+            self._replay(max(alike)[1], recording, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE)))
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.also_close)
+            for copy in self.held():
+                stack.callback(self._source.close, copy.adapter.env)
+
+    def _seed_of(self, number: int) -> int:
+        return self._seed + number * self._rows
+
+    def _find_starts(self) -> Starts:
+        source, copy = self._source, self._ready(0)
+        if self._build is None:  # It cannot be rewound, so no trial reset may come before its episodes.
+            return Starts.RESET_SEED
+        if copy.adapter.ignores_seed and source.takes("seed"):
+            return Starts.FACTORY_SEED
+        first = TwoStarts(copy, self._seed)
+        follows = len({*first.observations}) == len({*first.infos}) == 1 and not copy.adapter.ignores_seed
+        if source.leaves_seed_alone(env_follows_its_reset_seed=follows):
+            if self._renew(0, self._seed).start(self._seed) != first.observations[0]:
+                raise Reopen(source, overrides_seed=True)
+            self._renew(0, self._seed)
+        if follows:
+            return Starts.RESET_SEED
+        starts = find_starts(first, lambda seed: self._renew(0, seed), self._seed, source.takes("seed"))
+        if starts is Starts.SEQUENCE and self._is_batch and first.rows_walk_in_step():
+            suspects.refuse_rows_in_step(source, self[0], self._checks)
+        elif starts is not Starts.RESET_SEED and source.takes("seed") and source.split and not source.must_split:
+            raise Reopen(source, may_split=False)  # Only the factory can seed it, a whole round at a time.
+        if starts is Starts.CHANCE or copy.adapter.ignores_seed:
+            self._checks.note(UNSEEDED if starts is Starts.CHANCE else SEED_IS_FIXED)
+        count = -(-source.settings.num_episodes // self._rows)
+        if starts is Starts.SEQUENCE and count > len(self._slots):
+            walker = self._renew(0, self._seed)
+            self._sequence = [walker.start(self._seed_of(number)) for number in range(count)]
+        self._renew(0, self._seed)
+        return starts
+
+    def _advance(self, slot: int, number: int) -> tuple[Copy, tuple[Tree, object]]:
+        """To the start that a new env's reset number `number + 1` gives."""
+        copy = self._slots[slot]
+        if copy is not None and 0 < copy.resets <= number < len(self._sequence) and not self._wears:
+            start = self._walk(self._ready(slot), number)
+            if trees.digest(start[0]) == self._sequence[number]:
+                return copy, start
+            self._wears = True  # Its steps move the sequence on.
+        copy = self._ready(slot) if copy is not None and not copy.resets else self._renew(slot, self._seed)
+        return copy, self._walk(copy, number)
+
+    def _walk(self, copy: Copy, number: int) -> tuple[Tree, object]:
+        while copy.resets < number:
+            copy.reset(self._seed_of(copy.resets))
+        return copy.reset(self._seed_of(number))
+
+    def _can_start(self, slot: int, seed: int) -> bool:
+        copy, recording = self._slots[slot], self._recording
+        if copy is None or self._build is None or self.starts is Starts.CHANCE:
+            return copy is not None
+        seed_matters = self._source.takes("seed") and (self.starts is Starts.FACTORY_SEED or not self._is_batch)
+        built_for_another = seed_matters and copy.built_with != seed
+        if self._wears or self.starts is Starts.FACTORY_SEED:
+            return not copy.resets and not built_for_another
+        if recording is None or not copy.resets:
+            return not built_for_another
+        if self._proofs >= REPLAYS_BEFORE_TRUST or not self._needs_proof:
+            return True
+        if seed_matters and not self._differs_by_seed(copy, recording):
+            return not built_for_another  # A factory's seed may shape the env for good, which this one cannot show.
+        self._proofs += REPLAYS_BEFORE_TRUST if self._is_batch else 1
+        return self._replay(slot, recording)
+
+    def _differs_by_seed(self, copy: Copy, recording: Recording) -> bool:
+        return self._source.takes("seed") and copy.built_with != recording.built_with
+
+    def _replay(self, slot: int, recording: Recording, steps: int | None = None) -> bool:
+        copy = self._ready(slot)
+        if recording.repeats_on(copy, steps):
+            return True
+        if self._differs_by_seed(copy, recording) and steps is None:
+            self._wears = True
+            return False
+        draws = suspects.generators_after_reset(copy, recording.seed)
+        if not recording.repeats_on(self._as_recorded(slot, recording)):  # Then it is noise, and not wear.
+            self._refuse_shared_world(recording, slot)
+            self._wears, self._needs_proof = not self._is_batch, False
+            return self._is_batch
+        if not self._source.takes("seed"):
+            suspects.refuse_own_generator(draws, self._renew(slot, self._seed), recording.seed, self._checks)
+        self._wears = True
+        raise StartOver
+
+    def _as_recorded(self, slot: int, recording: Recording) -> Copy:
+        """A new env, in the state in which the recorded one was before its episode."""
+        copy = self._renew(slot, recording.built_with)
+        for number in range(recording.earlier_resets):
+            copy.reset(self._seed_of(number if self.starts is Starts.SEQUENCE else 0))
+        return copy
+
+    def _refuse_shared_world(self, recording: Recording, slot: int) -> None:
+        if self._is_batch or not self._checks.wants("shared_world"):
+            return
+        other = self._new_copy(slot, self._seed + 1)
+        try:
+            suspects.refuse_shared_world(recording, lambda: self._as_recorded(slot, recording), other, self._checks)
+        finally:
+            other.release()
+            self._source.close(other.adapter.env)
+
+    def _ready(self, slot: int) -> Copy:
+        copy = self._slots[slot]
+        assert copy is not None
+        return self._entered(copy)
+
+    def _entered(self, copy: Copy) -> Copy:
+        if copy.patches is None:
+            copy.patches = ExitStack()
+            self._prepare(copy.adapter.env, copy.patches)
+            copy.adapter.enter(copy.patches, self._checks)
+        return copy
+
+    def _renew(self, slot: int, seed: int) -> Copy:
+        old, self._slots[slot] = self._slots[slot], None
+        if old is not None:
+            old.release()
+            self._source.close(old.adapter.env)
+        if self.starts is Starts.RESET_SEED and self._is_batch and not self._wears:
+            seed = self._seed
+        copy = self._slots[slot] = self._new_copy(slot, seed)
+        return copy
+
+    def _new_copy(self, slot: int, seed: int) -> Copy:
+        assert self._build is not None
+        try:
+            adapter = self._build(slot, seed)
+        except Exception as error:
+            self._refuse_second_instance(slot, seed, error)
+            raise
+        if any(adapter.core is copy.adapter.core for copy in self._slots[:2] if copy is not None):
+            raise EvalError(
+                "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
+            )
+        return self._entered(Copy(adapter, seed))
+
+    def _refuse_second_instance(self, slot: int, seed: int, error: Exception) -> None:
+        """If the same build works once our other envs are closed."""
+        assert self._build is not None
+        if not self.held():
+            return
+        self.close()
+        self._slots = [None] * len(self._slots)
+        with suppress(Exception):
+            self._slots[slot] = Copy(self._build(slot, seed), seed)
+        if self.held():
+            raise suspects.one_instance(error) from error

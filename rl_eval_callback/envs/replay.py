@@ -1,0 +1,99 @@
+"""Record an episode on a new env, to hold other envs to it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.adapter import Adapter
+from rl_eval_callback.envs.layers import all_layers
+from rl_eval_callback.envs.reward import Transition
+from rl_eval_callback.foreign import Env, is_library
+from rl_eval_callback.isolation.generators import seed_generators
+from rl_eval_callback.trees import Tree
+
+
+@dataclass
+class Copy:
+    """One env that we hold, and how far it has been used."""
+
+    adapter: Adapter
+    built_with: int
+    resets: int = 0
+    patches: ExitStack | None = None
+    """Open while the env is ready for an evaluation."""
+
+    def reset(self, seed: int) -> tuple[Tree, object]:
+        self.resets += 1
+        seed_generators(seed)  # For envs that draw their start from a global generator.
+        return self.adapter.reset(seed)
+
+    def start(self, seed: int) -> int:
+        """Reset, and give a digest of the first observation."""
+        return trees.digest(self.reset(seed)[0])
+
+    def release(self) -> None:
+        patches, self.patches = self.patches, None
+        if patches is not None:
+            patches.close()
+
+
+@dataclass
+class Recording:
+    number: int
+    seed: int
+    built_with: int
+    earlier_resets: int
+    start: int
+    counters: list[object]
+    longest: int
+    actions: list[Tree] = field(default_factory=list)
+    outcomes: list[int] = field(default_factory=list)
+
+    def recorded(self, step: Callable[[Tree], Transition]) -> Callable[[Tree], Transition]:
+        """The env's `step`, taking notes."""
+
+        def recording_step(action: Tree) -> Transition:
+            if len(self.actions) >= self.longest:
+                return step(action)
+            self.actions.append(trees.copied(action))
+            self.outcomes.append(trees.digest((transition := step(action))[:4]))
+            return transition
+
+        return recording_step
+
+    def transcript(self, copy: Copy, steps: int, between: Callable[[Tree], object] = lambda _: None) -> list[int]:
+        """What the recorded actions lead to on an env that has just been reset."""
+        outcomes = []
+        for action, recorded in zip(self.actions[:steps], self.outcomes, strict=False):
+            between(action)
+            observation, reward, terminated, truncated, _ = copy.adapter.step(trees.copied(action))
+            outcomes.append(trees.digest((observation, reward, terminated, truncated)))
+            if outcomes[-1] != recorded and trees.flat_values((terminated, truncated)).any():
+                break
+        return outcomes
+
+    def repeats_on(self, copy: Copy, steps: int | None = None) -> bool:
+        """Only the first `steps` are played, unless the env has counted something since it was new."""
+        if copy.start(self.seed) != self.start:
+            return False
+        if steps is None or counters_of(copy.adapter.env) != self.counters:
+            steps = self.longest
+        return self.transcript(copy, steps) == self.outcomes[:steps]
+
+
+def counters_of(env: Env) -> list[object]:
+    """The numbers and the lengths in the env's attributes, and in those of the objects among them."""
+    values = [
+        value
+        for layer in all_layers(env, rows=1)
+        if not is_library(type(layer).__module__)
+        for value in vars(layer).values()
+    ]
+    inner = (value for value in values if not is_library(type(value).__module__))
+    values += [each for value in inner for each in getattr(value, "__dict__", {}).values()]
+    values += [each for value in values if isinstance(value, dict) for each in value.values()]
+    return [len(each) if isinstance(each, list | set) else each for each in values if isinstance(each, _COUNTS)]
+
+
+_COUNTS = (int, float, list, set)

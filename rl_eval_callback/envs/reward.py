@@ -1,0 +1,227 @@
+"""Whose reward is the score, settled by listening at both ends of the wrapper stack.
+
+Known normalizers and clippers never count. Of what remains, the innermost statistics wrapper decides. Without one, the
+task is the registered env with its own wrappers, and the wrappers outside it must leave its reward alone.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.layers import all_layers, layers, remote_envs, spec_of
+from rl_eval_callback.envs.wrappers import is_statistics, keeps_reward, reshapes_reward
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.foreign import Env, patched
+
+Transition = tuple[Any, Any, Any, Any, Any]
+"""Observation, reward, terminated, truncated and info."""
+
+
+class _ReachedTheGame(BaseException):
+    pass
+
+
+class Tap:
+    """Listens to one layer of an env."""
+
+    def __init__(self, layer: Env, stack: ExitStack) -> None:
+        self._step = layer.step
+        self.rewards: list[Any] = []
+        self.done: Any = False
+        self.ends_the_game = False
+        stack.enter_context(patched(layer, "step", self._on_step))
+
+    def take_rewards(self) -> list[Any]:
+        rewards, self.rewards = self.rewards, []
+        return rewards
+
+    def _on_step(self, action: Any) -> Transition:
+        observation, reward, terminated, truncated, info = self._step(action)
+        self.rewards.append(trees.copied(reward))  # Vector reward wrappers write in place.
+        terminated = terminated | True if self.ends_the_game else terminated
+        self.done = terminated, truncated
+        return observation, reward, terminated, truncated, info
+
+
+class RewardLayers:
+    """One chain of wrappers, and the layer in it whose reward is the task's."""
+
+    def __init__(self, env: Env, from_id: bool) -> None:
+        self.layers = layers(env)
+        classes = [type(layer) for layer in self.layers[:-1]]
+        self._reshapers = [depth for depth in range(len(classes)) if self._reshapes(depth)]
+        self._unknown = [
+            depth
+            for depth, cls in enumerate(classes)
+            if depth not in self._reshapers and (not keeps_reward(cls) or "step" in vars(self.layers[depth]))
+        ]
+        statistics = [depth for depth, cls in enumerate(classes) if is_statistics(cls)]
+        self.has_statistics = bool(statistics)
+        self.depth = max(statistics) if statistics else 0 if from_id else _depth_of_registered_env(self.layers)
+        self.outside = [classes[depth].__name__ for depth in self._unknown if depth < self.depth]
+        """The wrappers outside the task that may change its reward."""
+        self.is_plain = not self._unknown
+        self.is_reshaped = bool(self._reshapers)
+
+    def switch_off_reshapers(self, stack: ExitStack) -> None:
+        for depth in self._reshapers:
+            stack.enter_context(patched(self.layers[depth], "step", _step_of(self.layers[depth + 1])))
+
+    def refuse(self, checks: Checks, task_reward: float, outer_reward: float) -> None:
+        checks.fail(
+            "reward",
+            f"The env pays {task_reward:.6g} where its wrappers ({', '.join(self.outside)}) pay {outer_reward:.6g}, "
+            "and we cannot tell which is the task's reward. Put `gymnasium.wrappers.RecordEpisodeStatistics` at the "
+            "level to score: outside wrappers that define the task, inside those that only shape it for training.",
+        )
+
+    def _reshapes(self, depth: int) -> bool:
+        """A `TransformReward` over a normalizer works on normalized rewards, so it is training's as well."""
+        layer, beneath = self.layers[depth], self.layers[depth + 1 :]
+        transforms = isinstance(layer, wrappers.TransformReward | wrappers.vector.TransformReward)
+        normalizers = wrappers.NormalizeReward | wrappers.vector.NormalizeReward
+        return reshapes_reward(type(layer)) or (transforms and any(isinstance(each, normalizers) for each in beneath))
+
+
+class WholeEpisodes:
+    """A single env as its task sees it: the task's reward, and one episode for a whole game of several lives."""
+
+    def __init__(self, env: Env, wrappers: RewardLayers, checks: Checks, stack: ExitStack, used: bool) -> None:
+        """Only an env that has been `used` can be in the middle of a game."""
+        self._env, self._wrappers, self._checks, self._used = env, wrappers, checks, used
+        core = wrappers.layers[-1]
+        self._game = Tap(core, stack)
+        task = wrappers.layers[wrappers.depth] if wrappers.outside else None
+        self._task = None if task is None else self._game if task is core else Tap(task, stack)
+        self._reset_core = core.reset
+        stack.enter_context(patched(core, "reset", self._on_reset))
+        self._step, self._reset = env.step, env.reset
+        self._is_asking = self._was_reset = self._resets_reach_game = False
+        self._task_return = self._outer_return = 0.0
+        self.lives_lost = 0
+        self.length: int | None = None
+        """The statistics wrapper's count, which differs from ours under frame skipping."""
+
+    def reset(self, **keywords: Any) -> Any:
+        self.compare()
+        result = self._reset_from_outside(keywords)
+        if not self._resets_reach_game and self._used:
+            # A life-loss wrapper carries on with an unfinished game, so show it the end of that game first.
+            with patched(self._game, "ends_the_game", True):
+                self._step(copy.deepcopy(self._env.action_space).sample())
+            result = self._reset_from_outside(keywords)
+        self._used = self._resets_reach_game
+        if self._task is not None and not self._wrappers.has_statistics:
+            self._task.take_rewards()
+        self.length = 0 if self._task is not None and self._wrappers.has_statistics else None
+        return result
+
+    def step(self, action: Any) -> Transition:
+        observation, reward, terminated, truncated, info = self._step(action)
+        if self._task is not None and self.length is None:
+            self._add_up(self._task.take_rewards(), reward)
+        if terminated and not truncated and not self._game_is_over() and (next_life := self._next_life()):
+            (observation, info), terminated = next_life, self._game_is_over()
+            self.lives_lost += 1
+            if self._task is not None and self.length is None:
+                reward = reward + math.fsum(self._task.take_rewards())
+        if self._task is not None and self.length is not None:
+            rewards = self._task.take_rewards()
+            reward, self.length = math.fsum(rewards), self.length + len(rewards)
+        self._game.rewards.clear()
+        return observation, reward, terminated, truncated, info
+
+    def compare(self) -> None:
+        """Once an episode is over, since a wrapper may pay the same rewards later."""
+        task, outer, self._task_return, self._outer_return = self._task_return, self._outer_return, 0.0, 0.0
+        if math.isfinite(task + outer) and not math.isclose(task, outer, rel_tol=1e-5, abs_tol=1e-6):
+            self._wrappers.refuse(self._checks, task, outer)
+
+    def _add_up(self, task_rewards: list[Any], outer_reward: Any) -> None:
+        # A wrapper that makes a vector of rewards one number defines the task.
+        if task_rewards and np.ndim(task_rewards[0]) == 0 and not isinstance(task_rewards[0], dict):
+            self._task_return += math.fsum(task_rewards)
+            self._outer_return += float(outer_reward)
+
+    def _game_is_over(self) -> bool:
+        return bool(self._game.done and any(self._game.done))
+
+    def _reset_from_outside(self, keywords: dict[str, Any]) -> Any:
+        for tap in filter(None, (self._game, self._task)):
+            tap.take_rewards()
+        self._resets_reach_game, self._was_reset = False, False
+        return self._reset(**keywords)
+
+    def _next_life(self) -> Any:
+        """A wrapper has ended the episode. It was only a lost life if its `reset` leaves the game running."""
+        if not self._resets_reach_game:  # The wrappers restart the task in a way of their own.
+            return None
+        before = [(vars(layer), dict(vars(layer))) for layer in self._wrappers.layers[:-1]]
+        try:
+            with patched(self, "_is_asking", True):
+                return self._reset()
+        except _ReachedTheGame:
+            for attributes, values in before:
+                attributes.update(values)
+            return None
+
+    def _on_reset(self, **keywords: Any) -> Any:
+        if self._is_asking and not self._game_is_over():
+            raise _ReachedTheGame
+        if not self._is_asking and not self._was_reset:
+            self._was_reset, self._resets_reach_game = True, not self._game.rewards
+        if not self._is_asking:
+            self._game.done = False
+        return self._reset_core(**keywords)
+
+
+def score_sub_envs(envs: list[Env], checks: Checks, stack: ExitStack) -> list[WholeEpisodes]:
+    """Make the single envs inside a vector env pay their task's reward."""
+    listeners = []
+    for env in envs:
+        wrappers = RewardLayers(env, from_id=False)
+        wrappers.switch_off_reshapers(stack)
+        if not wrappers.is_plain:
+            listeners.append(whole := WholeEpisodes(env, wrappers, checks, stack, used=_was_reset(env)))
+            stack.enter_context(patched(env, "step", whole.step))
+            stack.enter_context(patched(env, "reset", whole.reset))
+    return listeners
+
+
+def play_on_after_lost_lives(env: Env, stack: ExitStack) -> None:
+    """Gymnasium's AtariPreprocessing would end the episode there, and its reset would start a new game."""
+    switch = "terminal_on_life_loss"
+    for layer in all_layers(env):
+        if isinstance(layer, wrappers.AtariPreprocessing):
+            stack.enter_context(patched(layer, switch, False))
+    if (remote := remote_envs(env)) is not None and remote.has(switch):
+        remote.patch(switch, False, stack)
+
+
+def _was_reset(env: Env) -> bool:
+    """As far as can be seen: `gymnasium.make` adds a wrapper that knows."""
+    return all(layer.has_reset for layer in layers(env) if isinstance(layer, wrappers.OrderEnforcing))
+
+
+def _step_of(layer: Env) -> Callable[[Any], Any]:
+    # Looked up at each call, since a tap may be put on it later.
+    return lambda action: layer.step(action)
+
+
+def _depth_of_registered_env(chain: list[Env]) -> int:
+    """`gymnasium.make` puts these two around whatever the id's entry point built, and then the id's own list."""
+    marks = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+    depth = next((depth for depth, layer in enumerate(chain) if isinstance(layer, marks)), len(chain) - 1)
+    spec = spec_of(chain[-1])
+    registered = gym.registry.get(spec.id) if spec else None
+    own = {each.name for each in registered.additional_wrappers} if registered else set()
+    while depth and (type(chain[depth - 1]).__name__ in own or keeps_reward(type(chain[depth - 1]))):
+        depth -= 1
+    return depth

@@ -1,0 +1,167 @@
+"""Single envs, stepped one by one. A finished env is never stepped."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.adapter import SingleAdapter
+from rl_eval_callback.envs.batch import Actions, EnvBatch, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.info import Column, column_of_rows
+from rl_eval_callback.envs.layers import declared_limit, env_name, layers
+from rl_eval_callback.envs.reward import Transition
+from rl_eval_callback.errors import EvalError, StartOver, quote
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.results import Ending
+from rl_eval_callback.settings import Settings
+from rl_eval_callback.trees import Array, Tree
+
+
+class SingleEnvs(EnvBatch):
+    """If they came out of `vector`, what its wrappers do to a batch of observations or actions is done here."""
+
+    independent = True
+
+    def __init__(self, copies: Copies, rows: int, settings: Settings, vector: Env = None) -> None:
+        super().__init__(copies, settings.seed)
+        first = self._adapter(0)
+        self.rows, self.vector, self._stacks = rows, vector, settings.batched
+        self.kind = f"{env_name(first.env)} as single envs" + ", raw reward" * first.reward_layers.is_reshaped
+        self.action_space = first.action_space if vector is None else vector.single_action_space
+        self.step_limit = max(filter(None, (declared_limit(copy.adapter.env) for copy in copies.held())), default=None)
+        wrappers = [] if vector is None else layers(vector)[:-1]
+        observers = (each for each in reversed(wrappers) if isinstance(each, gym.vector.VectorObservationWrapper))
+        self._observation_transforms = [wrapper.observations for wrapper in observers]
+        self._action_transforms = [
+            each.actions for each in wrappers if isinstance(each, gym.vector.VectorActionWrapper)
+        ]
+
+    @property
+    def env(self) -> Env:
+        return self.copies.held()[0].adapter.env if self.vector is None else self.vector
+
+    def enter(self, prepare: Prepare, stack: ExitStack) -> None:
+        if self.vector is not None:
+            prepare(self.vector, stack)
+        self._steps: list[Any] = [None] * self.rows
+        self._observations: Any = None
+        self._rewards = np.zeros(self.rows)
+
+    def reset(self, episodes: Mapping[int, int], step: Step) -> None:
+        for row, index in episodes.items():
+            try:
+                observation, info, recording = self.copies.start(row, index)
+            except (EvalError, StartOver):
+                raise
+            except Exception as error:
+                where = f"episode {index} (seed {self.seed + index})"
+                raise EvalError(f"The env's reset for {where} raised {quote(error)}") from error
+            adapter = self._adapter(row)
+            # Idle rows repeat a real observation, so that the policy never sees an impossible one.
+            if self._observations is None:
+                copies = [observation] * self.rows
+                self._observations = np.array(copies) if _fits_one_array(observation, adapter.env) else copies
+            if step.info is None:
+                step.info = [info] * self.rows
+            self._observations[row], step.info[row] = observation, info
+            self._steps[row] = recording.recorded(adapter.fastest_step) if recording else adapter.fastest_step
+
+    def observe(self) -> Tree:
+        batch = self._observations
+        if type(batch) is list:
+            if not self._stacks and not self._observation_transforms:
+                return list(batch)
+            batch = _stacked(batch)
+        for transform in self._observation_transforms:
+            batch = transform(trees.copied(batch))  # Some write into their input.
+        return batch
+
+    def masks(self, step: Step) -> Array | None:
+        masks = {}
+        for row in step.playing:
+            mask, env = step.info[row].get("action_mask"), self.copies[row].env
+            if mask is None and env.has_wrapper_attr("action_masks"):
+                mask = env.get_wrapper_attr("action_masks")()
+            if mask is None:
+                return None
+            masks[row] = mask
+        return np.array([masks.get(row, mask) for row in range(self.rows)])
+
+    def step(self, actions: Actions, step: Step) -> None:
+        values, floats = actions
+        batch = step.action = values if type(values) is np.ndarray else trees.map_leaves(trees.to_numpy, values)
+        step.unclipped = batch if floats is values else trees.to_numpy(floats)
+        if floats is not None and may_be_non_finite(step.unclipped):
+            self.refuse_non_finite_actions(step)
+        for transform in self._action_transforms:
+            batch = transform(batch)
+        by_row = batch if type(batch) is np.ndarray else _rows_of(batch)
+        observations, rewards, infos = self._observations, self._rewards, step.info
+        steps: list[Callable[[Tree], Transition]] = self._steps
+        ended: dict[int, Ending] = {}
+        reward: Any = 0.0
+        try:
+            for row in step.playing:
+                observations[row], reward, terminated, truncated, infos[row] = steps[row](by_row[row])
+                rewards[row] = reward if type(reward) is float else float(reward)
+                if terminated or truncated:
+                    ended[row] = "terminated" if terminated else "truncated"
+        except EvalError:
+            raise
+        except Exception as error:
+            if isinstance(reward, Mapping) or trees.flat_values(reward).size > 1:
+                raise not_one_reward(reward) from error
+            raise EvalError(f"Stepping the env in {self.locate(step, row)} raised {quote(error)}") from error
+        step.reward, step.ended = rewards, ended
+        if may_be_non_finite(rewards):
+            self.refuse_non_finite_rewards(step)
+
+    def has_info(self, step: Step) -> bool:
+        return any(step.info)
+
+    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
+        return column_of_rows(step.info, key, rows, strict)
+
+    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
+        return [step.info[row] for row in rows]
+
+    def render(self, row: int) -> Any:
+        return self.copies[row].env.render()
+
+    def time_limit(self, row: int) -> float:
+        return self._adapter(row).time_limit
+
+    def _adapter(self, row: int) -> SingleAdapter:
+        return cast("SingleAdapter", self.copies[row])
+
+
+def _fits_one_array(observation: object, env: Env) -> bool:
+    """An env that resets to integers may step to floats, and only a `Box` promises one shape."""
+    if not isinstance(observation, np.ndarray) or observation.shape != env.observation_space.shape:
+        return False
+    return observation.dtype.kind == "f" or observation.dtype == np.uint8
+
+
+def _stacked(observations: list[Tree]) -> Tree:
+    try:
+        if not isinstance(observations[0], gym.spaces.GraphInstance):
+            return trees.stack(observations)
+    except (ValueError, RuntimeError, KeyError):
+        pass
+    raise EvalError(
+        "The env's observations are graphs or differ in shape, so they do not stack into a batch. Pass "
+        "`batched=False`, and the policy is given one at a time."
+    )
+
+
+def _rows_of(batch: Tree) -> Sequence[Tree]:
+    if isinstance(batch, np.ndarray):
+        return list(batch)
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*map(_rows_of, batch.values()), strict=True)]
+    return list(zip(*map(_rows_of, batch), strict=True))

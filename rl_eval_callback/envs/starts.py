@@ -1,0 +1,67 @@
+"""Where an env's start states come from, found by resetting new copies of it."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.replay import Copy
+
+UNSEEDED = (
+    "The env ignores its reset seed, so evaluations do not share start states and their scores are noisier. Seed it "
+    "in `reset`, or pass a factory that has a `seed` parameter."
+)
+SEED_IS_FIXED = (
+    "The env ignores its reset seed, so the `seed` setting does not choose its start states. Pass a factory that has a "
+    "`seed` parameter without a default."
+)
+
+
+class Starts(Enum):
+    RESET_SEED = auto()
+    FACTORY_SEED = auto()
+    SEQUENCE = auto()
+    """The env walks through starts of its own, the same for each new copy: a list, a counter or a generator."""
+    CHANCE = auto()
+
+
+class TwoStarts:
+    """A new env's first two resets with one seed."""
+
+    def __init__(self, copy: Copy, seed: int) -> None:
+        (first, first_info), (second, second_info) = (trees.copied(copy.reset(seed)) for _ in range(2))
+        self.observations = [trees.digest(first), trees.digest(second)]
+        # A goal or a task may show only there. A batch's info may be left over from its last step.
+        self.infos = [trees.digest(first_info), trees.digest(second_info)] if copy.adapter.rows == 1 else [0, 0]
+        self.values = [trees.flat_values(first), trees.flat_values(second)]
+        self.leaves = [[trees.to_numpy(leaf) for _, leaf in trees.leaves(each)] for each in (first, second)]
+
+    def walks_in_step_with(self, other: "TwoStarts") -> bool:
+        """Whether some value changes at a reset, and alike in both envs."""
+        ours, theirs = self.values, other.values
+        if len({each.shape for each in (*ours, *theirs)}) > 1:
+            return self.observations == other.observations
+        if self.observations[0] == self.observations[1]:
+            return self.infos == other.infos
+        return bool(((ours[0] != ours[1]) & (ours[0] == theirs[0]) & (ours[1] == theirs[1])).any())
+
+    def rows_walk_in_step(self) -> bool:
+        """Whether some value changes at a reset, and alike in all rows of a batch."""
+        return any(
+            np.any((first[0] != second[0]) & (first == first[0]).all(0) & (second == second[0]).all(0))
+            for first, second in zip(*self.leaves, strict=True)
+            if first.ndim and len(first) > 1 and first.shape == second.shape
+        )
+
+
+def find_starts(first: TwoStarts, build: Callable[[int], Copy], seed: int, factory_takes_seed: bool) -> Starts:
+    """For an env that is not known to follow its reset seed. `build(seed)` replaces the env that was tried."""
+    again = TwoStarts(build(seed), seed)
+    if first.observations[0] == first.observations[1] and first.infos != again.infos:
+        return Starts.RESET_SEED  # Its info only tells the time.
+    if first.observations[0] != again.observations[0]:
+        return Starts.CHANCE
+    if factory_takes_seed and not first.walks_in_step_with(TwoStarts(build(seed + 1), seed)):
+        return Starts.FACTORY_SEED
+    return Starts.SEQUENCE if first.observations == again.observations else Starts.CHANCE

@@ -1,0 +1,83 @@
+"""What task an env is, in a form that can be compared and sent to another process."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+
+from rl_eval_callback.envs.layers import all_layers, cores, env_name, remote_envs, spec_of
+from rl_eval_callback.envs.wrappers import InputWrapper, input_wrappers
+from rl_eval_callback.foreign import Env, is_library, parameters_of
+from rl_eval_callback.trees import Array
+
+_NOT_OF_THE_TASK = ("render", "camera", "width", "height", "seed", "num_envs", "device", "max_episode_steps")
+_PLAIN = (bool, int, float, str, tuple, list, type(None))
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    """The registered id, or the class."""
+    arguments: dict[str, str]
+    """The constructor's arguments that differ from their defaults, each as text."""
+    wrappers: tuple[InputWrapper, ...] = ()
+    chosen: frozenset[str] | None = None
+    """The arguments that were set on purpose, even if to their defaults. None if that cannot be seen."""
+
+    @classmethod
+    def of(cls, env: Env) -> Self:
+        remote, core = remote_envs(env), all_layers(env, rows=1)[-1]
+        spec = remote.get("spec")[0] if remote is not None and remote.has("spec") else spec_of(core)
+        if spec is None:
+            return cls(env_name(env), arguments_of(core), tuple(input_wrappers(env)))
+        registered = gym.registry.get(spec.id)
+        chosen = frozenset(spec.kwargs.keys() - (registered.kwargs if registered else {}).keys())
+        return cls(
+            spec.id, arguments_of(core) if remote is None else arguments_in(spec), tuple(input_wrappers(env)), chosen
+        )
+
+
+class HeldMean(NamedTuple):
+    """An array in the module that may be the mean of training's observations."""
+
+    path: str
+    array: Array
+    applies: bool
+    """Whether the object at `path` can be called to normalize."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of the training side."""
+
+    tasks: tuple[Task, ...] = ()
+    """Of the env that training steps or, until that is known, of each env that may be the one."""
+    cores: frozenset[int] = frozenset()
+    """The identities of the envs that are taken to be training's."""
+    means: tuple[HeldMean, ...] = ()
+
+    @classmethod
+    def of(cls, envs: Iterable[Env]) -> Self:
+        envs = list(envs)
+        return cls(tuple(map(Task.of, envs)), frozenset(core for env in envs for core in cores(env)))
+
+
+def arguments_of(core: Env) -> dict[str, str]:
+    """From its spec or, for an env that was built directly, from the attributes named like its parameters."""
+    parameters = {} if is_library(type(core).__module__) and not spec_of(core) else parameters_of(type(core))
+    defaults = {name: each.default for name, each in parameters.items()}
+    if spec := spec_of(core):
+        return arguments_in(spec, defaults)
+    held = {name: value for name, value in vars(core).items() if name in defaults and isinstance(value, _PLAIN)}
+    return _differing(held, defaults)
+
+
+def arguments_in(spec: gym.envs.registration.EnvSpec, defaults: Mapping[str, Any] | None = None) -> dict[str, str]:
+    registered = gym.registry.get(spec.id)
+    return _differing(spec.kwargs, {**(defaults or {}), **(registered.kwargs if registered else {})})
+
+
+def _differing(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, str]:
+    texts = {name: repr(value) for name, value in given.items() if not any(word in name for word in _NOT_OF_THE_TASK)}
+    return {name: text for name, text in texts.items() if name not in defaults or text != repr(defaults[name])}

@@ -1,0 +1,106 @@
+"""What is known of a wrapper without running it. That is only so for the wrappers of libraries that we know."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import gymnasium as gym
+from gymnasium import vector
+
+from rl_eval_callback.envs.layers import layers, remote_envs, sub_envs
+from rl_eval_callback.foreign import Env, defining_class, package_of
+from rl_eval_callback.libraries import integration_of, integration_of_class, is_listed
+
+INPUT_WRAPPERS = (
+    gym.ObservationWrapper,
+    gym.ActionWrapper,
+    vector.VectorObservationWrapper,
+    vector.VectorActionWrapper,
+)
+REWARD_WRAPPERS = (gym.RewardWrapper, vector.VectorRewardWrapper)
+_PASS_THE_STEP_ON = frozenset(
+    {
+        *("Wrapper", "VectorWrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "DictInfoToList"),
+        *(cls.__name__ for cls in INPUT_WRAPPERS),
+    }
+)
+
+
+def is_statistics(cls: type) -> bool:
+    """Whether it records an episode's return, and so marks where the user reads the score."""
+    return is_listed(cls, integration_of_class(cls).statistics_wrappers)
+
+
+def reshapes_reward(cls: type) -> bool:
+    """Whether it is a known normalizer or clipper."""
+    return is_listed(cls, integration_of_class(cls).reward_reshapers)
+
+
+def ends_at_lost_life(cls: type) -> bool:
+    return is_listed(cls, integration_of_class(cls).life_loss_wrappers)
+
+
+def keeps_reward(cls: type) -> bool:
+    """Whether each step is known to be one step of the env beneath, with the same reward."""
+    owner = defining_class(cls, "step") or cls
+    stock = package_of(owner) in integration_of_class(owner).packages
+    return stock and (owner.__name__ in _PASS_THE_STEP_ON or is_statistics(owner))
+
+
+def hiding_depth(wrappers: list[type]) -> int:
+    """For envs that we cannot listen to: how many of these wrappers, from the outside, hide the task's reward."""
+    statistics = [depth for depth, cls in enumerate(wrappers) if is_statistics(cls)]
+    hiding = [
+        depth + 1
+        for depth, cls in enumerate(wrappers)
+        if reshapes_reward(cls) or ends_at_lost_life(cls) or (not statistics and issubclass(cls, REWARD_WRAPPERS))
+    ]
+    depth = max([0, *statistics, *hiding])
+    return 0 if all(map(keeps_reward, wrappers[:depth])) else depth
+
+
+class InputWrapper(NamedTuple):
+    """A wrapper that may change observations or actions."""
+
+    name: str
+    certain: bool
+    """False if only running it can tell."""
+    normalizes: bool = False
+    likely: bool = True
+    """Whether its class or its spaces say that it does."""
+
+
+def input_wrappers(env: Env) -> list[InputWrapper]:
+    """From the outside in, at vector level and then in the first sub-env."""
+    found: list[InputWrapper | None] = []
+    for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
+        for layer in chain:
+            found += [InputWrapper(name, True, norm) for name, norm in integration_of(layer).transforms(layer)]
+        found += [_describe(type(outer), outer, inner) for outer, inner in pairwise(chain)]
+    if remote := remote_envs(env):
+        found += map(_describe, remote.wrapper_classes())
+    return [each for each in found if each is not None]
+
+
+def holds_moments(layer: Env) -> bool:
+    """Whether it normalizes with an `obs_rms`, as Gymnasium's NormalizeObservation does."""
+    table = getattr(layer, "__dict__", {}).get("obs_rms")
+    tables = table.values() if isinstance(table, dict) else [table]
+    complete = all(hasattr(each, name) for each in tables for name in ("mean", "var", "count"))
+    return complete and integration_of(layer).normalizes(layer)
+
+
+def _describe(cls: type, wrapper: Env = None, inner: Env = None) -> InputWrapper | None:
+    integration, name = integration_of_class(cls), cls.__name__
+    if holds_moments(wrapper) or (wrapper is None and issubclass(cls, gym.wrappers.NormalizeObservation)):
+        return InputWrapper(name, True, normalizes=True)
+    changes_spaces = isinstance(wrapper, gym.Wrapper) and any(
+        getattr(wrapper, space) != getattr(inner, space) for space in ("observation_space", "action_space")
+    )
+    is_stock = package_of(cls) in integration.packages
+    if changes_spaces or is_listed(cls, integration.input_wrappers) or (is_stock and issubclass(cls, INPUT_WRAPPERS)):
+        return InputWrapper(name, True)
+    if is_stock or not issubclass(cls, gym.Wrapper | vector.VectorWrapper):
+        return None
+    if issubclass(cls, INPUT_WRAPPERS):
+        return InputWrapper(name, False)
+    return None if package_of(defining_class(cls, "step")) == "gymnasium" else InputWrapper(name, False, likely=False)

@@ -1,0 +1,64 @@
+"""EmbodiChain's call: `get_action(TensorDict)` with flattened observations under `obs` and `critic_obs`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.info import look_up
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import Policy
+from rl_eval_callback.libraries import Integration
+from rl_eval_callback.policies.convention import Convention
+from rl_eval_callback.policies.signature import BySignature, OnTensorDict, readings_of, takes_tensordict
+from rl_eval_callback.trees import Tree
+
+
+class EmbodiChain(Integration):
+    def conventions(self, policy: Policy, deterministic: bool) -> list[Convention]:
+        """For any method called `get_action`, since people copy this convention without the library."""
+        annotated = takes_tensordict(policy) if getattr(policy, "__name__", "") == "get_action" else False
+        if annotated is False:
+            return []
+        flat = readings_of(policy, deterministic, OnFlatGroups)
+        if getattr(_owner_of(policy), "actor_obs_groups", None):
+            return flat
+        if annotated:
+            return flat + readings_of(policy, deterministic, OnTensorDict)
+        return readings_of(policy, deterministic) + flat
+
+
+class OnFlatGroups(BySignature):
+    def arrange(self, observations: Tree) -> Tree:
+        owner, selected = _owner_of(self.function), self.inputs.selected(observations)
+        entries = {"obs": self.inputs.normalized(flatten(selected, getattr(owner, "actor_obs_groups", None)))}
+        if getattr(owner, "uses_separate_critic_obs", False):
+            entries["critic_obs"] = self.inputs.place(flatten(selected, getattr(owner, "critic_obs_groups", None)))
+        return trees.to_tensordict(entries, len(entries["obs"]))
+
+
+def _owner_of(method: Policy) -> object:
+    owner = getattr(method, "__self__", None)
+    return getattr(owner, "module", owner)
+
+
+def flatten(observations: Tree, groups: Sequence[str] | None) -> torch.Tensor:
+    """Groups in their configured order; within a group, keys sorted at each level."""
+    selected = [look_up(observations, group)[0] for group in groups] if groups else [observations]
+    for group, part in zip(groups or (), selected, strict=False):
+        if part is None:
+            raise EvalError(
+                f"The policy reads the observation group {group!r}, but the env's observation is "
+                f"{trees.describe_sizes(observations)}. Evaluate on an env with the same groups as in training."
+            )
+    columns = [leaf.reshape(len(leaf), -1) for part in selected for leaf in _sorted_leaves(part)]
+    flat = torch.cat(columns, dim=1)
+    return flat if flat.is_floating_point() else flat.float()
+
+
+def _sorted_leaves(tree: Tree) -> Iterator[torch.Tensor]:
+    if isinstance(tree, Mapping):
+        for key in sorted(tree.keys()):
+            yield from _sorted_leaves(tree[key])
+    else:
+        yield from (torch.as_tensor(leaf) for _, leaf in trees.leaves(tree))

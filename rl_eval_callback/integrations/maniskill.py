@@ -1,0 +1,26 @@
+"""ManiSkill's batched envs, bare or in `ManiSkillVectorEnv`."""
+
+from rl_eval_callback.envs.adapter import BatchAdapter
+from rl_eval_callback.envs.layers import core_of
+from rl_eval_callback.envs.vector import VectorAdapter
+from rl_eval_callback.foreign import Env, is_a
+from rl_eval_callback.libraries import Integration
+
+
+class ManiSkill(Integration):
+    packages = ("mani_skill",)
+
+    def adapter(self, env: Env) -> type[BatchAdapter] | None:
+        return ManiSkillAdapter if hasattr(core_of(env), "reconfiguration_freq") else None
+
+    def is_single(self, env: Env) -> bool:
+        return is_a(env, "CPUGymWrapper")
+
+
+class ManiSkillAdapter(VectorAdapter):
+    kind = "a ManiSkill env"
+    stays_fresh = True
+
+    def reset_rows(self, seed: int) -> object:
+        # A used scene remembers its contacts: the same seed then gives the in-hand task another return.
+        return self.env.reset(seed=seed, options={"reconfigure": True})

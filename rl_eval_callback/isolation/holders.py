@@ -1,0 +1,81 @@
+"""The things in a policy whose contents can change, each seen as a mapping, a sequence or an array."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+ABSENT: Any = object()
+"""Stands for the value of a name that has none."""
+
+
+class Holder(NamedTuple):
+    contents: Any
+    """A dict, a `View`, a mutable sequence or an array."""
+    path: str
+    owner: object
+    """The nearest object that holds it."""
+    naming: str = "{path}[{key!r}]"
+    near: bool = True
+    """False inside long containers and torch's own layers, which are not watched at every step."""
+    copies: int = 1
+    """How many like it the containers around it may hold."""
+
+    def name(self, key: object) -> str:
+        return self.naming.format(path=self.path, key=key)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """As much of a dict as the journal needs, for values that are not in a dict of their own."""
+
+    source: Any
+    names: Sequence[str]
+    read: Callable[[str], object]
+    write: Callable[[str, Any], None]
+    delete: Callable[[str], None]
+
+    @classmethod
+    def of_closure(cls, function: FunctionType) -> "View":
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+        def read(name: str) -> object:
+            try:
+                return cells[name].cell_contents
+            except ValueError:  # Not assigned yet.
+                return ABSENT
+
+        def write(name: str, value: object) -> None:
+            cells[name].cell_contents = value
+
+        return cls(function, list(cells), read, write, lambda name: delattr(cells[name], "cell_contents"))
+
+    @classmethod
+    def of_globals(cls, table: dict[str, Any], names: Sequence[str]) -> "View":
+        return cls(table, names, lambda name: table.get(name, ABSENT), table.__setitem__, table.__delitem__)
+
+    @classmethod
+    def of_class(cls, owner: type, names: Sequence[str]) -> "View":
+        table = vars(owner)
+        return cls(owner, names, lambda name: table.get(name, ABSENT), partial(setattr, owner), partial(delattr, owner))
+
+    @classmethod
+    def of_slots(cls, owner: object, names: Sequence[str]) -> "View":
+        write, delete = partial(object.__setattr__, owner), partial(object.__delattr__, owner)
+        return cls(owner, names, lambda name: getattr(owner, name, ABSENT), write, delete)
+
+    def copy(self) -> dict[str, Any]:
+        return {name: value for name in self.names if (value := self.read(name)) is not ABSENT}
+
+    def get(self, name: str, default: object = None) -> object:
+        return default if (value := self.read(name)) is ABSENT else value
+
+    def __setitem__(self, name: str, value: object) -> None:
+        self.write(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self.delete(name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.copy() == other

@@ -1,0 +1,173 @@
+"""A shallow copy of one holder, and the places in it that can be read, compared and put back."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rl_eval_callback import trees
+from rl_eval_callback.isolation.holders import ABSENT, Holder, View
+from rl_eval_callback.isolation.structure import MANY, SCALARS
+
+WHOLE: Any = object()
+"""The key of a sequence or an array, which changes and is put back as a whole."""
+
+
+class Record(ABC):
+    def __init__(self, holder: Holder) -> None:
+        self.holder = holder
+        self.contents = holder.contents
+        self.saved = {WHOLE: self.read(WHOLE)}
+
+    @abstractmethod
+    def read(self, key: Hashable) -> Any:
+        """The value now, in a form that `write` can put back."""
+
+    @abstractmethod
+    def write(self, key: Hashable, value: Any) -> None: ...
+
+    @abstractmethod
+    def holds(self, key: Hashable, value: Any) -> bool: ...
+
+    def changed_keys(self) -> list[Hashable]:
+        return [] if self.holds(WHOLE, self.saved[WHOLE]) else [WHOLE]
+
+    def is_long_and_looks_unchanged(self) -> bool:
+        """A glance that spares comparing a replay buffer's entries."""
+        return False
+
+
+class MappingRecord(Record):
+    def __init__(self, holder: Holder) -> None:
+        self.holder = holder
+        self.contents = holder.contents
+        self.saved = entries_of(self.contents)
+
+    def read(self, key: Hashable) -> Any:
+        return self.contents.get(key, ABSENT)
+
+    def write(self, key: Hashable, value: Any) -> None:
+        if value is not ABSENT:
+            self.contents[key] = value
+        elif self.read(key) is not ABSENT:
+            del self.contents[key]
+
+    def holds(self, key: Hashable, value: Any) -> bool:
+        return _is_same(self.read(key), value)
+
+    def changed_keys(self) -> list[Hashable]:
+        now, saved = entries_of(self.contents), self.saved
+        if len(now) == len(saved) and all(map(is_, now.values(), saved.values())) and now.keys() == saved.keys():
+            return []
+        return [key for key in saved | now if not _is_same(now.get(key, ABSENT), saved.get(key, ABSENT))]
+
+    def is_long_and_looks_unchanged(self) -> bool:
+        return len(self.saved) > MANY and len(self.contents) == len(self.saved)
+
+
+class SequenceRecord(Record):
+    def is_long_and_looks_unchanged(self) -> bool:
+        contents, saved = self.contents, self.saved[WHOLE]
+        return MANY < len(saved) == len(contents) and (isinstance(contents, set) or contents[-1] is saved[-1])
+
+    def read(self, key: Hashable) -> list[Any]:
+        return list(self.contents)
+
+    def write(self, key: Hashable, value: list[Any]) -> None:
+        contents = self.contents
+        if isinstance(contents, set):
+            contents.clear()
+            contents.update(value)
+        elif not self.holds(key, value):
+            contents.clear() if hasattr(contents, "clear") else contents.__delitem__(slice(None))
+            contents.extend(value)
+
+    def holds(self, key: Hashable, value: list[Any]) -> bool:
+        if isinstance(self.contents, set):
+            return self.contents == set(value)
+        now = list(self.contents)
+        return len(now) == len(value) and (all(map(is_, now, value)) or all(map(_is_same, now, value)))
+
+
+class ArrayRecord(Record):
+    def read(self, key: Hashable) -> trees.Array:
+        return trees.copy_leaf(self.contents)
+
+    def write(self, key: Hashable, value: trees.Array) -> None:
+        array = self.contents
+        if self.holds(key, value):  # Writing only what changed leaves alone the autograd graphs that hold a tensor.
+            return
+        if isinstance(array, np.ndarray):
+            array[...] = value
+        elif array.shape != value.shape:
+            array.data = value.clone()
+        else:
+            with torch.inference_mode(array.is_inference()):
+                array.data.copy_(value)
+
+    def holds(self, key: Hashable, value: trees.Array) -> bool:
+        if isinstance(value, np.ndarray):
+            return bool(self.contents.tobytes() == value.tobytes())
+        return torch.equal(self.contents, value) or trees.same_leaf(self.contents, value)
+
+
+class Place(NamedTuple):
+    """One attribute or entry, or a whole sequence or array."""
+
+    record: Record
+    key: Hashable
+
+    @property
+    def name(self) -> str:
+        holder = self.record.holder
+        return holder.path if self.key is WHOLE else holder.name(self.key)
+
+    @property
+    def owner(self) -> object:
+        return self.record.holder.owner
+
+    @property
+    def saved(self) -> Any:
+        return self.record.saved.get(self.key, ABSENT)
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether it is a variable of a closure or a global, or in one that is a container, and belongs to no object."""
+        return "." not in re.sub(r"\[.*?\]", "", self.name)
+
+    def read(self) -> Any:
+        return self.record.read(self.key)
+
+    def write(self, value: object) -> None:
+        self.record.write(self.key, value)
+
+    def holds(self, value: object) -> bool:
+        return self.record.holds(self.key, value)
+
+
+def record_of(holder: Holder) -> Record:
+    if isinstance(holder.contents, trees.ARRAYS):
+        return ArrayRecord(holder)
+    return MappingRecord(holder) if isinstance(holder.contents, dict | View) else SequenceRecord(holder)
+
+
+def entries_of(mapping: dict[Any, Any] | View) -> dict[Any, Any]:
+    return mapping.copy() if isinstance(mapping, View) else dict(mapping)
+
+
+def size_of(array: trees.Array) -> int | None:
+    """None for the arrays that cannot be copied and compared."""
+    if isinstance(array, torch.Tensor):
+        unusual = array.layout != torch.strided or array.is_meta or array.is_quantized or array.is_nested
+        if trees.is_lazy(array) or unusual:
+            return None
+    return math.prod(array.shape)
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (isinstance(one, (*SCALARS, str)) and type(one) is type(other) and bool(one == other))

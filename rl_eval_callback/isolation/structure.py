@@ -1,0 +1,268 @@
+"""Walk what a policy holds: attributes, containers, closures and the globals that its functions name."""
+
+import random
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from enum import Enum
+from functools import cached_property, lru_cache, partial
+from inspect import ismemberdescriptor
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from rl_eval_callback.foreign import is_a, is_env, is_library, is_users, package_of, uncompiled
+from rl_eval_callback.isolation.holders import Holder, View
+from rl_eval_callback.trees import ARRAYS, Array
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+SCALARS = (bool, int, float, complex, np.generic)
+ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
+SEQUENCES = (list, deque, set, bytearray, array)
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+MANY = 4096
+"""Of more entries than this, such as a replay buffer's, we look inside only the first and the last."""
+
+_FEW = 16
+_CALLED_BY_PYTHON = frozenset({"__call__", "__getitem__", "__getattr__", "__init__"})
+_DATA_PACKAGES = frozenset({"types", "argparse", "collections", "queue", "tensordict"})
+_BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule")
+
+
+class Structure:
+    """All that the roots hold, breadth first. Envs and the Trainer are noted, but not entered."""
+
+    def __init__(self, roots: Mapping[str, object], only: set[str] | None = None, through_code: bool = True) -> None:
+        """With `only`, the user's objects are entered by those attributes alone; `widen` adds to them."""
+        self.holders: list[Holder] = []
+        self.objects: list[tuple[str, Any]] = []
+        self.modules: list[nn.Module] = []
+        self.functions: list[FunctionType] = []
+        self.generators: list[Any] = []
+        self.envs: list[tuple[str, Any]] = []
+        self.compiled = False
+        self._only, self._through_code = only, through_code
+        self._owners: dict[int, tuple[object, object]] = {}
+        self._waiting: deque[tuple[Any, str, object, int]] = deque()
+        self._passed_over: list[tuple[str, tuple[Any, str, object, int]]] = []
+        for path, root in roots.items():
+            self.add(root, path)
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._owners
+
+    def add(self, root: object, path: str) -> None:
+        self._waiting.append((root, path, None, 1))
+        self._walk()
+
+    def widen(self, admits: Callable[[str, Any, object], bool]) -> None:
+        """Enter the attributes that `only` kept out, where `admits(name, value, owner)`."""
+        passed_over, self._passed_over = self._passed_over, []
+        for name, entry in passed_over:
+            if admits(name, entry[0], entry[2]):
+                self._waiting.append(entry)
+            else:
+                self._passed_over.append((name, entry))
+        self._walk()
+
+    def follows(self, name: str) -> bool:
+        return self._only is None or name in self._only
+
+    def owners_of(self, value: object) -> list[object]:
+        """The value and the objects that hold it, from the outside in."""
+        owner = self._owners.get(id(value), (None, None))[1]
+        return [] if value is None else [*self.owners_of(owner), value]
+
+    def arrays(self) -> Iterator[Array]:
+        return (holder.contents for holder in self.holders if isinstance(holder.contents, ARRAYS))
+
+    def _walk(self) -> None:
+        while self._waiting:
+            value, path, owner, count = self._waiting.popleft()
+            if not isinstance(value, ATOMS) and id(value) not in self._owners:
+                self._owners[id(value)] = value, owner
+                self._visit(value, path, owner, count)
+
+    def _visit(self, value: Any, path: str, owner: object, count: int) -> None:
+        """`count` is how many values like this one the containers on the way here may hold."""
+        parts: Iterable[object] = ()
+        if isinstance(value, ARRAYS):
+            self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
+        elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
+            self._visit_container(value, path, owner, count)
+        elif isinstance(value, GENERATORS):
+            self.generators.append(value)
+        elif uncompiled(value) is not value:
+            self.compiled, parts = True, [uncompiled(value)]
+        elif isinstance(value, FunctionType):
+            parts = self._visit_function(value, owner, count)
+        elif isinstance(value, MethodType | staticmethod | classmethod):
+            parts = getattr(value, "__self__", None), value.__func__
+        elif isinstance(value, property | cached_property):
+            parts = [value.fget if isinstance(value, property) else value.func]
+        elif isinstance(value, partial):
+            parts = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, gym.Space):
+            parts = value.np_random, getattr(value, "spaces", None)
+        elif isinstance(value, type):
+            self._visit_class(value, path, owner, count)
+        elif is_outside(value):
+            self._visit_outsider(value, path, count)
+        elif not isinstance(value, ModuleType):
+            self._visit_object(value, path, count)
+        self._waiting.extend((part, path, owner, count) for part in parts)
+
+    def _visit_container(self, container: Any, path: str, owner: object, count: int) -> None:
+        count *= len(container) if len(container) > _FEW else 1
+        if not isinstance(container, tuple | frozenset):
+            self.holders.append(Holder(container, path, owner, near=count == 1))
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        entries = list(items if count <= MANY else islice(items, 1))  # A copy, since another thread may add to it.
+        if count > MANY and entries:
+            if isinstance(entries[0][1], nn.Module):
+                entries += list(items)[isinstance(container, dict) :]
+            elif isinstance(container, list | deque):
+                entries.append((len(container) - 1, container[-1]))
+        self._waiting.extend(
+            (item, f"{path}[{key!r}]", owner, count) for key, item in entries if not isinstance(item, ATOMS)
+        )
+
+    def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
+        parts = [getattr(function, "__wrapped__", None)]
+        if is_library(function.__globals__.get("__name__")) or not self._through_code:
+            return parts
+        self.functions.append(function)
+        if function.__closure__:
+            self._visit_view(View.of_closure(function), "", owner, count)
+        self._visit_globals(function.__globals__, names_in(function.__code__), owner, count)
+        attributes = {name: value for name, value in vars(function).items() if not name.startswith("__")}
+        if attributes:
+            self._visit_table(vars(function), function.__name__, function, count, attributes)
+        return [*parts, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+    def _visit_globals(self, namespace: dict[str, Any], names: frozenset[str], owner: object, count: int) -> None:
+        found = sorted(name for name in names if name in namespace and not name.startswith("__"))
+        for name in found:
+            value = namespace[name]
+            if isinstance(value, ModuleType) and is_users(value.__name__) and value.__name__ != namespace["__name__"]:
+                self._visit_globals(vars(value), names - {name}, owner, count)
+        self._visit_view(View.of_globals(namespace, found), "", owner, count)
+
+    def _visit_class(self, cls: type, path: str, owner: object, count: int) -> None:
+        if is_library(cls.__module__) or not self._through_code:
+            return
+        names = [name for name in vars(cls) if not name.startswith(("__", "_abc_")) or name in _CALLED_BY_PYTHON]
+        view = View.of_class(cls, names)
+        self._visit_view(view, path, owner, count, with_code=self._only is not None or is_users(cls.__module__))
+        self._waiting.extend((base, path, owner, count) for base in cls.__bases__)
+
+    def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
+        """Code is followed, but only the names that hold data are kept as a holder."""
+        entries = view.copy()
+        data = [name for name, value in entries.items() if not _is_code(value)]
+        naming = "{path}.{key}" if path else "{key}"
+        if data:
+            self.holders.append(Holder(replace(view, names=data), path, owner, naming, count == 1))
+        for name in entries if with_code else data:
+            self._follow(name if path else None, entries[name], naming.format(path=path, key=name), owner, count)
+
+    def _visit_outsider(self, outsider: object, path: str, count: int) -> None:
+        if is_env(outsider):
+            self.envs.append((path, outsider))
+        for name in _BORROWED_FROM_OUTSIDE:
+            if not isinstance(outsider, nn.Module):
+                self._follow(name, getattr(outsider, name, None), f"{path}.{name}", None, count)
+
+    def _visit_object(self, value: Any, path: str, count: int) -> None:
+        cls: type = type(value)
+        is_module = isinstance(value, nn.Module)
+        if is_library(cls.__module__) and not _is_plain_data(value) and not is_module:
+            return
+        self.objects.append((path, value))
+        self._waiting.append((cls, path, value, count))
+        if slots := _slots_of(cls):
+            view = View.of_slots(value, slots)
+            self._visit_table(view, path, value, count, view.copy())
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            hidden = MODULE_INTERNALS if is_module else ()
+            entries = {name: item for name, item in attributes.items() if name not in hidden}
+            self._visit_table(attributes, path, value, count, entries)
+        if is_module:
+            self._visit_module(value, path, count)
+
+    def _visit_module(self, module: Any, path: str, count: int) -> None:
+        self.modules.append(module)
+        self.compiled |= module._compiled_call_impl is not None
+        for table in (module._parameters, module._buffers, module._modules):
+            if entries := dict(table.items()):
+                self._visit_table(table, path, module, count, entries)
+        if not module._buffers and not is_library(type(module).__module__):  # It may register one as it runs.
+            self._visit_table(module._buffers, path, module, count, {})
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        self._waiting.extend((hook, path, module, count) for hook in hooks)
+
+    def _visit_table(self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any]) -> None:
+        is_torchs = _is_torchs(owner)
+        if isinstance(table, dict | View):  # TorchScript's tables are not.
+            self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not is_torchs))
+        for name, item in entries.items():
+            if not isinstance(item, ATOMS):
+                self._follow(None if is_torchs else name, item, f"{path}.{name}", owner, count)
+
+    def _follow(self, name: str | None, value: object, path: str, owner: object, count: int) -> None:
+        entry = value, path, owner, count
+        if name is None or self.follows(name):
+            self._waiting.append(entry)
+        else:
+            self._passed_over.append((name, entry))
+
+
+def is_outside(value: object) -> bool:
+    """Parts of the training run that a policy may read from, but that are no part of it."""
+    cls: type = type(value)
+    return is_env(value) or _is_training_machinery(cls)
+
+
+def has_library_behaviour(module: object) -> bool:
+    """Whether a base such as BatchNorm or GRU reads its attributes, by names that we have not seen."""
+    bases = (base for base in type(module).__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
+    return any(base.__name__ not in ("Module", "LightningModule", "_DeviceDtypeModuleMixin") for base in bases)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that a function, and those defined inside it, name."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@lru_cache(maxsize=1024)
+def _is_training_machinery(cls: type) -> bool:
+    names = ("Trainer", "Fabric", "Optimizer", "DataLoader", "Logger", "Run")
+    return any(base.__name__ in names and is_library(base.__module__) for base in cls.__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> list[str]:
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    return [name for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)]
+
+
+def _is_torchs(value: object) -> bool:
+    return package_of(type(value)) == "torch"
+
+
+def _is_plain_data(value: object) -> bool:
+    return package_of(type(value)) in _DATA_PACKAGES or is_a(value, "RunningMeanStd")
+
+
+def _is_code(value: object) -> bool:
+    return isinstance(value, ModuleType | type) or hasattr(type(value), "__get__")

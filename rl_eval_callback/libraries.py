@@ -1,0 +1,129 @@
+"""What the core may ask about another library's objects. The answers are in `integrations/`, one file a library."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rl_eval_callback.foreign import Env, Policy, package_of
+
+if TYPE_CHECKING:
+    from rl_eval_callback.envs.adapter import BatchAdapter
+    from rl_eval_callback.envs.layers import RemoteEnvs
+    from rl_eval_callback.normalizers.protocol import EnvStatistics
+    from rl_eval_callback.policies.convention import Convention
+
+
+class Integration:
+    """All that we know of one library. Each default is the answer for a library that we know nothing of.
+
+    An object is the library's if its class, or a base of it, comes from one of `packages`.
+    """
+
+    packages: tuple[str, ...] = ()
+
+    statistics_wrappers: tuple[str, ...] = ()
+    """Its wrappers that record an episode's return."""
+    reward_reshapers: tuple[str, ...] = ()
+    """Its wrappers that normalize or clip rewards for training."""
+    life_loss_wrappers: tuple[str, ...] = ()
+    input_wrappers: tuple[str, ...] = ()
+    """Its wrappers that change observations or actions, whether or not their spaces show it."""
+    normalizers: tuple[str, ...] = ()
+    """Its wrappers that normalize observations by an `obs_rms`."""
+    update_switch: str | None = None
+    """The attribute that tells such a wrapper to update it."""
+    clip_attribute: str | None = None
+    """The attribute that holds the bound to which that wrapper clips."""
+    one_env_per_process = False
+
+    def refuse_env(self, env: Env) -> None:
+        """Raise `EvalError` for an env that has to be converted first. Asked of every library."""
+
+    def adapter(self, env: Env) -> "type[BatchAdapter] | None":
+        """What plays this env as one batch. Asked of the outermost layer's library, then of the innermost's."""
+        return None
+
+    def close(self, env: Env) -> None:
+        env.close()
+
+    def is_single(self, env: Env) -> bool:
+        """Whether an env that has `num_envs` is nevertheless unbatched."""
+        return False
+
+    def inner_env(self, layer: Env) -> Env | None:
+        """What this layer wraps, if that is not its `env`."""
+        return None
+
+    def sub_envs(self, core: Env) -> list[Env]:
+        """Those that a vector env keeps in this process."""
+        return []
+
+    def remote_envs(self, core: Env) -> "RemoteEnvs | None":
+        """Those that a vector env keeps in other processes."""
+        return None
+
+    def step_limits(self, layer: Env) -> list[int]:
+        return []
+
+    def transforms(self, layer: Env) -> list[tuple[str, bool]]:
+        """What changes observations inside this layer, from the outside in: its name, and whether it normalizes."""
+        return []
+
+    def normalizes(self, wrapper: Env) -> bool:
+        """Whether a wrapper that can normalize observations is set to."""
+        return True
+
+    def needs_naming(self, transform: str) -> bool:
+        """Whether each new env draws statistics of its own for this transform, so that training's must be named."""
+        return False
+
+    def normalizer(self, holder: object) -> "EnvStatistics | None":
+        """A frozen copy of the statistics in what `normalizer` names."""
+        return None
+
+    def stored_normalizer(self, state: Mapping[str, Any]) -> "EnvStatistics | None":
+        """The normalizer that wrote this state. Asked of every library."""
+        return None
+
+    def learns_statistics(self, env: Env) -> bool:
+        """Whether the env would normalize with statistics of its own."""
+        return False
+
+    def acting_part(self, policy: Policy) -> Policy:
+        """The part of a model that is needed to act."""
+        return policy
+
+    def training_env(self, policy: Policy) -> Env | None:
+        return None
+
+    def conventions(self, policy: Policy, deterministic: bool) -> "list[Convention]":
+        """The ways to call this policy, in the order to try them. Asked of every library."""
+        return []
+
+    def actor_group(self, keys: list[str]) -> str | None:
+        """The entry of a dict observation that a policy of one tensor takes. Asked of every library."""
+        return None
+
+
+@lru_cache(maxsize=1)
+def integrations() -> tuple[Integration, ...]:
+    # By name, since they are built on the core.
+    return tuple(import_module("rl_eval_callback.integrations").INTEGRATIONS)
+
+
+@lru_cache(maxsize=1024)
+def integration_of_class(cls: type) -> Integration:
+    packages = set(map(package_of, cls.__mro__))
+    return next((each for each in integrations() if packages.intersection(each.packages)), Integration())
+
+
+def integration_of(value: object) -> Integration:
+    cls: type = type(value)
+    return integration_of_class(cls)
+
+
+def is_listed(cls: type, names: tuple[str, ...]) -> bool:
+    """Whether the class is, or derives from, its library's own class of one of these names."""
+    packages = integration_of_class(cls).packages
+    return any(base.__name__ in names and package_of(base) in packages for base in cls.__mro__)

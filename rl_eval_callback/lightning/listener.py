@@ -1,0 +1,236 @@
+"""Listen to training's first steps, and again now and then, to hold the evaluation to how training really acts."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rl_eval_callback import trees
+from rl_eval_callback.checks import same_task
+from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse, tried_on
+from rl_eval_callback.checks.clipping import ClippingEvidence
+from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
+from rl_eval_callback.checks.wrappers import Overheard, WrapperListener
+from rl_eval_callback.envs.opening import IS_TRAININGS
+from rl_eval_callback.envs.layers import batch_size, cores, remote_envs
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.envs.vector import row_action_space
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env, is_env
+from rl_eval_callback.lightning import survey
+from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.rollout.observers import OutOfBounds
+from rl_eval_callback.trees import Tree
+
+EARLY_BATCHES = 20
+"""A check that fires within so many batches of the policy's first acting refuses. Later it only warns."""
+
+_STEPS_OF_A_LOOK, _STEPS_AFTER_A_MATCH, _REHEARSALS_OF_A_LOOK = 256, 32, 32
+
+
+class Listener:
+    """A look begins after a batch and lasts some env steps. Looks grow rarer, and between them nothing is patched."""
+
+    def __init__(
+        self, view: ModuleView, is_training: Callable[[], bool], is_inside_a_batch: Callable[[], bool]
+    ) -> None:
+        self._view, self._settings = view, view.config.settings
+        self._is_training, self._is_inside_a_batch = is_training, is_inside_a_batch
+        self._patches = ExitStack()
+        self._env: Env = None
+        self._wrappers: list[WrapperListener] = []
+        self._layers: LayerListener | None = None
+        self._bounds: ClippingEvidence | None = None
+        self._findings: dict[str, str] = {}
+        self._observation: Tree = None
+        self._before_update: Rehearsal | None = None
+        self._steps_left = self._rehearsals_left = self._next_look = self._batches = 0
+        self._first_step: int | None = None
+        self._first_acting: int | None = None
+        self._wants_match = self._stepped_in_batch = self._paused = False
+        self._compared: tuple[Task, ...] = ()
+        self.leaves_bounds = False
+        """Whether the latest evaluation's actions did."""
+        self.is_unheard = False
+        """Whether training has had its first batches without stepping an env that we can hear."""
+        self.due: float = 0
+        """The number of batches after which `after_batch` next has something to do."""
+
+    @property
+    def clips(self) -> bool | None:
+        return self._bounds and self._bounds.clips
+
+    def after_batch(self, batches: int, ours: Task | None, is_last: bool = False) -> Checks:
+        """`ours` is the evaluation env's task, once that is known. Raises `EvalError`, or gives notes."""
+        self._batches = batches
+        if self._layers is not None and not self._stepped_in_batch:
+            self._layers.switch(on=False)
+        self._stepped_in_batch = False
+        since = min(each for each in (self._first_acting, batches) if each is not None)
+        checks = Checks(self._settings.skip_checks, refuses=batches - since <= EARLY_BATCHES)
+        if ours is not None:
+            self._judge(ours, checks, give_up=is_last or batches >= EARLY_BATCHES)
+        if batches >= self._next_look and not is_last:
+            acting_for = batches // 10 if self._first_acting is None else batches - self._first_acting
+            self._next_look = batches + max(1, acting_for)
+            self._look()
+        waiting = self._env is None and (self.is_unheard or not self._steps_left)
+        busy = (self._steps_left and not waiting) or self._findings or ours is None or batches < EARLY_BATCHES
+        self.due = batches if busy else self._next_look
+        return checks
+
+    def pause(self, paused: bool) -> None:
+        """While we evaluate."""
+        self._paused = paused
+
+    def close(self) -> None:
+        self._patches.close()
+        self._steps_left, self._observation, self._before_update = 0, None, None
+        if self._layers is not None:
+            self._layers.switch(on=False)
+
+    def _look(self) -> None:
+        self._wants_match, self._rehearsals_left = True, _REHEARSALS_OF_A_LOOK
+        if self._env is not None and self._steps_left:
+            self._steps_left = _STEPS_OF_A_LOOK
+            return
+        self.close()
+        if self._view.is_compiled:  # Its graph would take our stand-ins in.
+            return
+        self._steps_left = _STEPS_OF_A_LOOK
+        for env in [env for _, env in self._view.held_envs(through_code=True)] if self._env is None else [self._env]:
+            Overheard(env, "step", partial(self._on_action, env), partial(self._on_observation, env)).install(
+                self._patches
+            )
+            Overheard(env, "reset", lambda _: None, partial(self._on_observation, env)).install(self._patches)
+        for wrappers in self._wrappers[: self._env is not None]:
+            wrappers.listen(self._patches)
+
+    def _hears(self) -> bool:
+        return not self._paused and self._is_training()
+
+    def _on_observation(self, env: Env, result: Any) -> None:
+        if env is not self._env or not self._steps_left or not self._hears():
+            return
+        has_info = isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], dict | list | tuple)
+        self._observation, self._before_update = trees.copied(result[0] if has_info else result), None
+        if self._layers is None:
+            self._layers = LayerListener(self._rehearse(), self._view.compiled_wrappers(), self._hears)
+        elif self._layers.is_in_doubt and self._wants_match and self._rehearsals_left > 0:
+            self._before_update = self._rehearse()
+        self._layers.switch(on=not self._layers.is_deaf and (self._wants_match or self._wants_our_actions()))
+
+    def _on_action(self, env: Env, action: Tree) -> None:
+        if not self._hears() or not self._steps_left or (self._env is not env and not self._adopt(env)):
+            return
+        self._stepped_in_batch, layers, ours = True, self._layers, None
+        acts = layers is not None and layers.has_heard_acting()
+        if acts and self._first_acting is None:
+            self._first_acting, self._next_look = self._batches, self._batches + 1
+        if layers is not None and self._observation is not None and self._rehearsals_left > 0:
+            if (acts and self._wants_match) or ((acts or layers.is_deaf) and self._wants_our_actions()):
+                ours = self._rehearse()
+            if acts and self._wants_match and ours is not None:
+                self._compare(layers, ours)
+        if self._bounds is not None:
+            self._bounds.add(action, ours and ours.action)
+            if refusal := self._bounds.refusal():
+                self._findings["clipping"] = refusal
+        self._steps_left -= 1
+        matched = layers is not None and (layers.is_deaf or not self._wants_match)
+        if matched and not self._wants_our_actions():
+            self._steps_left = min(self._steps_left, _STEPS_AFTER_A_MATCH)
+        if not self._steps_left:
+            self.close()
+        self.due = 0
+
+    def _adopt(self, env: Env) -> bool:
+        """The first env that training steps is training's, whatever it is called."""
+        given = self._view.config.env
+        if is_env(given) and cores(env) & cores(given):
+            if self._is_inside_a_batch():
+                self._findings["separate_env"], self.due = IS_TRAININGS, 0
+            return False
+        if self._env is not None:
+            return False
+        self._env, self._first_step, self.is_unheard = env, self._batches, False
+        self._wrappers = [WrapperListener(env, Task.of(env))]
+        self._wrappers[0].listen(self._patches)
+        space = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
+        if self._settings.clip_actions is None and OutOfBounds.applies_to(space):
+            self._bounds = ClippingEvidence(space)
+        return True
+
+    def _wants_our_actions(self) -> bool:
+        return self.leaves_bounds and self._bounds is not None and not self._bounds.explains_our_actions
+
+    def _rehearse(self) -> Rehearsal:
+        self._rehearsals_left -= 1
+        self._paused = True
+        try:
+            return rehearse(self._view.subject(), self._settings, self._env, self._observation)
+        except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
+            return Rehearsal({}, None)
+        finally:
+            self._paused = False
+
+    def _compare(self, layers: LayerListener, ours: Rehearsal) -> None:
+        """The normalizer's statistics may be updated before or after they are applied, so either may match."""
+        if any(map(layers.matches, filter(None, (ours, self._before_update)))):
+            self._wants_match = False
+        elif self._before_update is not None or not layers.is_in_doubt:
+            if refusal := layers.note_mismatch(ours, self._observation, batch_size(self._env) or 1):
+                self._findings["acts_as_training"], self._wants_match = refusal, False
+
+    def _judge(self, ours: Task, checks: Checks, give_up: bool) -> None:
+        findings, self._findings = self._findings, {}
+        if "separate_env" in findings:
+            checks.fail("separate_env", findings.pop("separate_env"), always_refuses=True)
+        if self._env is None and give_up and not self.is_unheard:
+            self.is_unheard = True
+            self._judge_unheard(ours, checks)
+        if self._env is not None and self._first_step is not None:
+            if not self._compared and remote_envs(self._env) and same_task.lacking(ours, self._wrappers[0].task):
+                self._wrappers[0].play_a_copy()
+            early = Checks(checks.skipped, self._batches - self._first_step <= EARLY_BATCHES, checks.notes)
+            self._compare_tasks(ours, early)
+            theirs = self._wrappers[0].task
+            extra = same_task.lacking(theirs, ours)
+            # Wrappers that only the evaluation env has may do what training does in its loop.
+            if not any(each.name in extra and not each.normalizes for each in ours.wrappers):
+                for name, message in findings.items():
+                    checks.fail(name, message)
+
+    def _compare_tasks(self, ours: Task, checks: Checks) -> None:
+        tasks = tuple(each.task for each in self._wrappers)
+        if tasks != self._compared:
+            self._compared = tasks
+            self._view.training = replace(self._view.training, tasks=tasks)
+            same_task.check_training_task(ours, tasks, self._view.config.normalizer is not None, checks)
+
+    def _judge_unheard(self, ours: Task, checks: Checks) -> None:
+        """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
+        view = self._view
+        envs = [env for _, env in view.held_envs() if cores(env) & view.training.cores]
+        self._wrappers = [WrapperListener(env, Task.of(env)) for env in envs]
+        for wrappers in self._wrappers:
+            if same_task.lacking(ours, wrappers.task):
+                wrappers.play_a_copy()
+        if envs:
+            self._compare_tasks(ours, checks)
+        if envs and (means := survey.unnamed_means(view.config, view.module)):
+            subject, found = view.subject(), Checks(checks.skipped, refuses=False)
+            subject.training = replace(subject.training, means=means)
+            with suppress(Exception), tried_on(subject, self._settings, envs[0], _blank(envs[0])) as trials:
+                check_unused_normalizer(trials, found)
+            if found.notes and checks.refuses:
+                raise EvalError(*found.notes.values())
+            checks.notes |= found.notes
+
+
+def _blank(env: Env) -> Tree:
+    space = copy.deepcopy(env.observation_space)
+    space.seed(0)
+    return space.sample()

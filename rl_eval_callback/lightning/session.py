@@ -1,0 +1,207 @@
+"""One `fit`: start each evaluation when it is due, and know where the schedule stands."""
+
+import math
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from rl_eval_callback.checkpoints import samples_seen
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.evaluation import Evaluations
+from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.lightning import private, timing
+from rl_eval_callback.lightning.backlog import Backlog
+from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning.listener import Listener
+from rl_eval_callback.lightning.private import Module, Trainer
+from rl_eval_callback.lightning.publisher import Publisher, Record
+from rl_eval_callback.lightning.ranks import ranks_of
+from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
+from rl_eval_callback.lightning.view import ModuleView
+
+
+class News(NamedTuple):
+    """What listening to training has shown."""
+
+    clips: bool | None
+    is_unheard: bool
+    refusal: str | None = None
+
+
+class Session:
+    def __init__(self, trainer: Trainer, module: Module, config: Config, earlier: "Session | None") -> None:
+        """`earlier` is this Trainer's previous fit, which this one carries on."""
+        self.trainer, self.module, self.config = trainer, module, config
+        self.view = ModuleView(trainer, module, config)
+        self.record: Record = earlier.record if earlier else Record()
+        self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)
+        self.backlog: Backlog | None = None
+        self._stack = ExitStack()
+        with kept_generators():
+            self._evaluations = Evaluations(config.env, config.settings)
+        self._stack.callback(self._evaluations.close)
+        self._ranks = ranks_of(trainer)
+        self._counters = private.Counters(trainer)
+        self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
+        self._stack.callback(self._listener.close)
+        self._clips: bool | None = earlier._clips if earlier else None
+        """Whether training clips its actions; None until that is known."""
+        self._is_unheard = self._played_clipped = False
+        self._cost = Cost()
+        self._evaluated: list[int] | None = None
+        self._resumed_samples = 0.0
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        self.record = Record(state["last"], state["best"])
+        same_unit = state["schedule"]["unit"] == self.schedule.unit
+        self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
+        if state["owed"]:  # It was saved while its own weights awaited their score.
+            self.schedule.mark = None
+        self._resumed_samples = samples_seen(state["normalizer"])
+        self._clips = state["clips"]
+
+    def start(self) -> None:
+        self._first_batch = self._checked_batches = self._counters.batches()
+        self._epochs = self.trainer.current_epoch
+        self._stuck_at: int | None = self.view.checked_counter()
+        publisher = Publisher(self.trainer, self.config, self.record, self._stack)
+        self.backlog = Backlog(self.trainer, self.config, self._evaluations, self._ranks, publisher)
+        if self._resumed_samples and samples_seen(self.view.normalizer_state()) < 0.999 * self._resumed_samples:
+            self._warn(
+                "The training env's observation statistics were not restored with the checkpoint, so the policy now "
+                "sees other inputs than it learned on. Call `restore_normalizer(checkpoint, self.envs)` in the "
+                "module's `on_load_checkpoint`."
+            )
+        self._check(self._counters.logger_step())
+
+    def after_batch(self) -> None:
+        self._check(self._counters.logger_step())
+        if self._checked_batches == self._first_batch + BATCHES_BEFORE_STUCK:
+            self._warn_if_stuck()
+
+    def after_epoch(self) -> None:
+        self._epochs = self.trainer.current_epoch + 1
+        self._check(self._last_log_step())
+
+    def end(self) -> None:
+        assert self.backlog is not None
+        self._warn_if_stuck()
+        if self.backlog.publisher.recognised is None:  # The listener needs to know the evaluation env.
+            self.backlog.drain()
+        self._share(self._listen(is_last=True))
+        self._listener.close()
+        moved, counter = self._ranks.leaders(self._evaluated != self.view.fingerprint(), self.view.counter())
+        if moved:
+            self._evaluate(counter, self._last_log_step())
+        self.backlog.drain()
+        if self._owes_clipped_score():
+            self._evaluate(counter, self._last_log_step())
+            self.backlog.drain()
+        self.backlog.publisher.finish()
+
+    def close(self, salvage: bool = False) -> None:
+        with self._stack:
+            timing.remove_stand_ins(self.module)
+            if salvage and self.backlog is not None:
+                with suppress(Exception):  # The error that brought us here is the one to show.
+                    self.backlog.salvage()
+
+    def progress(self) -> dict[str, Any]:
+        """The part of our checkpoint state that says where the schedule stands."""
+        mark, step, owed = self.schedule.mark, self.trainer.global_step, False
+        if self.backlog is not None:
+            step, owed = self.view.counter(), self.backlog.awaits_current_weights()
+            # Another callback saves between this batch's end and our look at it. Its evaluation follows at once.
+            imminent = self._checked_batches != self._counters.batches() and not self.trainer.interrupted
+            if imminent and mark is not None and self.schedule.unit == "steps":
+                mark = max(mark, step)
+        schedule = {"unit": self.schedule.unit, "mark": mark}
+        return {"step": step, "schedule": schedule, "owed": owed, "clips": self._clips, **vars(self.record)}
+
+    def _check(self, log_step: int) -> None:
+        assert self.backlog is not None
+        self._checked_batches = self._counters.batches()
+        counter = self.view.counter()
+        due: int = self.schedule.due(self._position(counter))
+        if due and self.schedule.mark is None:
+            due = self.view.is_initialised(before_first_batch=self._checked_batches == self._first_batch)
+        news = self._listen() if self._checked_batches - self._first_batch >= self._listener.due else None
+        due, counter, has_news = self._ranks.leaders(due, counter, news is not None)
+        if has_news:
+            self._share(news)
+        self.backlog.poll()
+        if due or (self._clips and self._owes_clipped_score()):
+            self._evaluate(counter, log_step)
+
+    def _listen(self, is_last: bool = False) -> News | None:
+        """Only rank 0 listens. Gives what the other ranks have to hear of."""
+        assert self.backlog is not None
+        listener, publisher = self._listener, self.backlog.publisher
+        if self._ranks.rank:
+            listener.due = math.inf
+            return None
+        listener.leaves_bounds = self._left_bounds()
+        try:
+            with kept_generators():
+                ours = publisher.recognised and publisher.recognised.task
+                checks = listener.after_batch(self._checked_batches - self._first_batch, ours, is_last)
+        except EvalError as error:
+            return News(self._clips, self._is_unheard, str(error))
+        for key, note in checks.notes.items():
+            self._evaluations.tell(key, note)
+        news = News(self._clips if listener.clips is None else listener.clips, listener.is_unheard)
+        return None if news == (self._clips, self._is_unheard, None) else news
+
+    def _share(self, news: News | None) -> None:
+        if (news := self._ranks.broadcast(news)) is not None:
+            self._clips, self._is_unheard, refusal = news
+            if refusal is not None:
+                raise EvalError(refusal)
+
+    def _left_bounds(self) -> bool:
+        result = self.backlog and self.backlog.publisher.result
+        return bool(result and result.metrics.get("out_of_bounds_rate"))
+
+    def _owes_clipped_score(self) -> bool:
+        """Training has turned out to clip, and the latest score was earned with actions that needed it."""
+        return bool(self._clips) and not self._played_clipped and self._left_bounds()
+
+    def _evaluate(self, counter: int, log_step: int) -> None:
+        assert self.backlog is not None
+        started = time.monotonic()
+        self.backlog.make_room()
+        self.schedule.mark, self._evaluated = self._position(counter), self.view.fingerprint()
+        listening = self.view.holds_training_env() and not self._is_unheard
+        clips, self._played_clipped = False if self._clips is None and listening else self._clips, bool(self._clips)
+        self._listener.pause(True)
+        try:
+            self.backlog.add(self.view.subject, counter, log_step, clips)
+        finally:
+            self._listener.pause(False)
+        self._listener.leaves_bounds = self._left_bounds()
+        if self.backlog.publisher.result and (advice := self._cost.advice(time.monotonic() - started, self.schedule)):
+            self._warn(advice)
+
+    def _position(self, counter: int) -> int:
+        return counter if self.schedule.unit == "steps" else int(self._epochs)
+
+    def _last_log_step(self) -> int:
+        """Lightning logs at a count of its own, which has moved on by the end of an epoch."""
+        return max(self._counters.logger_step() - 1, 0)
+
+    def _warn_if_stuck(self) -> None:
+        stuck_at, self._stuck_at = self._stuck_at, None
+        batches = self._checked_batches - self._first_batch
+        if self.schedule.unit == "steps" and batches > 1 and self.view.counter() == stuck_at:
+            name = "trainer.global_step" if self.config.step_counter is None else "`step_counter`"
+            self._warn(
+                f"{name} has stayed at {stuck_at} for {batches} batches, so no periodic evaluation runs. Name a "
+                "counter that training advances in `step_counter`, or use `every_n_epochs`."
+            )
+
+    def _warn(self, message: str) -> None:
+        if self._ranks.rank == 0:
+            warnings.warn(message, stacklevel=1)

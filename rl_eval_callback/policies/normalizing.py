@@ -1,0 +1,93 @@
+"""Whether the policy applies the named normalizer itself. We must then not apply it again."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.foreign import uncompiled
+from rl_eval_callback.isolation.records import size_of
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.policies import resetting
+from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.trees import Array, Tree
+
+
+def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
+    """Whether the policy calls it, or computes with the statistics that it computes with."""
+    subject = trials.pipeline.subject
+    shared = [each for each in normalizer.structure.holders if each.contents in subject.structure and each.copies == 1]
+    if not shared and normalizer.named not in subject.structure and subject.owner not in normalizer.structure:
+        return False
+    with _calls_to(normalizer) as calls:
+        works = _can_answer(trials)
+    if calls or not works:
+        return bool(calls)
+    observation = trials.pipeline.convention.inputs.selected(trials.step.observation)
+
+    def normalized() -> Tree:
+        try:
+            return trees.copied(normalizer(trees.copied(observation)))
+        finally:
+            trials.journal.rewind(trials.journal.claim())
+
+    def answered() -> Tree:
+        return trials.call().evidence()
+
+    try:
+        trials.journal.rewind()
+        arrays = [each.contents for each in shared if _could_be_statistics(each.contents, observation)]
+        return any(follows(normalized, array) and follows(answered, array) for array in arrays)
+    except Exception:
+        return False
+    finally:
+        trials.journal.rewind()
+        trials.pipeline.resets = []
+
+
+def _can_answer(trials: Trials) -> bool:
+    """It may need the normalizer's output to run at all."""
+    try:
+        trials.fresh()
+    except Exception as error:
+        with suppress(Exception):
+            owners = resetting.owners_with_reset(trials.pipeline.subject, trials.journal.changes(), error)
+            return resetting.use_resets(trials, owners) and bool(trials.fresh())
+        return False
+    return True
+
+
+def _could_be_statistics(array: object, observation: Tree) -> bool:
+    if not isinstance(array, trees.ARRAYS) or getattr(array, "requires_grad", False) or not trees.is_float(array):
+        return False
+    leaves: list[Array] = [leaf for _, leaf in trees.leaves(observation)]
+    return 0 < (size_of(array) or 0) <= sum(size_of(leaf) or 0 for leaf in leaves)
+
+
+@contextmanager
+def _calls_to(normalizer: CalledNormalizer) -> Iterator[list[str]]:
+    """Through the tracer, since a plain function can be held where no stand-in can be put."""
+    named, live = normalizer.named, normalizer.live
+    names = ("forward", "normalize") if isinstance(named, nn.Module) else ("__call__", "normalize")
+    methods = [getattr(live, "func", live), *(getattr(named, name, None) for name in names)]
+    targets = [
+        (each.__code__, getattr(each, "__self__", None))
+        for each in map(uncompiled, methods)
+        if hasattr(each, "__code__")
+    ]
+    calls: list[str] = []
+
+    def on_call(frame: FrameType, *_: object) -> None:
+        for code, owner in targets:
+            if frame.f_code is code and (owner is None or any(each is owner for each in frame.f_locals.values())):
+                calls.append(code.co_name)
+
+    tracer = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield calls
+    finally:
+        sys.settrace(tracer)

@@ -1,0 +1,108 @@
+"""Whether an optional `state` or `mask` parameter means what its name suggests, and outputs that cannot be read."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import is_required, patched
+from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
+from rl_eval_callback.policies.signature import BySignature
+from rl_eval_callback.policies.trials import Trials, agree
+
+
+def is_misread(trials: Trials, failures: list[Exception]) -> bool:
+    """For a call that has worked once. True if the next reading of the signature should be tried."""
+    convention = trials.pipeline.convention
+    if not isinstance(convention, BySignature):
+        return False
+    if convention.state_name is not None and not is_required(convention.parameters[convention.state_name]):
+        try:
+            trials.fresh()
+            trials.call(reset=False)
+        except Exception as error:  # What it returned last is no state.
+            failures.append(error)
+            return True
+    optional_mask = convention.mask_name == "mask" and not is_required(convention.parameters["mask"])
+    return optional_mask and trials.step.mask is not None and not _is_action_mask(trials)
+
+
+def refuse_unreadable(trials: Trials) -> None:
+    if isinstance(trials.first.output, tuple):
+        _refuse_dropped_state(trials)
+        _refuse_reshaped_action(trials)
+
+
+def _is_action_mask(trials: Trials) -> bool:
+    """One that allows every action changes nothing, and one that forbids the chosen action changes the choice."""
+    step, space = trials.step, trials.pipeline.space
+    mask = torch.ones_like(torch.as_tensor(step.mask))
+    unmasked = trials.fresh(replace(step, mask=None))
+    if not agree(unmasked.evidence(), trials.fresh(replace(step, mask=mask)).evidence()):
+        return False
+    if isinstance(space, spaces.Discrete) and space.n > 1 and trials.pipeline.reader.deterministic:
+        chosen = torch.as_tensor(unmasked.actions.values).reshape(-1, 1).to(mask.device) - int(space.start)
+        masked = trials.fresh(
+            replace(step, mask=mask.reshape(len(chosen), -1).scatter(1, chosen, 0).reshape(mask.shape))
+        )
+        if (masked.actions.values == unmasked.actions.values).any() and not agree(
+            masked.evidence(), unmasked.evidence()
+        ):
+            raise EvalError(
+                f"{trials.pipeline.convention.description} uses `mask`, but still picks actions that it forbids. If it "
+                "is the env's action mask, call the parameter `action_mask`. If not, pass `lambda obs: policy(obs)`."
+            )
+    return True
+
+
+def _refuse_dropped_state(trials: Trials) -> None:
+    convention, output = trials.pipeline.convention, trials.first.output
+    if convention.recurrent or not any(
+        np.prod(leaf.shape[convention.batched :]) > 1 for _, leaf in trees.leaves(output[1:])
+    ):
+        return
+    has_cell = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module, _ in trials.first.trace.calls)
+    if has_cell or (isinstance(convention, BySignature) and _takes_it_back(trials, convention)):
+        raise EvalError(
+            f"{convention.description} seems to return a recurrent state, but has no `state` parameter that takes it "
+            "back. Pass a function `policy(obs, state) -> (action, state)`; `state` is None at the start."
+        )
+
+
+def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
+    """Whether some optional parameter accepts the last output, and the answer then changes."""
+    for name, parameter in convention.parameters.items():
+        if parameter.default is None and name != convention.mask_name:
+            given = convention.keywords | {name: trials.first.output[-1]}
+            with suppress(Exception), patched(convention, "keywords", given):
+                if not agree(trials.fresh().evidence(), trials.first.evidence()):
+                    return True
+    return False
+
+
+def _refuse_reshaped_action(trials: Trials) -> None:
+    """(tanh(mean), Normal) looks like (sample, Normal), but its distribution does not give the action."""
+    pipeline, output = trials.pipeline, trials.first.output
+    position, distribution = next(((at, part) for at, part in enumerate(output) if is_distribution(part)), (0, None))
+    if distribution is None or not isinstance(pipeline.space, spaces.Box):
+        return
+    pipeline.seed(0)
+    own = [draw(distribution)]
+    with suppress(EvalError):
+        own.append(greedy(distribution))
+    parts = {at: part for at, part in enumerate(output) if getattr(part, "shape", None) == own[0].shape}
+    if any(torch.allclose(part, each) for part in parts.values() for each in own):
+        return
+    for at, part in parts.items():
+        may_be_a_value = part.shape[pipeline.convention.batched :] in ((), (1,)) and at > position
+        if not may_be_a_value or any(torch.allclose(part, each.tanh()) for each in own):
+            raise EvalError(
+                f"{pipeline.convention.description} returns a distribution, and at position {at} something of the "
+                "action's shape that is neither its mode nor its sample. Select the one that acts, as in "
+                f"`policy=lambda module: lambda obs: module.actor(obs)[{position}]`."
+            )

@@ -1,0 +1,114 @@
+"""The ways in which a policy might act: its `forward`, or one of its methods. Running them decides."""
+
+import re
+from contextlib import suppress
+from types import FunctionType
+from typing import NamedTuple
+
+from torch import nn
+
+from rl_eval_callback.actor import Actor
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import Policy, has_forward, is_library, parameters_of
+from rl_eval_callback.libraries import integrations
+from rl_eval_callback.policies.convention import Convention, ExplicitActor
+from rl_eval_callback.policies.signature import (
+    DETERMINISM_PARAMETERS,
+    BySignature,
+    OnTensorDict,
+    readings_of,
+    takes_tensordict,
+)
+
+ACTING_METHODS = ("select_action", "predict", "get_action", "act")
+_ACTS = re.compile(r"(^|_)(act|actions?|predict|infer|inference)($|_)")
+"""A method such as `collect(steps, deterministic)` must not be tried: it would run training's env."""
+
+
+class Way(NamedTuple):
+    conventions: list[Convention]
+    """For one function, in the order to try them."""
+    guessed: bool = False
+    """Whether it is a method that only its name suggests."""
+
+
+def ways_to_act(policy: Policy, deterministic: bool) -> list[Way]:
+    if isinstance(policy, type):
+        raise EvalError(f"The policy is the class {policy.__name__}. Pass an instance of it.")
+    owner = getattr(policy, "__self__", None) if getattr(policy, "__name__", None) == "act" else policy
+    if isinstance(owner, Actor):
+        return [Way([ExplicitActor(owner)])]
+    if known := _known_conventions(policy, deterministic):
+        return [Way(known)]
+    if (function := _with_determinism_parameter(policy)) is not None:
+        return [Way(_conventions(function, deterministic))]
+    ways = []
+    for name in filter(_own_methods(policy).__contains__, ACTING_METHODS):
+        with suppress(EvalError):  # It needs arguments that we cannot fill.
+            ways.append(Way(_conventions(getattr(policy, name), deterministic), guessed=True))
+    if _is_callable(policy):
+        try:
+            ways.append(Way(_conventions(policy, deterministic)))
+        except EvalError:
+            if not ways:
+                raise
+    if not ways:
+        raise _unclear(policy, "has no `forward` and cannot be called", _acting_parts(policy))
+    return ways
+
+
+def _known_conventions(policy: Policy, deterministic: bool) -> list[Convention]:
+    return next(filter(None, (each.conventions(policy, deterministic) for each in integrations())), [])
+
+
+def _conventions(function: Policy, deterministic: bool) -> list[Convention]:
+    cls = OnTensorDict if takes_tensordict(function) else BySignature
+    return _known_conventions(function, deterministic) or readings_of(function, deterministic, cls)
+
+
+def _with_determinism_parameter(policy: Policy) -> Policy | None:
+    """A function that can be told to act deterministically needs no rival."""
+    methods = [name for name in _own_methods(policy) if _ACTS.search(name) and _has_switch(getattr(policy, name))]
+    if "get_action" in methods:
+        return policy.get_action
+    if _is_callable(policy) and _has_switch(policy):
+        return policy
+    if len(methods) > 1:
+        raise _unclear(policy, "has several methods that could act", methods)
+    if methods:
+        return getattr(policy, methods[0])
+    return None if _is_callable(policy) else getattr(getattr(policy, "module", None), "get_action", None)
+
+
+def _is_callable(policy: Policy) -> bool:
+    return has_forward(policy) if isinstance(policy, nn.Module) else callable(policy)
+
+
+def _unclear(policy: Policy, problem: str, paths: list[str]) -> EvalError:
+    hint = f": add {' or '.join(map(repr, paths))} to its path" if paths else ""
+    return EvalError(f"The policy ({type(policy).__name__}) {problem}. Name what acts in `policy`{hint}.")
+
+
+def _acting_parts(policy: Policy) -> list[str]:
+    """Paths to the networks that may be the actor; failing those, to the methods."""
+    parts = []
+    for name, child in policy.named_children() if isinstance(policy, nn.Module) else ():
+        if not re.search("critic|value|target|^qf|^vf", name):
+            acts = has_forward(child) or any(method in _own_methods(child) for method in ACTING_METHODS)
+            parts += [name] if acts else [f"{name}.{part}" for part in _acting_parts(child)]
+    return parts or [name for name in _own_methods(policy) if _ACTS.search(name)]
+
+
+def _own_methods(policy: Policy) -> list[str]:
+    names = {
+        name
+        for base in type(policy).__mro__
+        if not is_library(base.__module__)
+        for name, member in vars(base).items()
+        if isinstance(member, FunctionType) and not name.startswith("_") and name != "forward"
+    }
+    return sorted(names)
+
+
+def _has_switch(function: Policy) -> bool:
+    return any(name in DETERMINISM_PARAMETERS for name in list(parameters_of(function))[1:])

@@ -1,0 +1,115 @@
+"""The observer that reads success, `info["metrics"]` and `info_keys`."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.info import Column, dotted_keys, look_up
+from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.results import Episode
+from rl_eval_callback.rollout.observers import Observer, clear
+
+SUCCESS_KEYS = ("success", "is_success")
+
+
+def keys_of_every_step(info_keys: Mapping[str, str]) -> list[str]:
+    return [*SUCCESS_KEYS, *(key for key, how in info_keys.items() if how != "last")]
+
+
+class Total:
+    """The sum or the maximum of what each row has reported. A NaN stays in either."""
+
+    def __init__(self, rows: int, how: str) -> None:
+        self._how, self._blank = how, -math.inf if how == "max" else 0.0
+        self._values, self._counts = np.full(rows, self._blank), np.zeros(rows)
+
+    def clear(self, rows: Collection[int]) -> None:
+        clear(self._values, rows, self._blank)
+        clear(self._counts, rows)
+
+    def add(self, column: Column) -> None:
+        combine = np.maximum if self._how == "max" else np.add
+        combine(self._values, column.values, out=self._values, where=column.reported)
+        self._counts += column.reported
+
+    def of(self, row: int) -> float | None:
+        count = self._counts.item(row)
+        return self._values.item(row) / (count if self._how == "mean" else 1) if count else None
+
+
+class InfoValues(Observer):
+    def __init__(self, envs: EnvBatch, info_keys: Mapping[str, str], episodes: Mapping[int, Episode]) -> None:
+        self._envs, self._info_keys, self._episodes = envs, info_keys, episodes
+        self._totals = {key: Total(envs.rows, how) for key, how in info_keys.items() if how != "last"}
+        self._success_once: Total | None = None
+        self._last_infos: list[object] = []
+
+    def begin(self, step: Step, rows: Collection[int]) -> None:
+        for total in filter(None, (self._success_once, *self._totals.values())):
+            total.clear(rows)
+
+    def observe(self, step: Step) -> None:
+        if not self._envs.has_info(step):
+            if step.ended and (self._totals or self._success_once):
+                self._finish(step, None)
+            return
+        success = self._success(step)
+        if success is not None:
+            self._success_once = self._success_once or Total(self._envs.rows, "max")
+            self._success_once.add(success)
+        for key, total in self._totals.items():
+            if (column := self._envs.column(step, key, step.playing)) is not None:
+                total.add(column)
+        if step.ended:
+            self._finish(step, success)
+
+    def refuse_misspelt(self) -> None:
+        """A key may be missing because its event is rare. One that nearly matches a present key is a typo."""
+        unreported = self._info_keys.keys() - {key for episode in self._episodes.values() for key in episode.info}
+        infos = (each for info in self._last_infos for each in (info if isinstance(info, list) else [info]))
+        present = (
+            {key.removeprefix("final_info.") for info in infos for key in dotted_keys(info)} if unreported else set()
+        )
+        for key in sorted(unreported - present):
+            if hint := did_you_mean(key, present - self._info_keys.keys(), cutoff=0.85):
+                raise EvalError(f"`info_keys` names {key!r}, which the env does not report.{hint}")
+
+    def _success(self, step: Step) -> Column | None:
+        """As 0 or 1, by the first of the keys that each row reports."""
+        first, second = (self._envs.column(step, key, step.playing) for key in SUCCESS_KEYS)
+        if first is not None and second is not None:
+            first = Column(np.where(first.reported, first.values, second.values), first.reported | second.reported)
+        column = first or second
+        return column and Column(column.values > 0, column.reported)
+
+    def _finish(self, step: Step, success: Column | None) -> None:
+        envs, ended = self._envs, step.ended
+        self._last_infos = envs.infos(step, ended)
+        metrics = sorted({name for info in self._last_infos for name in _metric_names(info)} - self._info_keys.keys())
+        columns = {name: envs.column(step, f"metrics.{name}", ended, strict=False) for name in metrics}
+        columns |= {key: envs.column(step, key, ended) for key, how in self._info_keys.items() if how == "last"}
+        for row in ended:
+            episode = self._episodes[step.playing[row]]
+            if self._success_once is not None:
+                last, once = _value(success, row), self._success_once.of(row)
+                episode.success = None if last is None else bool(last)
+                episode.success_once = None if once is None else bool(once)
+            if columns or self._totals:
+                values = {key: _value(column, row) for key, column in columns.items()}
+                values |= {key: total.of(row) for key, total in self._totals.items()}
+                episode.info = {key: value for key, value in values.items() if value is not None}
+
+
+def _value(column: Column | None, row: int) -> float | None:
+    reported = column is not None and (column.reported is True or column.reported[row])  # type: ignore[index]
+    return column.values.item(row) if column is not None and reported else None
+
+
+def _metric_names(info: object) -> set[str]:
+    if isinstance(info, list | tuple | np.ndarray):
+        return {name for each in info for name in _metric_names(each)}
+    final, metrics = look_up(info, "final_info")[0], look_up(info, "metrics")[0]
+    return set(dotted_keys(metrics)) | (set() if final is None else _metric_names(final))

@@ -1,0 +1,67 @@
+"""The one loop: reset, act, step, observe."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.checks.actor import CheckedActor
+from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.rollout.observers import Observer
+
+
+def play(envs: EnvBatch, actor: CheckedActor, episodes: range, observers: Sequence[Observer], cap: int) -> int:
+    """Play one round of `episodes`, or all of them if rows can go on to their next. Gives how many were played."""
+    step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None)
+    limits, played = TimeLimits(envs, cap), 0
+    starting = {index % envs.rows: index for index in episodes[: actor.rows_at_once]}
+    while starting or step.playing:
+        if starting:
+            envs.reset(starting, step)
+            limits.start(starting, step)
+            for observer in observers:
+                observer.begin(step, starting)
+        step.observation = envs.observe()
+        if starting and not played:
+            actor.begin_round(step, envs.seed + episodes[0])
+        played += len(starting)
+
+        envs.step(actor.act(step), step)
+        limits.tick(step)
+        for observer in observers:
+            observer.observe(step)
+
+        starting = {}
+        for row in step.ended:
+            following = step.playing.pop(row) + envs.rows
+            if following in episodes and envs.independent and not actor.in_rounds:
+                starting[row] = following
+    return played
+
+
+class TimeLimits:
+    """Keeps each row's time, and ends the episodes that reach their env's limit or our cap."""
+
+    def __init__(self, envs: EnvBatch, cap: int) -> None:
+        self._envs, self._cap = envs, cap
+        self._limits = np.full(envs.rows, cap)
+        self._ones = np.ones(envs.rows, np.int64)
+        self._steps_to_next = cap
+
+    def start(self, episodes: dict[int, int], step: Step) -> None:
+        step.playing |= episodes
+        for row in episodes if self._envs.independent else ():
+            step.time[row] = 0
+            self._limits[row] = limit = int(min(self._envs.time_limit(row), self._cap))
+            self._steps_to_next = min(self._steps_to_next, limit)
+
+    def tick(self, step: Step) -> None:
+        step.time += self._ones
+        self._steps_to_next -= 1
+        if self._steps_to_next > 0:
+            return
+        left = (self._limits - step.time).tolist()
+        for row in step.playing:
+            if left[row] <= 0:
+                step.ended.setdefault(row, "truncated" if self._envs.time_limit(row) <= self._cap else "capped")
+        self._steps_to_next = min((left[row] for row in step.playing if left[row] > 0), default=self._cap)

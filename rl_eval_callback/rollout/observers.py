@@ -1,0 +1,144 @@
+"""Observers see each `Step`. Each is written once, for single and batched envs alike.
+
+Those that add up keep one total for each row, cleared when an episode begins there and read when it ends. So what an
+idle row goes on reporting never counts.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.results import Episode
+
+OnStep = Callable[[Any], object]
+"""Hears the `info` of each `env.step`."""
+OnProgress = Callable[[int, int], None]
+"""Hears the number of finished episodes, and the step of the longest one that is still running."""
+
+PROGRESS_INTERVAL_S = 0.2
+
+
+class Observer:
+    def begin(self, step: Step, rows: Collection[int]) -> None:
+        """These rows have just been reset."""
+
+    def observe(self, step: Step) -> None:
+        """The playing rows have just been stepped. `step.observation` is still the one that was acted on."""
+
+
+def clear(totals: trees.Array, rows: Collection[int], value: float = 0) -> None:
+    if len(rows) > 8:
+        totals[list(rows)] = value
+    else:  # Quicker, for the few rows that most steps start.
+        for row in rows:
+            totals[row] = value
+
+
+class Scores(Observer):
+    """Makes each episode's record. It goes first, so that the others can add to the record."""
+
+    def __init__(self, envs: EnvBatch) -> None:
+        self._envs = envs
+        self._returns = np.zeros(envs.rows)
+        self.episodes: dict[int, Episode] = {}
+        self.steps = 0
+
+    def begin(self, step: Step, rows: Collection[int]) -> None:
+        clear(self._returns, rows)
+
+    def observe(self, step: Step) -> None:
+        self._returns += step.reward
+        for row, how in step.ended.items():
+            index, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.own_record(row)
+            reward = self._returns.item(row) if reward is None else reward
+            self.episodes[index] = Episode(index, self._envs.seed + index, reward, length or steps, how)
+            self.steps += steps
+
+
+class OutOfBounds(Observer):
+    """Counts the steps on which the policy's action left a bounded `Box`."""
+
+    def __init__(self, envs: EnvBatch) -> None:
+        self._space = envs.action_space
+        self._counts = np.zeros(envs.rows)
+        self._narrowest = float(self._space.low.max()), float(self._space.high.min())
+        self.counts: dict[int, float] = {}
+
+    @staticmethod
+    def applies_to(space: object) -> bool:
+        return isinstance(space, spaces.Box) and bool(space.bounded_below.any() or space.bounded_above.any())
+
+    def begin(self, step: Step, rows: Collection[int]) -> None:
+        clear(self._counts, rows)
+
+    def observe(self, step: Step) -> None:
+        floats, (low, high) = step.unclipped, self._narrowest
+        if floats.size <= 48:  # Quicker than NumPy, for few.
+            values = floats.ravel().tolist()
+            inside = low <= min(values) and max(values) <= high
+        else:
+            inside = low <= floats.min() and floats.max() <= high
+        if not inside:
+            by_row = floats.reshape(len(floats), -1)
+            lows, highs = (
+                np.asarray(each, np.result_type(floats, np.float16)).ravel()
+                for each in (self._space.low, self._space.high)
+            )
+            self._counts += ((by_row < lows) | (by_row > highs)).any(1)
+        for row in step.ended:
+            self.counts[step.playing[row]] = self._counts.item(row)
+
+
+class Repetition(Observer):
+    """Notices if every episode is the same one. It stops looking at the first difference."""
+
+    def __init__(self) -> None:
+        self._path: list[int] | None = []
+
+    @property
+    def path(self) -> int | None:
+        return None if self._path is None else hash(tuple(self._path))
+
+    def observe(self, step: Step) -> None:
+        if self._path is None:
+            return
+        rows = list(step.playing)
+        observation, number = step.observation, step.time.item(rows[0]) - 1
+        first = trees.take(observation, rows[0])
+        if type(observation) is np.ndarray and len(rows) == len(observation):
+            alike = observation.tobytes() == first.tobytes() * len(rows)
+        else:
+            alike = all(trees.digest(trees.take(observation, row)) == trees.digest(first) for row in rows[1:])
+        if number == len(self._path):
+            self._path.append(trees.digest(first))
+        elif self._path[number] != trees.digest(first):
+            alike = False
+        if not alike or 0 < len(step.ended) < len(rows):
+            self._path = None
+
+
+class StepHook(Observer):
+    def __init__(self, envs: EnvBatch, on_step: OnStep) -> None:
+        self._envs, self._on_step = envs, on_step
+
+    def observe(self, step: Step) -> None:
+        for info in self._envs.infos(step, step.playing):
+            self._on_step(info)
+
+
+class Progress(Observer):
+    def __init__(self, finished: Mapping[int, Episode], on_progress: OnProgress) -> None:
+        self._finished, self._on_progress = finished, on_progress
+        self._due = time.monotonic() + PROGRESS_INTERVAL_S
+
+    def observe(self, step: Step) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + PROGRESS_INTERVAL_S
+            running = [row for row in step.playing if row not in step.ended]
+            self._on_progress(len(self._finished), int(step.time[running].max(initial=0)))

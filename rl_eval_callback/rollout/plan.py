@@ -1,0 +1,47 @@
+"""Who plays which episodes. Nothing here changes an episode's seed, its row or the size of its batch."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+
+@dataclass(frozen=True)
+class Share:
+    """A stretch of the episodes, as fractions, so that it can be handed out before the env is known."""
+
+    low: Fraction = Fraction(0)
+    high: Fraction = Fraction(1)
+
+    def part(self, position: int, parts: int) -> "Share":
+        width = (self.high - self.low) / parts
+        return Share(self.low + position * width, self.low + (position + 1) * width)
+
+    def of(self, count: int) -> range:
+        # Rounded up, so that the first share is never empty.
+        return range(-(-self.low * count // 1), -(-self.high * count // 1))
+
+
+@dataclass(frozen=True)
+class Job:
+    """Play a share of the episodes; or, if `replay` gives lengths by episode index, film those."""
+
+    share: Share = Share()
+    replay: dict[int, int] = field(default_factory=dict)
+    checks_refuse: bool = True
+    """Whether a check that fires raises, or only leaves a note."""
+    clips: bool | None = None
+    """Whether to clip actions. None plays unclipped, and checks that clipping would change nothing."""
+
+
+def round_of(index: int, episodes: int, rows: int) -> range:
+    first = index - index % rows
+    return range(first, min(first + rows, episodes))
+
+
+def plan(episodes: int, rows: int, job: Job, whole_rounds: bool) -> list[range]:
+    """The runs of episodes to play. `whole_rounds` is for rows that share a generator, the env's or the policy's."""
+    if job.replay:
+        runs = (round_of(index, episodes, rows) if whole_rounds else range(index, index + 1) for index in job.replay)
+        return list(dict.fromkeys(runs))
+    if whole_rounds:
+        return [round_of(number * rows, episodes, rows) for number in job.share.of(-(-episodes // rows))]
+    return [job.share.of(episodes)]

@@ -1,0 +1,109 @@
+"""The numbers in a normalizer of the user's own, by the paths under which checkpoints store them.
+
+A path starts with `normalizer`, or with the name of a closure's variable or a global, and goes on as Python would
+write it. Where two objects have one path, the second gets a `'`.
+"""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import is_a
+from rl_eval_callback.isolation.holders import Holder, View
+from rl_eval_callback.isolation.structure import MANY, MODULE_INTERNALS
+from rl_eval_callback.workers.snapshot import reach_of
+
+_LARGEST_FROZEN_PARAMETER = 2**16
+"""Some normalizers keep their statistics in frozen parameters. Larger ones are weights, which Lightning stores."""
+
+
+class _Entry(NamedTuple):
+    holder: Holder
+    key: Any
+    value: Any
+
+
+def values_of(normalizer: object) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for path, (holder, _, value) in _entries(normalizer).items():
+        source = holder.contents.source if isinstance(holder.contents, View) else None
+        if isinstance(value, torch.Tensor) and not trees.is_lazy(value) and not _is_weights(value):
+            values[path] = {"tensor": value.detach().to("cpu", copy=True)}
+        elif isinstance(value, np.ndarray | np.number) and value.dtype.kind in "fiu":
+            values[path] = {"array": torch.tensor(np.array(value))}
+        # A number in a global, or a whole one in a closure, is a constant of the code.
+        elif type(value) in (int, float) and not isinstance(source, dict):
+            if type(value) is float or not isinstance(source, FunctionType):
+                values[path] = {"number": value}
+    return values
+
+
+def restore(values: Mapping[str, Any], normalizer: object) -> None:
+    entries = _entries(normalizer)
+    found = {path: _find(path, entries) for path in values}
+    if missing := sorted(path for path, entry in found.items() if entry is None):
+        raise EvalError(f"The checkpoint's normalizer has {', '.join(missing)}, which this one lacks.")
+    for path, entry in found.items():
+        assert entry is not None
+        ((form, value),) = values[path].items()
+        if form == "tensor" and isinstance(entry.value, torch.Tensor):
+            entry.value.data = value.to(entry.value.device, copy=True)
+        else:
+            entry.holder.contents[entry.key] = value.numpy().copy()[()] if form == "array" else copy.deepcopy(value)
+
+
+def _entries(normalizer: object) -> dict[str, _Entry]:
+    reach = reach_of(normalizer, "normalizer")
+    entries: dict[str, _Entry] = {}
+    owners: dict[str, int] = {}
+    for holder in reach.holders:
+        path = holder.path
+        is_attributes = holder.naming == "{path}.{key}"
+        while path and owners.setdefault(path, id(holder.owner if is_attributes else holder.contents)) != id(
+            holder.owner if is_attributes else holder.contents
+        ):
+            path += "'"
+        for key, value in _items(holder):
+            # Also what only an update reads, such as the count. But a LightningModule's other state is its own.
+            if not is_attributes or not is_a(holder.owner, "LightningModule") or key in reach.names:
+                name = holder._replace(path=path).name(key)
+                while name in entries and entries[name].value is not value:
+                    name += "'"
+                entries[name] = _Entry(holder, key, value)
+    return entries
+
+
+def _items(holder: Holder) -> Iterator[tuple[Any, Any]]:
+    contents = holder.contents
+    if isinstance(contents, View):
+        yield from () if isinstance(contents.source, type) else contents.copy().items()
+    elif isinstance(contents, dict) and len(contents) <= MANY:
+        hidden = MODULE_INTERNALS if isinstance(holder.owner, nn.Module) and contents is vars(holder.owner) else ()
+        yield from ((key, value) for key, value in contents.items() if key not in hidden)
+    elif isinstance(contents, list) and len(contents) <= MANY:
+        yield from enumerate(contents)
+
+
+def _find(path: str, entries: Mapping[str, _Entry]) -> _Entry | None:
+    """Also by another way to the same object, where it is held in two places."""
+    if path in entries or not (match := re.fullmatch(r"(.+?)(\.\w+|\[[^\[\]]+\])", path)):
+        return entries.get(path)
+    parent = _find(match[1], entries)
+    for name, entry in entries.items() if parent is not None else ():
+        if name.endswith(match[2]) and any(
+            each is parent.value for each in (entry.holder.owner, entry.holder.contents)
+        ):
+            return entry
+    return None
+
+
+def _is_weights(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and (tensor.requires_grad or tensor.numel() > _LARGEST_FROZEN_PARAMETER)

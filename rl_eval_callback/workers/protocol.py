@@ -1,0 +1,28 @@
+"""What an evaluation asks of whoever plays it."""
+
+from typing import Protocol
+
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.observers import OnProgress, OnStep
+from rl_eval_callback.rollout.outcome import Outcome
+from rl_eval_callback.rollout.plan import Job
+
+Payload = Subject | bytes
+"""The live subject, or a snapshot of it."""
+
+
+class Pending(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self, on_progress: OnProgress | None) -> Outcome:
+        """Waits. Raises `EvalError` if the job failed."""
+
+
+class Runner(Protocol):
+    def take(self, subject: Subject) -> Payload:
+        """What `submit` needs of the subject as it is now."""
+
+    def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Pending: ...
+
+    def close(self) -> None:
+        """Ends promptly, whatever is being played."""

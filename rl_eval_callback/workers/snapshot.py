@@ -1,0 +1,174 @@
+"""A copy of a subject for another process. It holds what the policy can reach, and no more."""
+
+import copyreg
+import io
+import pickle
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.foreign import is_a, is_library, is_users, unwrapped
+from rl_eval_callback.isolation import isolated, overrides_train
+from rl_eval_callback.isolation.structure import is_outside
+from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.settings import plain
+from rl_eval_callback.workers.globals import Globals
+from rl_eval_callback.workers.pruning import LeftOut, is_light, pruned, stand_in, without_training_hooks
+from rl_eval_callback.workers.reach import Reach
+
+_BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper")
+
+
+def snapshot(subject: Subject) -> bytes:
+    module, normalizer, buffer = subject.module, subject.normalizer, io.BytesIO()
+    entered = [each for way in subject.ways(deterministic=True) for each in way.conventions[0].entered]
+    called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
+    reach = reach_of((called, subject.policy, *entered), also=("reset", "freeze"))
+    parts = subject.policy, normalizer, replace(subject.training, cores=frozenset())
+    # The module stays behind, and with it an override of `train` that switches its parts.
+    switches = module is not None and any(map(overrides_train, module.modules()))
+    try:
+        with isolated(subject.structures, module) if switches else nullcontext():
+            _Pickler(buffer, reach).dump((*parts, Globals.of(reach, lambda *_: True)))
+    except Exception as error:
+        raise EvalError(
+            "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
+            f"evaluate in-process. ({quote(error)})"
+        ) from error
+    return buffer.getvalue()
+
+
+def reach_of(root: object, path: str = "", also: Iterable[str] = ()) -> Reach:
+    """What a copy of it has to hold."""
+    return Reach({path: root}, also)
+
+
+def configuration_of(builder: object) -> Globals:
+    """The user's own plain settings that an env reads. A simulator's "already started" must not travel."""
+
+    def is_configuration(module: str, name: str, value: object) -> bool:
+        return not name.startswith("_") and is_users(module) and is_light(value)
+
+    return Globals.of(reach_of(builder, also=("__init__", "reset", "step")), is_configuration)
+
+
+@contextmanager
+def opened(payload: bytes) -> Iterator[Subject]:
+    *parts, found = pickle.loads(payload)
+    with ExitStack() as stack:
+        found.apply(stack)
+        yield Subject(*parts)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reach: Reach) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._reach = reach
+        # A class from the user's script travels whole, and `training_step` would bring along all that it names.
+        self._unused_methods = {
+            id(member)
+            for module in reach.modules
+            if is_a(module, "LightningModule")
+            for base in type(module).__mro__
+            if not is_library(base.__module__)
+            for name, member in vars(base).items()
+            if isinstance(member, FunctionType) and member not in reach and name not in _NEEDED_TO_UNPICKLE
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, nn.Parameter):
+            return _reduce_tensor(value)
+        if isinstance(value, nn.Module | FunctionType) and (inner := unwrapped(value)) is not value:
+            return _itself, (inner,)
+        if isinstance(value, torch.jit.ScriptModule):
+            script = io.BytesIO()
+            torch.jit.save(value, script)
+            return torch.jit.load, (io.BytesIO(script.getvalue()),)
+        if id(value) in self._unused_methods:
+            return LeftOut, (value.__qualname__,)
+        if isinstance(value, type | FunctionType | LeftOut):
+            return super().reducer_override(value)
+        if type(value).__module__ == "_thread" and is_a(value, "lock", "RLock"):
+            return _new_lock, ()
+        if is_a(value, "DictConfig", "ListConfig"):  # The user's resolvers are registered only here.
+            with suppress(Exception):
+                return type(value), (plain(value),)
+        if is_a(value, *_BOUND_TO_THIS_PROCESS):
+            return LeftOut, (f"a {type(value).__name__}",)
+        if is_outside(value):
+            return _itself, (stand_in(value, self._reach.names),)
+        if isinstance(value, nn.Module) or (value in self._reach and hasattr(value, "__dict__")):
+            return self._reduce_object(value)
+        return super().reducer_override(value)
+
+    def _reduce_object(self, value: Any) -> Any:
+        cls: Any = type(value)
+        custom = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
+        is_module = isinstance(value, nn.Module)
+        if custom or isinstance(value, dict | list | tuple) or (not is_module and is_library(cls.__module__)):
+            return super().reducer_override(value)
+        # A parametrized module refuses to give its state.
+        state = dict(vars(value)) if is_module and nn.utils.parametrize.is_parametrized(value) else value.__getstate__()
+        if not isinstance(state, dict):
+            return super().reducer_override(value)
+        state = dict(state)
+        if is_module:
+            state.pop("_compiled_call_impl", None)
+            state = without_training_hooks(state)
+        if value in self._reach and not is_library(cls.__module__):
+            state = pruned(value, state, self._reach, self._reach.names)
+        return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
+
+
+_NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
+
+
+def _new_lock() -> Any:
+    return threading.RLock()
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Several times faster than torch's own, and a view does not bring its whole storage."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return NotImplemented
+    # The layout is kept because it decides the order in which a matrix product adds.
+    strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+    return _rebuild_tensor, (
+        pickle.PickleBuffer(data.data),
+        tensor.dtype,
+        tuple(tensor.shape),
+        strides,
+        tensor.device.type,
+        trainable,
+    )
+
+
+def _rebuild_tensor(
+    data: bytearray,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    device: str,
+    trainable: bool | None,
+) -> torch.Tensor:
+    # "cuda" is this process's current GPU, so each rank uses its own. A Ray node may have none.
+    device = "cpu" if device == "cuda" and not torch.cuda.is_available() else device
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if data:
+        tensor.copy_(torch.frombuffer(data, dtype=dtype).reshape(shape))
+    return tensor if trainable is None else nn.Parameter(tensor, requires_grad=trainable)
