@@ -1,6 +1,6 @@
 """How we refuse: the one public exception, the named checks, and the phrases that messages share."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -47,6 +47,8 @@ class Checks:
     refuses: bool = True
     notes: dict[str, str] = field(default_factory=dict)
     """What the user should be told, by a key under which it is told only once."""
+    pulse: Callable[[], None] = lambda: None
+    """A check calls it as it plays an env, so that its worker is not taken for stuck."""
 
     def wants(self, name: str) -> bool:
         return name not in self.skipped

@@ -18,7 +18,8 @@ class Evaluator:
 
     Args:
         env: A Gymnasium id or spec, a factory or its import path, or a built env. A factory is given `num_envs`,
-            `seed` and `render_mode` where it has such parameters; a `seed` with a default is left alone. A built env is left open.
+            `seed` and `render_mode` where it has such parameters; a `seed` with a default is left alone.
+            A built env is left open.
         env_kwargs: Passed to `gymnasium.make` or the factory.
         num_episodes: Exactly this many are scored.
         num_envs: Rows of a batch. A vector env that is not told `num_envs` brings its own.

@@ -41,8 +41,8 @@ def values_of(normalizer: object) -> dict[str, Any]:
             values[path] = {"array": torch.tensor(np.array(value))}
         # A number in a global, or a whole one in a closure, is a constant of the code.
         elif type(value) in (int, float) and not isinstance(source, dict):
-            if type(value) is float or not isinstance(source, FunctionType):
-                values[path] = {"number": value}
+            is_constant = type(value) is int and isinstance(source, FunctionType)
+            values |= {} if is_constant else {path: {"number": value}}
     return values
 
 
@@ -67,9 +67,8 @@ def _entries(normalizer: object) -> dict[str, _Entry]:
     for holder in reach.holders:
         path = holder.path
         is_attributes = holder.naming == "{path}.{key}"
-        while path and owners.setdefault(path, id(holder.owner if is_attributes else holder.contents)) != id(
-            holder.owner if is_attributes else holder.contents
-        ):
+        identity = id(holder.owner if is_attributes else holder.contents)
+        while path and owners.setdefault(path, identity) != identity:
             path += "'"
         for key, value in _items(holder):
             # Also what only an update reads, such as the count. But a LightningModule's other state is its own.
@@ -96,11 +95,11 @@ def _find(path: str, entries: Mapping[str, _Entry]) -> _Entry | None:
     """Also by another way to the same object, where it is held in two places."""
     if path in entries or not (match := re.fullmatch(r"(.+?)(\.\w+|\[[^\[\]]+\])", path)):
         return entries.get(path)
-    parent = _find(match[1], entries)
-    for name, entry in entries.items() if parent is not None else ():
-        if name.endswith(match[2]) and any(
-            each is parent.value for each in (entry.holder.owner, entry.holder.contents)
-        ):
+    if (parent := _find(match[1], entries)) is None:
+        return None
+    for name, entry in entries.items():
+        is_in_parent = entry.holder.owner is parent.value or entry.holder.contents is parent.value
+        if is_in_parent and name.endswith(match[2]):
             return entry
     return None
 

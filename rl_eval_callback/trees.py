@@ -32,11 +32,19 @@ def map_leaves(function: Callable[[Array], Any], tree: Tree) -> Tree:
         return function(tree)
     if isinstance(tree, Mapping):
         mapped = {key: map_leaves(function, value) for key, value in tree.items()}
-        return to_tensordict(mapped, len(first_leaf(mapped))) if is_tensordict(tree) else mapped
+        return _like(tree, mapped) if is_tensordict(tree) else mapped
     if isinstance(tree, tuple):
         parts = [map_leaves(function, value) for value in tree]
         return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
     return tree
+
+
+def _like(tensordict: Tree, entries: dict[str, Tree]) -> Tree:
+    """The batch axes may have been resized."""
+    from tensordict import TensorDict
+
+    leaf = first_leaf(entries)
+    return TensorDict(entries, tensordict.batch_size if leaf is None else leaf.shape[: len(tensordict.batch_size)])
 
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Array]]:
@@ -129,7 +137,7 @@ def digest(tree: Tree) -> int:
         return hash(tuple(map(digest, tree.values() if isinstance(tree, Mapping) else tree)))
     if isinstance(tree, ARRAYS):
         array = np.ascontiguousarray(to_numpy(tree))
-        return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array)
+        return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array)  # type: ignore[arg-type]
     return zlib.crc32(str(tree).encode()) if isinstance(tree, int | float | str | np.generic) else 0
 
 

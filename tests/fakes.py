@@ -61,6 +61,13 @@ class Echo(gym.Env):
         self.closed = True
 
 
+class Seeded(gym.ObservationWrapper):
+    """Adds a seeded trifle to what is observed, so that the episodes are not all one."""
+
+    def observation(self, observation):
+        return observation + np.float32(self.np_random.uniform(0, 1e-3))
+
+
 class Spaces(gym.Env):
     """Three steps in any pair of spaces. It checks each action, and keeps it in `played`."""
 

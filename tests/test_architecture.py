@@ -10,7 +10,10 @@ MERELY_RECOGNISED = {"stable_baselines3", "sb3_contrib", "torchrl", "envpool", "
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Those that run: one that only serves annotations may point either way."""
+    tree = ast.parse(path.read_text())
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -174,6 +174,7 @@ def test_a_training_env_inside_a_dataset_and_a_normalizer_that_the_agent_never_c
     with pytest.raises(EvalError, match="has ClipAction"):
         fit(module, callback("Pendulum-v1", policy="net"), max_steps=1)
     module = Climber()
+    module.actor = nn.Linear(3, 1)
     module.actor.obs_rms = type("Statistics", (nn.Module,), {})()
     module.actor.obs_rms.register_buffer("mean", torch.zeros(3))
     with pytest.raises(EvalError, match=r"normalizer='actor\.obs_rms'"):

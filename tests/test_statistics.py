@@ -1,7 +1,6 @@
 """Intervals against hand-worked answers, and their coverage by simulation."""
 
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from scipy.stats import binom
 
 from rl_eval_callback import evaluate
 from rl_eval_callback.statistics import interquartile_mean, mean_interval, rate_interval
-from tests.fakes import Corridor, zeros
+from tests.fakes import Corridor, Seeded, zeros
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
@@ -50,7 +49,9 @@ def test_the_success_interval_covers_the_true_rate():
 
 
 def test_one_episode_has_no_interval_and_identical_returns_have_an_empty_one():
-    env = partial(Corridor, info=lambda t, _: {"success": True})
+    def env():
+        return Seeded(Corridor(info=lambda t, _: {"success": True}))
+
     one, many = (evaluate(zeros, env, num_episodes=count).metrics for count in (1, 5))
     assert ("avg_reward_ci_low" in one, one["iqm_reward"], one["success_rate_ci_high"]) == (False, 3, 1)
     assert (many["avg_reward_ci_low"], many["avg_reward_ci_high"]) == (3, 3)

@@ -73,7 +73,7 @@ def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
         FACTOR = 3
         gym.register("Mine-v0", "__main__:Mine", kwargs={"value": 2.0})
         for env in ("Mine-v0", lambda: gym.make("Mine-v0")):
-            print(evaluate(Triples(), env, num_workers=1).metrics["avg_reward"])
+            print(evaluate(Triples(), env, num_workers=1, num_episodes=1).metrics["avg_reward"])
     """
     output = run_script(script)
     assert (output.stdout.split(), output.stderr) == (["6.0", "6.0"], "")
@@ -106,7 +106,7 @@ def test_a_program_that_never_closes_its_evaluator_exits_quietly():
     script = """
         from rl_eval_callback import Evaluator
         from tests.fakes import Echo
-        evaluator = Evaluator(Echo, num_workers=1)
+        evaluator = Evaluator(Echo, num_workers=1, num_episodes=1)
         print(evaluator.evaluate(lambda obs: obs).metrics["avg_reward"])
     """
     output = run_script(script)
@@ -187,8 +187,8 @@ def test_on_step_is_refused_with_workers():
 def test_a_long_evaluation_on_one_core_mentions_workers_once(monkeypatch, recwarn):
     monkeypatch.setattr(evaluation, "SLOW_S", 0)
     monkeypatch.setattr(evaluation, "usable_cores", lambda: 2)
-    evaluate(zeros, lambda: Opaque(sync(Corridor)), num_episodes=2)  # One round cannot be shared.
+    evaluate(zeros, lambda: Opaque(sync(partial(Corridor, (2, 3)))), num_episodes=2)  # One round cannot be shared.
     assert not recwarn
-    with Evaluator(Corridor) as alone:
+    with Evaluator(partial(Corridor, (2, 3))) as alone:
         alone.evaluate(zeros), alone.evaluate(zeros)
     assert ["num_workers='auto'" in str(each.message) for each in recwarn] == [True]

@@ -80,7 +80,8 @@ def rehearse(subject: Subject, settings: Settings, env: Env, observation: Tree) 
 
 
 def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:
-    inputs, normalizer, policy = {}, trials.pipeline.normalizer, trials.pipeline.subject.owner
+    inputs: dict[nn.Module, Array] = {}
+    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.subject.owner
     apart = (
         normalizer.structure if isinstance(normalizer, CalledNormalizer) and policy not in normalizer.structure else ()
     )

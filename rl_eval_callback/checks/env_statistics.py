@@ -59,7 +59,7 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     others = [space.sample() for _ in range(3)]
     fed = np.concatenate([trees.flat_values(each) for each in (start, *others)])
     rows = getattr(wrapper, "num_envs", ())
-    nothing = np.zeros(rows)[()], np.zeros(rows, bool)[()], np.zeros(rows, bool)[()], {}
+    nothing: tuple[object, ...] = np.zeros(rows)[()], np.zeros(rows, bool)[()], np.zeros(rows, bool)[()], {}
 
     feed = cycle(others)
 

@@ -39,8 +39,9 @@ def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
         moved = trials.journal.claim()
     except Exception:  # It takes something that only the policy makes of the observations.
         trials.journal.claim()
-        respond, moved = partial(_first_row, trials), []  # type: ignore[assignment]
+        respond, moved = partial(_first_row, trials), []
     moved += [place for place in trials.first.changes if is_normalizers(trials, place) and place not in moved]
+    moved = [place for place in moved if not (place.is_loose and not _is_of_fixed_size(place))]  # The user's notes.
     if moved:
         _freeze(trials, checks, moved, respond)
     return bool(moved)
@@ -99,7 +100,7 @@ def _freeze(trials: Trials, checks: Checks, places: list[Place], respond: Respon
         if _switch_off(trials, places, respond, answers[1]):
             return
     trials.pipeline.pinned += places
-    if len(answers) == 2 and not agree(*answers, tolerance=1e-7):
+    if len(answers) == 2 and not agree(answers[0], answers[1], 1e-7):
         checks.fail(
             "memory",
             f"The normalizer updates {names_of(places)} before it answers, even in eval mode, so it cannot be frozen. "

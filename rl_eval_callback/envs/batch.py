@@ -48,12 +48,12 @@ class EnvBatch(ABC):
         return self.independent and self.copies.starts is not Starts.CHANCE
 
     @contextmanager
-    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str]) -> Iterator[None]:
+    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
         """Surrounds one evaluation, in which `info_keys` are read at every step."""
         self.info_keys = info_keys
         with ExitStack() as stack:
             self.enter(prepare, stack)
-            stack.enter_context(self.copies.ready(prepare, checks))
+            stack.enter_context(self.copies.ready(prepare, checks, first))
             yield
 
     @abstractmethod
@@ -113,7 +113,7 @@ class EnvBatch(ABC):
     def refuse_non_finite_rewards(self, step: Step) -> None:
         for row in non_finite_rows(step.reward, step):
             raise EvalError(
-                f"The env gave a non-finite reward in {self.locate(step, row)}. Reset it with that seed to find out why."
+                f"The env gave a non-finite reward in {self.locate(step, row)}. Reset it with that seed to see why."
             )
         step.reward = np.nan_to_num(step.reward, posinf=0, neginf=0)
 

@@ -57,12 +57,12 @@ class Copies:
         return [copy for copy in self._slots if copy is not None]
 
     @contextmanager
-    def ready(self, prepare: Prepare, checks: Checks) -> Iterator[None]:
-        """Surrounds one evaluation."""
+    def ready(self, prepare: Prepare, checks: Checks, first: int) -> Iterator[None]:
+        """Surrounds one evaluation, which begins with start number `first`."""
         self._prepare, self._checks = prepare, checks
         try:
             if self.starts is None:
-                self.starts = self._find_starts()
+                self.starts = self._find_starts(self._seed_of(first))
             yield
         finally:
             for copy in self.held():
@@ -116,16 +116,16 @@ class Copies:
     def _seed_of(self, number: int) -> int:
         return self._seed + number * self._rows
 
-    def _find_starts(self) -> Starts:
+    def _find_starts(self, trial_seed: int) -> Starts:
         source, copy = self._source, self._ready(0)
         if self._build is None:  # It cannot be rewound, so no trial reset may come before its episodes.
             return Starts.RESET_SEED
         if copy.adapter.ignores_seed and source.takes("seed"):
             return Starts.FACTORY_SEED
-        first = TwoStarts(copy, self._seed)
+        first = TwoStarts(copy, trial_seed)
         follows = len({*first.observations}) == len({*first.infos}) == 1 and not copy.adapter.ignores_seed
         if source.leaves_seed_alone(env_follows_its_reset_seed=follows):
-            if self._renew(0, self._seed).start(self._seed) != first.observations[0]:
+            if self._renew(0, self._seed).start(trial_seed) != first.observations[0]:
                 raise Reopen(source, overrides_seed=True)
             self._renew(0, self._seed)
         if follows:
@@ -221,7 +221,7 @@ class Copies:
 
     def _entered(self, copy: Copy) -> Copy:
         if copy.patches is None:
-            copy.patches = ExitStack()
+            copy.patches, copy.pulse = ExitStack(), self._checks.pulse
             self._prepare(copy.adapter.env, copy.patches)
             copy.adapter.enter(copy.patches, self._checks)
         return copy

@@ -11,7 +11,7 @@ from rl_eval_callback.trees import ARRAYS, Array, to_numpy
 
 
 class Column(NamedTuple):
-    values: NDArray[np.float64]
+    values: NDArray[np.float64 | np.bool_]
     reported: NDArray[np.bool_] | bool
     """By row, or True for all."""
 

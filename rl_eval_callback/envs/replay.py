@@ -22,8 +22,14 @@ class Copy:
     resets: int = 0
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
+    pulse: Callable[[], None] = lambda: None
+
+    def step(self, action: Tree) -> Transition:
+        self.pulse()
+        return self.adapter.step(trees.copied(action))
 
     def reset(self, seed: int) -> tuple[Tree, object]:
+        self.pulse()
         self.resets += 1
         seed_generators(seed)  # For envs that draw their start from a global generator.
         return self.adapter.reset(seed)
@@ -67,7 +73,7 @@ class Recording:
         outcomes = []
         for action, recorded in zip(self.actions[:steps], self.outcomes, strict=False):
             between(action)
-            observation, reward, terminated, truncated, _ = copy.adapter.step(trees.copied(action))
+            observation, reward, terminated, truncated, _ = copy.step(action)
             outcomes.append(trees.digest((observation, reward, terminated, truncated)))
             if outcomes[-1] != recorded and trees.flat_values((terminated, truncated)).any():
                 break

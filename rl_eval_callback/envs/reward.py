@@ -163,7 +163,7 @@ class WholeEpisodes:
         """A wrapper has ended the episode. It was only a lost life if its `reset` leaves the game running."""
         if not self._resets_reach_game:  # The wrappers restart the task in a way of their own.
             return None
-        before = [(vars(layer), dict(vars(layer))) for layer in self._wrappers.layers[:-1]]
+        before = [(layer.__dict__, dict(layer.__dict__)) for layer in self._wrappers.layers[:-1]]
         try:
             with patched(self, "_is_asking", True):
                 return self._reset()

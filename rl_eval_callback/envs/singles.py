@@ -144,7 +144,7 @@ def _fits_one_array(observation: object, env: Env) -> bool:
     """An env that resets to integers may step to floats, and only a `Box` promises one shape."""
     if not isinstance(observation, np.ndarray) or observation.shape != env.observation_space.shape:
         return False
-    return observation.dtype.kind == "f" or observation.dtype == np.uint8
+    return bool(observation.dtype.kind == "f" or observation.dtype == np.uint8)
 
 
 def _stacked(observations: list[Tree]) -> Tree:

@@ -30,6 +30,7 @@ class TwoStarts:
     """A new env's first two resets with one seed."""
 
     def __init__(self, copy: Copy, seed: int) -> None:
+        self.seed = seed
         (first, first_info), (second, second_info) = (trees.copied(copy.reset(seed)) for _ in range(2))
         self.observations = [trees.digest(first), trees.digest(second)]
         # A goal or a task may show only there. A batch's info may be left over from its last step.
@@ -57,11 +58,11 @@ class TwoStarts:
 
 def find_starts(first: TwoStarts, build: Callable[[int], Copy], seed: int, factory_takes_seed: bool) -> Starts:
     """For an env that is not known to follow its reset seed. `build(seed)` replaces the env that was tried."""
-    again = TwoStarts(build(seed), seed)
+    again = TwoStarts(build(seed), first.seed)
     if first.observations[0] == first.observations[1] and first.infos != again.infos:
         return Starts.RESET_SEED  # Its info only tells the time.
     if first.observations[0] != again.observations[0]:
         return Starts.CHANCE
-    if factory_takes_seed and not first.walks_in_step_with(TwoStarts(build(seed + 1), seed)):
+    if factory_takes_seed and not first.walks_in_step_with(TwoStarts(build(seed + 1), first.seed)):
         return Starts.FACTORY_SEED
     return Starts.SEQUENCE if first.observations == again.observations else Starts.CHANCE

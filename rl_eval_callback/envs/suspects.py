@@ -34,7 +34,7 @@ def refuse_shared_world(recording: Recording, new_copy: Callable[[], Copy], othe
     def meddle(action: Tree) -> None:
         with kept_generators():
             other.reset(recording.seed + 1)
-            other.adapter.step(action)
+            other.step(action)
 
     alone = transcript(lambda _: None)
     if alone == transcript(lambda _: None) != transcript(meddle):

@@ -137,7 +137,7 @@ class Place(NamedTuple):
 
     @property
     def is_loose(self) -> bool:
-        """Whether it is a variable of a closure or a global, or in one that is a container, and belongs to no object."""
+        """Whether it belongs to no object: a closure's variable, a global, or an entry of such a container."""
         return "." not in re.sub(r"\[.*?\]", "", self.name)
 
     def read(self) -> Any:

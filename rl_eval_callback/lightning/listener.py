@@ -13,8 +13,8 @@ from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse, t
 from rl_eval_callback.checks.clipping import ClippingEvidence
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.checks.wrappers import Overheard, WrapperListener
-from rl_eval_callback.envs.opening import IS_TRAININGS
 from rl_eval_callback.envs.layers import batch_size, cores, remote_envs
+from rl_eval_callback.envs.opening import IS_TRAININGS
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.errors import Checks, EvalError
@@ -60,7 +60,7 @@ class Listener:
 
     @property
     def clips(self) -> bool | None:
-        return self._bounds and self._bounds.clips
+        return None if self._bounds is None else self._bounds.clips
 
     def after_batch(self, batches: int, ours: Task | None, is_last: bool = False) -> Checks:
         """`ours` is the evaluation env's task, once that is known. Raises `EvalError`, or gives notes."""
@@ -158,7 +158,7 @@ class Listener:
         self._env, self._first_step, self.is_unheard = env, self._batches, False
         self._wrappers = [WrapperListener(env, Task.of(env))]
         self._wrappers[0].listen(self._patches)
-        space = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
+        space: Any = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
         if self._settings.clip_actions is None and OutOfBounds.applies_to(space):
             self._bounds = ClippingEvidence(space)
         return True
@@ -180,9 +180,10 @@ class Listener:
         """The normalizer's statistics may be updated before or after they are applied, so either may match."""
         if any(map(layers.matches, filter(None, (ours, self._before_update)))):
             self._wants_match = False
-        elif self._before_update is not None or not layers.is_in_doubt:
-            if refusal := layers.note_mismatch(ours, self._observation, batch_size(self._env) or 1):
-                self._findings["acts_as_training"], self._wants_match = refusal, False
+            return
+        is_comparable = self._before_update is not None or not layers.is_in_doubt
+        if is_comparable and (refusal := layers.note_mismatch(ours, self._observation, batch_size(self._env) or 1)):
+            self._findings["acts_as_training"], self._wants_match = refusal, False
 
     def _judge(self, ours: Task, checks: Checks, give_up: bool) -> None:
         findings, self._findings = self._findings, {}

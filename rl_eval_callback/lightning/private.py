@@ -42,8 +42,8 @@ def check(trainer: Trainer) -> None:
                 attrgetter(path)(user)
             except AttributeError:
                 raise EvalError(
-                    f"Lightning {lightning.__version__} has no `{kind}.{path}`, which RLEvalCallback relies on. Upgrade "
-                    "rl_eval_callback, or install 'lightning==2.6.*'."
+                    f"Lightning {lightning.__version__} has no `{kind}.{path}`, which RLEvalCallback relies on. "
+                    "Upgrade rl_eval_callback, or install 'lightning==2.6.*'."
                 ) from None
 
 

@@ -146,7 +146,7 @@ class Session:
         listener.leaves_bounds = self._left_bounds()
         try:
             with kept_generators():
-                ours = publisher.recognised and publisher.recognised.task
+                ours = publisher.recognised.task if publisher.recognised else None
                 checks = listener.after_batch(self._checked_batches - self._first_batch, ours, is_last)
         except EvalError as error:
             return News(self._clips, self._is_unheard, str(error))

@@ -4,7 +4,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -55,7 +56,8 @@ def has_reset(owner: object) -> bool:
     )
 
 
-class Reset(NamedTuple):
+@dataclass(frozen=True)
+class Reset:
     owner: Any
     subject: Subject
 

@@ -107,8 +107,10 @@ _MASK_TYPES = (torch.bool, None, torch.float32)
 def takes_tensordict(function: Policy) -> bool | None:
     """By its first parameter's name or annotation; None if they do not say."""
     first = next(iter(parameters_of(function).values()), None)
-    if first is None or "TensorDict" in str(first.annotation) or first.name in ("tensordict", "td"):
-        return first and True
+    if first is None:
+        return None
+    if "TensorDict" in str(first.annotation) or first.name in ("tensordict", "td"):
+        return True
     return False if "Tensor" in str(first.annotation) else None
 
 

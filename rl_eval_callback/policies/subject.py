@@ -32,7 +32,8 @@ class Subject:
         training = Training.of([env for env in (normalizer, library.training_env(policy)) if is_env(env)])
         subject = cls(unwrapped(library.acting_part(policy)), normalizer_of(normalizer), training, module)
         is_copy = isinstance(subject.normalizer, EnvStatistics) and subject.normalizer is not normalizer
-        if is_copy and not is_env(normalizer) and isinstance(policy, nn.Module) and normalizer in policy.modules():
+        parts = policy.modules() if isinstance(policy, nn.Module) else ()
+        if is_copy and not is_env(normalizer) and any(part is normalizer for part in parts):
             raise EvalError(
                 f"The policy holds the {type(normalizer).__name__} that `normalizer` names. If it applies it, leave "
                 "`normalizer` out. If not, name only the actor in `policy`."

@@ -133,12 +133,17 @@ class StepHook(Observer):
 
 
 class Progress(Observer):
-    def __init__(self, finished: Mapping[int, Episode], on_progress: OnProgress) -> None:
-        self._finished, self._on_progress = finished, on_progress
+    def __init__(self, on_progress: OnProgress) -> None:
+        self.finished: Mapping[int, Episode] = {}
+        self._on_progress = on_progress
         self._due = time.monotonic() + PROGRESS_INTERVAL_S
 
     def observe(self, step: Step) -> None:
+        if time.monotonic() >= self._due:
+            running = [row for row in step.playing if row not in step.ended]
+            self.pulse(int(step.time[running].max(initial=0)))
+
+    def pulse(self, steps: int = 0) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + PROGRESS_INTERVAL_S
-            running = [row for row in step.playing if row not in step.ended]
-            self._on_progress(len(self._finished), int(step.time[running].max(initial=0)))
+            self._on_progress(len(self.finished), steps)

@@ -10,8 +10,8 @@ import torch
 
 from rl_eval_callback.checks import env_statistics, same_task
 from rl_eval_callback.checks.actor import CheckedActor, Findings
-from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.envs.starts import Starts
 from rl_eval_callback.envs.task import Task
@@ -50,7 +50,7 @@ class Attempt(NamedTuple):
     threads: int
     """How many torch had before the isolation."""
     on_step: OnStep | None
-    on_progress: OnProgress | None
+    progress: Progress | None
     films: bool = True
 
 
@@ -67,7 +67,10 @@ class Player:
         self, subject: Subject, job: Job, on_step: OnStep | None = None, on_progress: OnProgress | None = None
     ) -> Outcome:
         started, checks = time.perf_counter(), Checks(self._settings.skip_checks, job.checks_refuse)
-        attempt = Attempt(subject, job, checks, torch.get_num_threads(), on_step, on_progress)
+        progress = Progress(on_progress) if on_progress else None
+        if progress is not None:
+            checks.pulse = progress.pulse
+        attempt = Attempt(subject, job, checks, torch.get_num_threads(), on_step, progress)
         with isolated(subject.structures, subject.module), blamed_on("The evaluation"):
             try:
                 outcome = self._settle(attempt)
@@ -102,7 +105,7 @@ class Player:
         settings, (subject, job, checks, threads, *_) = self._settings, attempt
         is_new = self._envs is None
         envs = self._envs = self._envs or open_envs(replace(self._source, off_limits=subject.training.cores), checks)
-        normalizer = self._prepare(envs, subject, checks, stack)
+        normalizer = self._prepare(envs, attempt, stack)
         if is_new:
             same_task.check_row_tasks(envs, settings.num_episodes, checks)
         reader = Reader(
@@ -119,14 +122,20 @@ class Player:
         envs.copies.prove_reuse(outcome.steps // (1 if envs.independent else envs.rows))
         assert self._task is not None
         outcome.recognised = Recognised(
-            *(actor.describe_policy(), actor.describe_normalizer(), envs.kind),
-            *(envs.rows, envs.step_limit, envs.replayable, self._task),
+            actor.describe_policy(),
+            actor.describe_normalizer(),
+            envs.kind,
+            envs.rows,
+            envs.step_limit,
+            envs.replayable,
+            self._task,
         )
         return outcome
 
-    def _prepare(self, envs: EnvBatch, subject: Subject, checks: Checks, stack: ExitStack) -> Normalizer | None:
+    def _prepare(self, envs: EnvBatch, attempt: Attempt, stack: ExitStack) -> Normalizer | None:
         """Make the envs ready. Gives the normalizer, unless their own wrapper now applies it."""
-        normalizer = subject.normalizer
+        subject, checks, normalizer = attempt.subject, attempt.checks, attempt.subject.normalizer
+        first = attempt.job.share.of(self._settings.num_episodes).start if envs.independent else 0
         self._task = self._task or same_task.evaluation_task(envs.env, self._source)
         with ExitStack() as trial:
             lent = normalizer is not None and normalizer.lend(envs.env, trial)
@@ -134,7 +143,7 @@ class Player:
         same_task.check_training_task(self._task, subject.training.tasks, normalizer is not None, checks)
         lend = normalizer.lend if normalizer is not None and lent else lambda env, stack: None
         with blamed_on("The env's first reset"):
-            stack.enter_context(envs.ready(lend, checks, keys_of_every_step(self._settings.info_keys)))
+            stack.enter_context(envs.ready(lend, checks, keys_of_every_step(self._settings.info_keys), first))
         return None if lent else normalizer
 
     def _roll_out(self, envs: EnvBatch, actor: CheckedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
@@ -143,7 +152,8 @@ class Player:
         bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
         camera = self._camera(envs, attempt) if attempt.films else None
         hook = attempt.on_step and StepHook(envs, attempt.on_step)
-        progress = attempt.on_progress and Progress(scores.episodes, attempt.on_progress)
+        if progress := attempt.progress:
+            progress.finished = scores.episodes
         observers: list[Observer] = [
             each for each in (scores, values, repetition, bounds, camera, hook, progress) if each
         ]

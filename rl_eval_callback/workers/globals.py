@@ -29,8 +29,9 @@ class Globals:
                 if isinstance(owner, dict) and (module := owner.get("__name__", "__main__")) != "__main__":
                     if travels(module, name, value):
                         found.of_modules[module, name] = value
-                elif isinstance(owner, type) and reach.follows(name) and is_light(value):
-                    if travels(owner.__module__, name, value) and not hasattr(owner, "__members__"):
+                elif isinstance(owner, type) and not hasattr(owner, "__members__"):
+                    is_setting = reach.follows(name) and is_light(value)
+                    if is_setting and travels(owner.__module__, name, value):
                         found.of_classes[owner, name] = value
         return found
 

@@ -38,13 +38,18 @@ def snapshot(subject: Subject) -> bytes:
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:
         with isolated(subject.structures, module) if switches else nullcontext():
-            _Pickler(buffer, reach).dump((*parts, Globals.of(reach, lambda *_: True)))
+            _Pickler(buffer, reach).dump((*parts, Globals.of(reach, _is_state)))
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
             f"evaluate in-process. ({quote(error)})"
         ) from error
     return buffer.getvalue()
+
+
+def _is_state(module: str, name: str, value: object) -> bool:
+    """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
+    return is_users(module) or is_light(value) or isinstance(value, nn.Module | torch.Tensor)
 
 
 def reach_of(root: object, path: str = "", also: Iterable[str] = ()) -> Reach:

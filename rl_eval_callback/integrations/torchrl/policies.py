@@ -48,8 +48,8 @@ class TensorDictActor(Convention):
         placed = self.inputs(step.observation)
         if not isinstance(placed, Mapping) and len(self._observed) != 1:
             raise EvalError(
-                f"{self._name} reads the keys {['.'.join(key) for key in self._observed]}, but the env's observation is "
-                f"one array of {trees.describe_sizes(step.observation)}. Evaluate on an env that gives those keys."
+                f"{self._name} reads the keys {['.'.join(key) for key in self._observed]}, but the env's observation "
+                f"is one array of {trees.describe_sizes(step.observation)}. Evaluate on an env that gives those keys."
             )
         return trees.to_tensordict(
             placed if isinstance(placed, Mapping) else {self._observed[0]: placed}, len(step.time)
