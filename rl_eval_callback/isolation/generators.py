@@ -13,6 +13,17 @@ Generator: TypeAlias = Any
 """One of Python's, NumPy's or torch's."""
 
 
+def is_generator(value: object) -> bool:
+    """One whose state can be kept. A subclass may be only a front for others, or draw from the system."""
+    if not isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return False
+    try:
+        _get_state(value)
+    except Exception:
+        return False
+    return True
+
+
 def _with_global(own: Sequence[Generator]) -> list[Generator]:
     # `default_generators` is empty until CUDA has started, so this never starts it.
     return [random, np.random, torch.default_generator, *torch.cuda.default_generators, *own]

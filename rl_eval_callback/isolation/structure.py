@@ -1,6 +1,5 @@
 """Walk what a policy holds: attributes, containers, closures and the globals that its functions name."""
 
-import random
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,10 +17,10 @@ import torch
 from torch import nn
 
 from rl_eval_callback.foreign import is_a, is_env, is_library, is_users, package_of, uncompiled
+from rl_eval_callback.isolation.generators import is_generator
 from rl_eval_callback.isolation.holders import Holder, View
 from rl_eval_callback.trees import ARRAYS, Array
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
 SEQUENCES = (list, deque, set, bytearray, array)
@@ -97,7 +96,7 @@ class Structure:
             self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
         elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
             self._visit_container(value, path, owner, count)
-        elif isinstance(value, GENERATORS):
+        elif is_generator(value):
             self.generators.append(value)
         elif uncompiled(value) is not value:
             self.compiled, parts = True, [uncompiled(value)]
