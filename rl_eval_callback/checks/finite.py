@@ -11,7 +11,10 @@ from rl_eval_callback.envs.batch import may_be_non_finite
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.isolation.tracing import Choice
 from rl_eval_callback.placement import as_arrays
-from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.trees import Array
+
+_HEAD = 2**14
 
 
 def can_hide_nan(trials: Trials) -> bool:
@@ -30,9 +33,25 @@ def check_weights(trials: Trials, checks: Checks) -> None:
                 _refuse(checks, f"The policy's weights are not finite (`{name}` of a {type(module).__name__}).")
     if hides_nan(trials.first.own_choices) and not has_non_finite_observation(trials.step):
         _refuse(checks, "The policy chooses among non-finite scores. Look for NaN in its weights and its statistics.")
-    for array in trials.pipeline.subject.structure.arrays() if _computes_in_numpy(trials) else ():
-        if isinstance(array, np.ndarray) and trees.is_float(array) and array.size and np.isnan(array).all():
-            _refuse(checks, "The policy's weights are not finite.")
+    for holder in trials.pipeline.subject.structure.holders:
+        if isinstance(holder.contents, np.ndarray) and _acts_on_nan(trials, holder.contents):
+            _refuse(checks, f"The policy's weights are not finite (`{holder.path}`).")
+
+
+def _acts_on_nan(trials: Trials, array: Array) -> bool:
+    """NumPy cannot be traced. So other numbers take the place of each NaN, to see whether the actions follow."""
+    # Weights that have diverged show it at their start, which spares reading a whole replay buffer.
+    if not trees.is_float(array) or not array.flags.writeable or not np.isnan(array.flat[:_HEAD]).any():
+        return False
+    nan = np.isnan(array)
+
+    def matters(values: Array) -> bool:
+        return follows(lambda: trials.call().actions.values, array, np.where(nan, values, array))
+
+    if not nan.all():
+        return matters(-np.inf)  # A table may mark illegal actions with NaN, and pass over them.
+    noise = np.random.default_rng(0).normal(size=array.shape)
+    return matters(noise) or matters(-noise)
 
 
 def has_non_finite_observation(step: Step) -> bool:

@@ -28,6 +28,10 @@ def check_memory(trials: Trials, checks: Checks) -> bool:
     pipeline = trials.pipeline
     if statistics.freeze_normalizer(trials, checks):
         trials.first = trials.fresh()
+    if not pipeline.remembers and (owners := resetting.owners_written_once(trials)):
+        if not resetting.use_resets(trials, owners):
+            refuse(trials, checks, [])
+        trials.first = trials.fresh()
     if not _leaks(trials):
         return True
     if statistics.freeze_inside_policy(trials, checks):
@@ -35,7 +39,7 @@ def check_memory(trials: Trials, checks: Checks) -> bool:
         if not _leaks(trials):
             return True
     state = unpinned(trials)
-    if not pipeline.resets and resetting.use_resets(trials, resetting.owners_with_reset(pipeline.subject, state)):
+    if resetting.use_resets(trials, resetting.owners_with_reset(pipeline.subject, state)):
         trials.first = trials.fresh()
         if not _leaks(trials):
             return True
@@ -87,10 +91,11 @@ def counts_calls(places: list[Place]) -> bool:
 def refuse(trials: Trials, checks: Checks, places: list[Place]) -> None:
     pipeline = trials.pipeline
     reasons = [*trials.unblanked.values(), *["its `reset()` does not blank all of it"] * bool(pipeline.resets)]
+    where = f" in {statistics.names_of(places)}" if places else ""
     checks.fail(
         "memory",
-        f"{pipeline.convention.description} keeps state between calls in {statistics.names_of(places)}, so what it "
-        f"answers depends on its earlier calls{''.join(f', and {reason}' for reason in reasons)}. {_BLANK_IT} If that "
+        f"{pipeline.convention.description} keeps state between calls{where}, so what it answers depends on its "
+        f"earlier calls{''.join(f', and {reason}' for reason in reasons)}. {_BLANK_IT} If that "
         "state is a normalizer's statistics, name the normalizer in `normalizer`.",
     )
 
@@ -100,10 +105,10 @@ def _leaks(trials: Trials) -> bool:
     expected = trials.first.evidence()
     if not trials.first.changes:
         return not agree(trials.call().evidence(), expected)
-    other = trials.observing(disturbed(-1000))
     trials.journal.rewind()
     # Uneven gaps, so that a counter which holds an action for some steps is met at each of its phases.
     for gap in (1, 2, 3, 4):
+        other = trials.observing(disturbed(1000 * (-1) ** gap))  # Both signs, for a memory of the largest so far.
         for time in range(gap):
             for step in (other, trials.step):
                 with suppress(Exception):  # The policy need not bear an observation that we made up.
@@ -112,6 +117,6 @@ def _leaks(trials: Trials) -> bool:
         with suppress(Exception):
             if not agree(trials.call().evidence(), expected):
                 return True
-        if not counts_calls(unpinned(trials)):
+        if gap > 1 and not counts_calls(unpinned(trials)):
             break
     return False

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import patched
 from rl_eval_callback.isolation.generators import generator_fingerprint
@@ -17,9 +18,13 @@ def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
     pipeline = trials.pipeline
     if pipeline.reader.unbatched or not checks.wants("row_mixing"):
         return
+    rows = pipeline.reader.rows
+    step = trials.step if rows > 1 else trials.of_rows(2)
     mixes = False
-    with suppress(Exception):  # It need not bear made-up observations, or a second row.
-        mixes = _first_row_moves(trials, draws) and not (pipeline.reader.rows == 1 and _is_right_alone(trials))
+    with suppress(Exception):  # It need not bear made-up observations, or more rows.
+        mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
+        # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
+        mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), 0]), draws)
     if mixes:
         checks.fail(
             "row_mixing",
@@ -28,25 +33,27 @@ def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
         )
 
 
-def _first_row_moves(trials: Trials, draws: bool) -> bool:
-    rows = trials.pipeline.reader.rows
-    step = trials.step if rows > 1 else trials.of_rows(2)
-    before = trials.first if rows > 1 and not draws else trials.fresh(step)
+def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
+    """Both ends and both signs: a layer that takes the batch for time spares the first row, and `min` a rise."""
+    before = trials.first if step is trials.step and not draws else trials.fresh(step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
-    other = trials.observing(disturbed(3, 1), step)
-    if trees.digest(other.observation) == trees.digest(step.observation):  # Whole numbers cannot be made up.
-        other = trials.of_rows(max(rows, 2))
-    after = trials.fresh(other)
-    if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
-        return False  # The other rows changed how much is drawn, and so the first row's noise.
-    return not _alike(before, after)
+    for row, others, factor in ((0, slice(1, None), 3), (-1, slice(-1), -3)):
+        other = trials.observing(disturbed(factor, others), step)
+        if trees.digest(other.observation) == trees.digest(step.observation):  # Whole numbers cannot be made up.
+            other = row_of(step, [row] * len(step.time))
+        after = trials.fresh(other)
+        if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
+            return False  # The other rows changed how much is drawn, and so this row's noise.
+        if not _alike(before, after, row):
+            return True
+    return False
 
 
-def _alike(one: Answer, other: Answer) -> bool:
+def _alike(one: Answer, other: Answer, row: int) -> bool:
     """Up to rounding, which a shift by the batch's largest value changes."""
-    ours, theirs = (trees.flat_values(each.evidence(0)) for each in (one, other))
+    ours, theirs = (trees.flat_values(each.evidence(row)) for each in (one, other))
     if ours.shape != theirs.shape:  # It took another branch.
-        return agree(trees.take(one.actions.values, 0), trees.take(other.actions.values, 0), 1e-4)
+        return agree(trees.take(one.actions.values, row), trees.take(other.actions.values, row), 1e-4)
     scale = np.abs(ours[np.isfinite(ours)]).max(initial=0.1)
     return bool((ours == theirs).all() or np.allclose(ours, theirs, 1e-4, 1e-4 * scale, equal_nan=True))
 

@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.isolation.generators import kept_generators, seed_generators
 from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.isolation.structure import Structure, is_unbuilt
 
 
 @contextmanager
@@ -18,6 +19,8 @@ def isolated(structures: Sequence[Structure], module: nn.Module | None = None) -
     with ExitStack() as stack:
         stack.enter_context(kept_generators([each for structure in structures for each in structure.generators]))
         stack.enter_context(eval_mode(modules if module is None else [module, *modules], structures))
+        for index, lazy in enumerate(filter(is_unbuilt, modules)):
+            stack.enter_context(_built_from(lazy, (torch.initial_seed() + index + 1) % 2**32))
         # Not inference mode: an env may keep a tensor from `step` and update it in place later.
         stack.enter_context(torch.no_grad())
         # A matrix product's last bits depend on the thread count and on compilation, and a score must not.
@@ -27,6 +30,11 @@ def isolated(structures: Sequence[Structure], module: nn.Module | None = None) -
         if any(structure.compiled for structure in structures):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def _built_from(lazy: nn.Module, seed: int) -> RemovableHandle:
+    """Our first call makes a lazy layer's weights. They must follow training's seed, and not the evaluation's."""
+    return lazy.register_forward_pre_hook(lambda *_: seed_generators(seed) if is_unbuilt(lazy) else None, prepend=True)
 
 
 def overrides_train(module: nn.Module) -> bool:

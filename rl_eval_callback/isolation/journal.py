@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from rl_eval_callback.foreign import is_users
 from rl_eval_callback.isolation.holders import Holder
@@ -43,6 +44,7 @@ class Journal:
         self._uncopied: list[Holder] = []
         self._seen: set[int] = set()
         self._watch: Watch | None = None
+        self._is_in_call = False
         for structure in structures:
             self.add(structure.holders)
 
@@ -71,10 +73,14 @@ class Journal:
         places = (Place(record, key) for record in records for key in record.changed_keys())
         return [place for place in places if place not in self._theirs]
 
+    def attributes_of(self, owner: object) -> list[Place]:
+        records = (record for record in self._records if record.holder.owner is owner)
+        return [Place(record, key) for record in records for key in record.saved if isinstance(key, str)]
+
     def claim(self) -> list[Place]:
         """After a trial call: what has changed is ours, unless it goes on changing without us. Gives all of it."""
         changes = self.changes()
-        if (new := [place for place in changes if place not in self.ours]) and _other_threads_run_user_code():
+        if (new := [place for place in changes if place not in self.ours]) and other_threads_run_user_code():
             values = [place.read() for place in new]
             time.sleep(_OTHER_THREADS_S)
             self._theirs.update(place for place, value in zip(new, values, strict=True) if not place.holds(value))
@@ -101,10 +107,14 @@ class Journal:
 
     def close(self) -> None:
         """Put back what is ours. A change that no watch saw counts as ours, unless others were seen at work."""
+        if self._is_in_call and sys.exception():  # The call raised, so nobody has said that it is over.
+            self.after_call()
         self.before_call()
         unseen = [place for place in self.changes(thorough=True) if place not in self.ours]
-        if unseen and not _other_threads_run_user_code():
+        if unseen and not other_threads_run_user_code():
             self.ours |= dict.fromkeys(place for place in unseen if place.record.holder.near or not self._theirs)
+        # A module that was adopted has its own mode back already.
+        self.tallies.update(each for each in self.ours if each.key == "training" and isinstance(each.owner, nn.Module))
         self.rewind_all_but_tallies()
         for place, value in reversed(self._kept):
             place.write(value)
@@ -113,14 +123,14 @@ class Journal:
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Copy the weights or the large tensor that this one is a view of."""
-        if tensor.layout == torch.strided:
+        if size_of(tensor) is not None:
             holders = self._by_storage.pop(tensor.untyped_storage().data_ptr(), [])
             self._records += [record_of(holder._replace(near=False)) for holder in holders]
 
     def guarding_large_arrays(self, call: Callable[[], T]) -> T:
         """NumPy cannot announce a write. So large arrays are read-only for one try, and copied if that stops it."""
         large = [holder for holder in self._uncopied if _can_be_locked(holder.contents)]
-        if not large or _other_threads_run_user_code():
+        if not large or other_threads_run_user_code():
             return call()
         try:
             with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
@@ -150,6 +160,7 @@ class Journal:
         self._watch = Watch(self._records, self.ours, self._theirs)
 
     def before_call(self) -> None:
+        self._is_in_call = True
         if (watch := self._watch) is None:
             return
         for place, added in watch.grown() if watch.sequences else ():
@@ -164,6 +175,7 @@ class Journal:
 
     def after_call(self) -> list[Place]:
         """The places that this call was the first to change."""
+        self._is_in_call = False
         if (watch := self._watch) is None:
             return []
         if watch.sequences:
@@ -183,7 +195,7 @@ def _can_be_locked(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.flags.owndata and array.flags.writeable
 
 
-def _other_threads_run_user_code() -> bool:
+def other_threads_run_user_code() -> bool:
     for thread, innermost in sys._current_frames().items():
         frame = None if thread == threading.get_ident() else innermost
         while frame is not None:

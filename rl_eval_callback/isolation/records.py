@@ -3,6 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Hashable
 from operator import is_
 from typing import Any, NamedTuple
@@ -52,10 +53,20 @@ class MappingRecord(Record):
         return self.contents.get(key, ABSENT)
 
     def write(self, key: Hashable, value: Any) -> None:
+        contents, is_there = self.contents, self.read(key) is not ABSENT
         if value is not ABSENT:
-            self.contents[key] = value
-        elif self.read(key) is not ABSENT:
-            del self.contents[key]
+            contents[key] = value
+        elif is_there:
+            del contents[key]
+        if isinstance(contents, OrderedDict) or (isinstance(contents, dict) and value is not ABSENT and not is_there):
+            self._restore_order()
+
+    def _restore_order(self) -> None:
+        """A dict that serves as a queue or a cache evicts by its order."""
+        contents = self.contents
+        order = [key for key in self.saved | entries_of(contents) if key in contents]
+        for key in order if order != list(contents) else ():
+            contents[key] = contents.pop(key)
 
     def holds(self, key: Hashable, value: Any) -> bool:
         return _is_same(self.read(key), value)
@@ -64,7 +75,10 @@ class MappingRecord(Record):
         now, saved = entries_of(self.contents), self.saved
         if len(now) == len(saved) and all(map(is_, now.values(), saved.values())) and now.keys() == saved.keys():
             return []
-        return [key for key in saved | now if not _is_same(now.get(key, ABSENT), saved.get(key, ABSENT))]
+        changed = [key for key in saved | now if not _is_same(now.get(key, ABSENT), saved.get(key, ABSENT))]
+        if not changed and isinstance(self.contents, OrderedDict):
+            return [key for key, other in zip(saved, now, strict=True) if key != other][:1]
+        return changed
 
     def is_long_and_looks_unchanged(self) -> bool:
         return len(self.saved) > MANY and len(self.contents) == len(self.saved)

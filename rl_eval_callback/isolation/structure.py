@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from rl_eval_callback.foreign import is_a, is_env, is_library, is_users, package_of, uncompiled
 from rl_eval_callback.isolation.generators import is_generator
@@ -210,7 +211,8 @@ class Structure:
 
     def _visit_table(self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any]) -> None:
         is_torchs = _is_torchs(owner)
-        if isinstance(table, dict | View):  # TorchScript's tables are not.
+        # TorchScript's tables are no dicts. A lazy layer that has made its weights cannot go back.
+        if isinstance(table, dict | View) and not is_unbuilt(owner):
             self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not is_torchs))
         for name, item in entries.items():
             if not isinstance(item, ATOMS):
@@ -228,6 +230,11 @@ def is_outside(value: object) -> bool:
     """Parts of the training run that a policy may read from, but that are no part of it."""
     cls: type = type(value)
     return is_env(value) or _is_training_machinery(cls)
+
+
+def is_unbuilt(value: object) -> bool:
+    """Whether it is a lazy layer that has not run yet."""
+    return isinstance(value, LazyModuleMixin) and value.has_uninitialized_params()  # type: ignore[misc]
 
 
 def has_library_behaviour(module: object) -> bool:

@@ -4,7 +4,9 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass
+from inspect import isfunction
 from typing import Any
 
 from torch import nn
@@ -12,11 +14,13 @@ from torch import nn
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.foreign import is_env, is_required, parameters_of, patched
+from rl_eval_callback.isolation.holders import ABSENT
+from rl_eval_callback.isolation.journal import other_threads_run_user_code
 from rl_eval_callback.isolation.records import Place
-from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.isolation.structure import Structure, names_in
 from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.policies.trials import Trials, agree
 
 
 class _ReachedAnEnv(BaseException):
@@ -103,11 +107,51 @@ def blanks(trials: Trials, owner: object, places: list[Place]) -> bool:
     return any(place.record.contents not in held for place in containers)
 
 
+def owners_written_once(trials: Trials) -> list[object]:
+    """Those with memory that is written only at an episode's start, where training has written it already.
+
+    The names in their `reset()` suggest which attributes to empty. The call must then fill one, and answer otherwise.
+    """
+    objects = (each for _, each in trials.pipeline.subject.structure.objects if hasattr(type(each), "reset"))
+    # Another thread must not meet an attribute that we have emptied.
+    owners = [each for each in objects if has_reset(each) and not other_threads_run_user_code()]
+    return [each for each in owners if any(_is_refilled(trials, *entry) for entry in _ways_to_empty(trials, each))]
+
+
+def _ways_to_empty(trials: Trials, owner: object) -> Iterator[tuple[Place, object]]:
+    methods = [(name, each) for base in type(owner).__mro__ for name, each in vars(base).items()]
+    names, count = {"reset"}, 0
+    while count != (count := len(names)):  # It may leave the work to a base or a helper.
+        names.update(*(names_in(each.__code__) for name, each in methods if name in names and isfunction(each)))
+    for place in trials.journal.attributes_of(owner):
+        value = place.saved
+        if place.key in names and value is not None and not callable(value) and not is_env(value):
+            yield from ((place, empty) for empty in (None, ABSENT))
+            if isinstance(value, bool) or type(value) in (dict, list):
+                yield place, value is False or type(value)()
+
+
+def _is_refilled(trials: Trials, place: Place, empty: object) -> bool:
+    journal, ours = trials.journal, dict(trials.journal.ours)
+    journal.rewind()
+    place.write(copy(empty) if isinstance(empty, dict | list) else empty)
+    try:
+        differs = not agree(trials.call().evidence(), trials.first.evidence())
+        return differs and (type(place.read()) is not type(empty) or place.read() != empty)
+    except Exception:
+        return False
+    finally:
+        journal.rewind([*journal.ours, place])
+        journal.ours = ours
+
+
 def use_resets(trials: Trials, owners: list[object]) -> bool:
-    """From now on, call theirs before each round. False if there is none that can be used."""
+    """From now on, call theirs too before each round. False if none of them is new and can be used."""
     pipeline = trials.pipeline
-    pipeline.resets = [Reset(owner, pipeline.subject) for owner in owners if try_reset(trials, owner)]
-    return bool(pipeline.resets)
+    untried = [owner for owner in owners if not any(owner is reset.owner for reset in pipeline.resets)]
+    new = [Reset(owner, pipeline.subject) for owner in untried if try_reset(trials, owner)]
+    pipeline.resets = [*pipeline.resets, *new]
+    return bool(new)
 
 
 def _is_weight(place: Place) -> bool:

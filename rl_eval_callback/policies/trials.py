@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -127,11 +128,11 @@ def agree(one: Tree, other: Tree, tolerance: float = 1e-5) -> bool:
     return bool((ours == theirs).all()) or np.allclose(ours, theirs, tolerance, tolerance / 100, equal_nan=True)
 
 
-def disturbed(factor: float, first_row: int | None = None) -> Callable[[Array], Array]:
-    """Makes other observations, from that row on. A factor of 1000 shows in the statistics of a billion samples."""
+def disturbed(factor: float, rows: slice | EllipsisType = ...) -> Callable[[Array], Array]:
+    """Makes other observations, in these rows. A factor of 1000 shows in the statistics of a billion samples."""
 
     def disturb(leaf: Array) -> Array:
-        leaf, rows = trees.copy_leaf(leaf), ... if first_row is None else slice(first_row, None)
+        leaf = trees.copy_leaf(leaf)
         if trees.is_float(leaf):
             leaf[rows] = (abs(leaf[rows]) + 1) * factor
         elif leaf.dtype is torch.uint8 or leaf.dtype == np.uint8:
@@ -141,12 +142,12 @@ def disturbed(factor: float, first_row: int | None = None) -> Callable[[Array], 
     return disturb
 
 
-def follows(respond: Callable[[], Tree], array: Array) -> bool:
-    """Whether the response is computed from this array. A NaN in it shows even through weights of zero."""
-    values = array.data if isinstance(array, torch.Tensor) else array
-    before, kept = respond(), trees.copy_leaf(values)
+def follows(respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
+    """Whether the response changes while the array holds these values. A NaN shows even through weights of zero."""
+    target = array.data if isinstance(array, torch.Tensor) else array
+    before, kept = respond(), trees.copy_leaf(target)
     with torch.inference_mode(isinstance(array, torch.Tensor) and array.is_inference()):
-        values[...] = np.nan
+        target[...] = values
     try:
         with np.errstate(invalid="ignore"):
             return not agree(before, respond())
@@ -154,4 +155,4 @@ def follows(respond: Callable[[], Tree], array: Array) -> bool:
         return True
     finally:
         with torch.inference_mode(isinstance(array, torch.Tensor) and array.is_inference()):
-            values[...] = kept
+            target[...] = kept

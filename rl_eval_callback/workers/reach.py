@@ -14,10 +14,11 @@ from rl_eval_callback.foreign import is_a
 from rl_eval_callback.isolation.structure import Structure, has_library_behaviour
 
 _CALLED_IMPLICITLY = ("forward", "train", "__call__", "__getitem__", "__getattr__")
-_WALKS_A_MODULE = frozenset(
-    {"getattr", "apply", "state_dict", "get_submodule", "get_buffer", "get_parameter"}
-    | {f"{prefix}{name}" for prefix in ("", "named_") for name in ("children", "modules", "parameters", "buffers")}
-)
+_WALKS_BUFFERS = {"buffers", "named_buffers", "_buffers", "get_buffer", "state_dict"}
+_WALKS_A_MODULE = {
+    *(*_WALKS_BUFFERS, "getattr", "apply", "get_submodule", "get_parameter"),
+    *(f"{prefix}{name}" for prefix in ("", "named_") for name in ("children", "modules", "parameters")),
+}
 
 
 class Reach(Structure):
@@ -40,7 +41,7 @@ class Reach(Structure):
             return name in self.names
         is_child = name in owner._modules
         if (is_child or name in owner._buffers) and not self.names.isdisjoint(_WALKS_A_MODULE):
-            return is_child or not self.names.isdisjoint({"buffers", "named_buffers", "state_dict", "get_buffer"})
+            return is_child or not self.names.isdisjoint(_WALKS_BUFFERS)
         is_own = is_child or name in owner._parameters
         return (is_own and not is_a(owner, "LightningModule")) or (name in vars(owner) and has_library_behaviour(owner))
 

@@ -1,0 +1,477 @@
+"""Policies that remember: blank at each episode's start, or refused."""
+
+from collections import defaultdict, deque
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces, wrappers
+from torch import nn
+
+from rl_eval_callback import EvalError, Evaluator
+from tests.fakes import plain_loop, records, sync
+from tests.remembering import EPISODES, ROWS, Digits, alone, alone_on_a_copy, close_to, played
+from tests.training import Climber, callback, fit
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(2, 1)
+        self.reset()
+
+
+class History(Remembers):
+    def reset(self):
+        self.past = []
+
+    def forward(self, obs):
+        self.past.append(obs)
+        return self.net(sum(self.past[-3:]))
+
+
+class HistoryClearedInPlace(History):
+    def reset(self):
+        vars(self).setdefault("past", []).clear()
+
+
+class Delayed(History):
+    """Its memory shows only from the fifth step on."""
+
+    def forward(self, obs):
+        self.past.append(obs)
+        return self.net(self.past[-5] if len(self.past) >= 5 else obs)
+
+
+class Recurrent(Remembers):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(2, 2)
+
+    def reset(self):
+        self.hidden = None
+
+    def forward(self, obs):
+        self.hidden = self.cell(obs, self.hidden)
+        return self.net(self.hidden[0])
+
+
+class Smoothing(Remembers):
+    """Its blank state has one row, and is broadcast."""
+
+    def reset(self):
+        self.register_buffer("last", torch.zeros(1, 1))
+
+    def forward(self, obs):
+        self.last = 0.5 * self.last + self.net(obs)
+        return self.last
+
+
+class Clock(Remembers):
+    def reset(self):
+        self.t = 0
+
+    def forward(self, obs):
+        self.t += 1
+        return self.net(obs) * (2 if self.t > 4 else 1)
+
+
+class Integrator(Remembers):
+    def reset(self):
+        self.total = None
+
+    def forward(self, obs):
+        if self.total is None:
+            self.total = torch.zeros_like(obs)
+        self.total += obs
+        return self.net(self.total)
+
+
+class Goal(Remembers):
+    """Writes once in an episode."""
+
+    def reset(self):
+        self.start = None
+
+    def forward(self, obs):
+        if self.start is None:
+            self.start = obs
+        return self.net(obs - self.start)
+
+
+class FlaggedGoal(Remembers):
+    def reset(self):
+        self.is_first = True
+
+    def forward(self, obs):
+        if self.is_first:
+            self.start, self.is_first = obs, False
+        return self.net(obs - self.start)
+
+
+class DeletedGoal(Remembers):
+    def reset(self):
+        self.forget()
+
+    def forget(self):
+        if hasattr(self, "start"):
+            del self.start
+
+    def forward(self, obs):
+        return self.net(obs - vars(self).setdefault("start", obs))
+
+
+class MustBeReset(History):
+    def __init__(self):
+        super().__init__()
+        del self.past
+
+
+class OptionalRows(History):
+    def reset(self, dones=None):
+        self.past = []
+
+
+class Scripted(Remembers):
+    """A generator keeps its place where no walk can see."""
+
+    def reset(self):
+        self.script = None
+
+    def forward(self, obs):
+        self.script = self.script or (gain for gain in range(1, 100))
+        return self.net(obs) * next(self.script)
+
+
+class Chunks(nn.Module):
+    """In LeRobot's manner: `forward` is the loss, and `select_action` takes a dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(2, 3)
+        self.reset()
+
+    def reset(self):
+        self._action_queue = deque(maxlen=3)
+
+    def forward(self, batch):
+        return (self.net(batch["observation.state"]) - batch["action"]).square().mean(), {}
+
+    def predict_action_chunk(self, batch):
+        return self.net(batch["observation.state"])[..., None]
+
+    @torch.no_grad()
+    def select_action(self, batch):
+        self.eval()
+        if not self._action_queue:
+            self._action_queue.extend(self.predict_action_chunk(batch).transpose(0, 1))
+        return self._action_queue.popleft()
+
+
+class Queues(Chunks):
+    def reset(self):
+        self._queues = {"observation.state": deque(maxlen=2), "action": deque(maxlen=3)}
+
+    def select_action(self, batch, noise=None):
+        states, actions = self._queues.values()
+        states.extend([batch["observation.state"]] * (1 if states else 2))
+        if not actions:
+            actions.extend(self.predict_action_chunk({"observation.state": states[1] - states[0] / 2}).unbind(1))
+        return actions.popleft()
+
+
+class Ensembler:
+    def reset(self):
+        self.sums = self.counts = None
+
+    def update(self, chunk):
+        counts = torch.ones(chunk.shape[1], 1)
+        if self.sums is not None:
+            chunk[:, :-1] += self.sums
+            counts[:-1] += self.counts
+        self.sums, self.counts = chunk[:, 1:], counts[1:]
+        return chunk[:, 0] / counts[0]
+
+
+class Ensembling(Chunks):
+    def reset(self):
+        vars(self).setdefault("ensembler", Ensembler()).reset()
+
+    def select_action(self, batch):
+        return self.ensembler.update(self.predict_action_chunk(batch))
+
+
+KINDS = [History, HistoryClearedInPlace, Delayed, Recurrent, Smoothing, Clock, Integrator, Goal, MustBeReset]
+KINDS += [FlaggedGoal, DeletedGoal, OptionalRows]
+ROBOTS = [Chunks, Queues, Ensembling]
+
+
+def keyed():
+    space = spaces.Dict({"observation.state": Digits.observation_space})
+    return wrappers.TransformObservation(Digits(), lambda obs: {"observation.state": obs}, space)
+
+
+def through_keys(robot):
+    return lambda obs: robot.select_action({"observation.state": obs})
+
+
+@pytest.mark.parametrize("rows", [1, ROWS])
+@pytest.mark.parametrize("kind", [*KINDS, Scripted])
+def test_a_policy_with_reset_scores_as_in_the_plain_loop_every_time(kind, rows):
+    policy = kind()
+    expected = alone_on_a_copy(policy)
+    with Evaluator(Digits, num_episodes=EPISODES, num_envs=rows) as evaluator:
+        assert [records(evaluator.evaluate(policy)) for _ in range(3)] == [close_to(expected)] * 3
+
+
+@pytest.mark.parametrize("training_rows", [1, ROWS, 7])
+@pytest.mark.parametrize(
+    "kind", [*KINDS, pytest.param(Scripted, marks=pytest.mark.xfail(strict=True, reason="An iterator cannot go back."))]
+)
+def test_training_goes_on_from_its_own_memory(kind, training_rows):
+    def training(evaluates):
+        torch.manual_seed(0)
+        policy = kind()
+        expected = alone_on_a_copy(policy)
+        policy.reset()
+        before = [policy(torch.full((training_rows, 2), float(t))) for t in range(3)]
+        assert not evaluates or played(policy) == close_to(expected)
+        return torch.cat([*before, *(policy(torch.full((training_rows, 2), float(t))) for t in range(4))])
+
+    assert torch.equal(training(evaluates=True), training(evaluates=False))
+
+
+@pytest.mark.parametrize("kind", ROBOTS)
+@pytest.mark.parametrize("steps_into_a_chunk", [0, 1])
+def test_a_lerobot_policy_needs_only_its_keys_mapped(kind, steps_into_a_chunk):
+    robot = kind()
+    expected = close_to(alone(through_keys(robot), robot.reset))
+    robot.reset()
+    for _ in range(steps_into_a_chunk):
+        through_keys(robot)(torch.ones(ROWS, 2))
+    robot.train()
+    assert played(through_keys(robot)) == expected
+    assert played(robot, keyed) == expected
+    assert played(robot.select_action, keyed) == expected
+    assert robot.training
+
+
+@pytest.mark.parametrize("kind", [History, Delayed, Recurrent])
+def test_memory_is_blanked_on_a_vector_env_and_inside_a_plain_sequential(kind):
+    policy = kind()
+    expected = close_to(alone_on_a_copy(policy))
+    assert played(policy, partial(sync, Digits, ROWS)) == expected
+    assert played(nn.Sequential(nn.Identity(), policy)) == expected
+
+
+def test_policies_with_memory_score_the_same_in_workers():
+    history, robot = History(), Queues()
+    with Evaluator(Digits, num_episodes=EPISODES, num_envs=ROWS, num_workers=1) as evaluator:
+        assert records(evaluator.evaluate(history)) == close_to(alone_on_a_copy(history))
+        assert records(evaluator.evaluate(through_keys(robot))) == close_to(alone(through_keys(robot), robot.reset))
+
+
+def test_memory_that_training_has_driven_past_all_that_we_observe_is_blanked():
+    class Record(Remembers):
+        def reset(self):
+            self.best = torch.zeros(1, 1)
+
+        def forward(self, obs):
+            self.best = self.best.maximum(obs[:, :1])
+            return self.best
+
+    policy = Record()
+    expected = alone_on_a_copy(policy)
+    policy(torch.full((ROWS, 2), 10.0))
+    assert played(lambda obs: policy(obs)) == expected
+
+
+def test_two_parts_that_remember_are_both_reset():
+    first, second = History(), Clock()
+
+    def policy(obs):
+        return first(obs) + second(obs)
+
+    assert played(policy) == close_to(alone(policy, lambda: (first.reset(), second.reset())))
+
+
+def test_a_function_that_takes_a_state_may_call_reset_itself():
+    robot = Chunks()
+
+    def policy(obs, state):
+        if state is None:
+            robot.reset()
+        return through_keys(robot)(obs), 0
+
+    assert played(policy) == close_to(alone(through_keys(robot), robot.reset))
+
+
+def test_a_state_that_is_changed_in_place_is_not_taken_for_sampling():
+    def policy(obs, state):
+        past = state or []
+        past.append(obs[:, :1])
+        return sum(past) + 0 * torch.randn(len(obs), 1), past
+
+    past = []
+    assert played(policy) == alone(lambda obs: past.append(obs[:, :1]) or sum(past), past.clear)
+
+
+class Agent:
+    """NumPy, one observation at a time."""
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.integral, self.notes = np.zeros(2), defaultdict(list)
+
+    def act(self, obs):
+        self.integral += obs
+        self.notes["seen"].append(obs)
+        return np.array([self.integral[0] - self.notes["seen"][0][1]])
+
+
+def test_an_unbatched_agent_with_memory_plays_one_episode_at_a_time():
+    agent = Agent()
+    ours = played(agent, batched=False)
+    assert agent.integral.tolist() == [0, 0]
+    assert not agent.notes
+    assert ours == plain_loop(lambda: agent.reset() or Digits(), agent.act, EPISODES)
+
+
+def without_reset(kind):
+    policy = kind()
+    policy.reset = None
+    return policy
+
+
+@pytest.mark.parametrize("kind", [kind for kind in [*KINDS, Scripted] if kind is not MustBeReset])
+def test_memory_that_cannot_be_blanked_is_refused(kind):
+    with pytest.raises(EvalError, match=r"keeps state between calls in `policy\.\w+`.*Give it a `reset\(\)`"):
+        played(without_reset(kind))
+
+
+@pytest.mark.parametrize("kind", [History, Clock, Delayed])
+def test_a_reset_that_blanks_only_a_part_is_refused(kind):
+    class Forgetful(Smoothing):
+        def __init__(self):
+            super().__init__()
+            self.inner = without_reset(kind)
+
+        def forward(self, obs):
+            return super().forward(obs) + self.inner(obs)
+
+    with pytest.raises(EvalError, match="does not blank all of it"):
+        played(Forgetful())
+
+
+def test_memory_that_shows_only_late_in_a_long_episode_is_blanked_or_refused():
+    class Late(Clock):
+        def forward(self, obs):
+            self.t += 1
+            return self.net(obs) * (2 if self.t > 60 else 1)
+
+    policy, env = Late(), partial(Digits, 80)
+    assert played(policy, env) == close_to(alone_on_a_copy(policy, env=env))
+    with pytest.raises(EvalError, match=r"`policy\.t`"):
+        played(without_reset(Late), env)
+
+
+def test_memory_that_starts_only_at_an_event_is_blanked_or_refused():
+    class Latch(Remembers):
+        def reset(self):
+            self.opened = None
+
+        def forward(self, obs):
+            event = obs[:, :1] == 9
+            if event.any():
+                self.opened = event if self.opened is None else self.opened | event
+            return self.net(obs) + (0 if self.opened is None else self.opened)
+
+    policy = Latch()
+    assert played(policy) == close_to(alone_on_a_copy(policy))
+    with pytest.raises(EvalError, match=r"`policy\.opened`"):
+        played(without_reset(Latch))
+
+
+def test_skipping_the_memory_check_plays_each_round_from_trainings_state():
+    policy = History()
+    expected = alone_on_a_copy(policy)
+    policy.reset = None
+    assert played(policy, skip_checks=["memory"]) == close_to(expected)
+    assert policy.past == []
+
+
+def test_reset_is_not_called_on_a_policy_that_does_not_remember():
+    class Stateless(nn.Linear):
+        def reset(self):
+            pytest.fail("reset() was called")
+
+    policy = Stateless(2, 1)
+    assert played(policy) == close_to(alone(policy))
+
+
+class Collector(History):
+    """As many agents do, it owns training's env and resets that too."""
+
+    def __init__(self, env):
+        self.env = env
+        super().__init__()
+
+    def reset(self):
+        self.past = []
+        try:
+            self.state, _ = self.env.reset()
+        except Exception:
+            self.state = None
+
+
+def test_a_reset_that_reaches_trainings_env_is_blocked_and_refused():
+    policy = Collector(Digits())
+    with pytest.raises(EvalError, match=r"Collector.reset\(\) resets or steps the env in `policy.env`"):
+        played(policy)
+    assert policy.env.resets == 1
+    policy.reset()
+    assert policy.env.resets == 2
+
+
+def test_an_agent_whose_reset_only_serves_training_is_scored():
+    class Logs(Collector):
+        def forward(self, obs):
+            self.past.append(obs)
+            return self.net(obs)
+
+    policy = Logs(Digits())
+    assert played(policy) == close_to(alone(policy.net))
+    assert (policy.env.resets, policy.past) == (1, [])
+
+
+def test_a_reset_that_draws_new_weights_is_refused_and_undone():
+    class Reinitializes(History):
+        def reset(self):
+            self.past = []
+            self.net.reset_parameters()
+
+    policy = Reinitializes()
+    weights = policy.net.weight.clone()
+    with pytest.raises(EvalError, match="changes the weights"):
+        played(policy)
+    assert torch.equal(policy.net.weight, weights)
+
+
+def test_a_training_run_keeps_its_memory_across_evaluations():
+    class Trains(Climber):
+        def __init__(self):
+            super().__init__()
+            self.history = History()
+
+        def training_step(self, batch, batch_idx):
+            self.history(torch.full((1, 2), float(batch_idx)))
+            return super().training_step(batch, batch_idx)
+
+    module = Trains()
+    expected = np.mean([reward for reward, _ in alone_on_a_copy(module.history)])
+    trainer = fit(module, callback(Digits, policy="history", num_episodes=EPISODES, every_n_steps=2), max_steps=4)
+    assert trainer.logger.column("eval/avg_reward") == pytest.approx([expected] * 3, rel=1e-5)
+    assert [obs.tolist() for obs in module.history.past] == [[[t, t]] for t in range(4)]
