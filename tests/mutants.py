@@ -1,73 +1,125 @@
-"""Break each guarantee in a copy of the source, one way at a time, and check that a test notices."""
+"""Break each guarantee in a copy of the source, one way at a time, and check that a test notices.
+
+Arguments choose the mutants by their file, as in `python -m tests.mutants isolation/ checks/rows`.
+"""
 
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from tests.processes import ROOT
 
-# Guarantee, file, the code, what it becomes, and the tests that must notice.
+
+class Mutant(NamedTuple):
+    guarantee: int
+    """Its number in docs/guarantees.md."""
+    file: str
+    anchor: str
+    """Code that the file holds exactly once."""
+    broken: str
+    tests: str
+    """The file that must notice, without `test_`, and options for pytest."""
+
+
 MUTANTS = [
-    (1, "envs/individual.py", "start(row, first_seed + index,", "start(row, first_seed + row,", "episodes"),
-    (1, "envs/lockstep.py", "seed = self._settings.seed + episodes[0]", "seed = self._settings.seed", "episodes"),
-    (2, "envs/gymnasium_batch.py", '"auto_reset", False', '"auto_reset", True', "episodes"),
-    (2, "envs/gymnasium_batch.py", '== "Disabled"', '!= "NextStep"', "episodes"),
-    (3, "envs/lockstep.py", "xp.where(playing, arrays", "xp.where(playing | True, arrays", "episodes"),
-    (3, "envs/columns.py", '"final_info" not in info', "True", "episodes"),
-    (4, "settings.py", "max(env_limit or 0, FALLBACK_STEP_CAP)", "40_000", "episodes"),
-    (4, "envs/lockstep.py", "capped = self._clock >= self._cap", "capped = False", "episodes"),
-    (5, "isolation/__init__.py", "torch.set_num_threads(1)", "pass", "isolation"),
-    (5, "envs/seats.py", "if not recording.repeats_on(self._seat(row)):", "if False:", "episodes"),
-    (5, "player.py", "rows.independent and self._settings.deterministic", "rows.independent", "workers -k rounds"),
-    (6, "policies/pipeline.py", "if self.pins.pinned:", "if False:", "normalizers"),
-    (6, "policies/choosing.py", "if not _normalizes_itself(pipeline, observations, mask):", "if True:", "normalizers"),
-    (6, "normalizers/moments.py", '["update_running_mean"] = False', '["update_running_mean"] = True', "normalizers"),
-    (6, "envs/raw_reward.py", "return chain[depth] if depth else None", "return None", "raw_reward"),
-    (7, "isolation/__init__.py", "stack.enter_context(kept_generators(reach.generators))", "pass", "isolation"),
-    (7, "isolation/__init__.py", "stack.callback(SavedState(reach).restore)", "pass", "isolation"),
-    (
-        7,
-        "isolation/__init__.py",
-        "        _set_modes(modes)",
-        "        _set_modes(dict.fromkeys(modes, True))",
-        "isolation",
-    ),
-    (
-        8,
-        "lightning/monitors.py",
-        "for saver in self.savers:\n            stack",
-        "for saver in ():\n            stack",
-        "monitors",
-    ),
-    (8, "lightning/backlog.py", "staged = background and", "staged = False and", "monitors -k top_k"),
-    (9, "policies/vetting.py", "if draws and deterministic:", "if False:", "outputs"),
-    (9, "player.py", "if not lent and learns_its_own(env):", "if False:", "normalizers"),
-    (10, "lightning/publisher.py", "if self.result is None:", "if True:", "callback -k bad_evaluation"),
-    (10, "lightning/publisher.py", "FAILURES_IN_A_ROW = 3", "FAILURES_IN_A_ROW = 4", "callback -k released"),
+    Mutant(*each)
+    for each in [
+        (1, "envs/singles.py", "copies.start(row, index)", "copies.start(row, row)", "episodes"),
+        (1, "envs/batched.py", "copies.start(0, number)", "copies.start(0, 0)", "episodes"),
+        (2, "envs/vector.py", '"auto_reset", False', '"auto_reset", True', "episodes"),
+        (2, "envs/vector.py", '== "Disabled"', '!= "NextStep"', "episodes"),
+        (3, "envs/batched.py", "(done & self._unfinished)", "done", "episodes"),
+        (3, "envs/info.py", '"final_info" not in info', "True", "episodes"),
+        (3, "rollout/observers.py", "clear(self._returns, rows)", "pass", "episodes"),
+        (4, "settings.py", "max(env_limit or 0, FALLBACK_STEP_CAP)", "40_000", "episodes"),
+        (4, "rollout/loop.py", "left[row] <= 0", "left[row] < 0", "episodes"),
+        (5, "isolation/__init__.py", "torch.set_num_threads(1)", "pass", "isolation"),
+        (5, "envs/copies.py", "if recording.repeats_on(copy, steps):", "if True:", "episodes"),
+        (5, "rollout/plan.py", "if whole_rounds:", "if False:", "workers -k rounds"),
+        (6, "policies/pipeline.py", "if self.pinned:", "if False:", "names"),
+        (6, "policies/normalizing.py", "if not shared and", "if True or", "normalizers"),
+        (6, "checks/statistics.py", "if moved:", "if False:", "normalizers"),
+        (6, "envs/reward.py", "for depth in self._reshapers:", "for depth in ():", "raw_reward"),
+        (7, "isolation/generators.py", "_set_state(generator, state)", "pass", "isolation"),
+        (7, "isolation/__init__.py", "stack.callback(_set_modes, modes)", "pass", "isolation"),
+        (7, "isolation/__init__.py", "fromkeys(modes, False)", "fromkeys(modes, True)", "isolation"),
+        # The journal.
+        (7, "policies/pipeline.py", "stack.callback(self.journal.close)", "pass", "journal"),
+        (7, "policies/pipeline.py", "stack.enter_context(eval_mode(", "stack.callback(bool, (", "journal"),
+        (7, "isolation/journal.py", "self.disclaim()", "pass", "journal"),
+        (7, "isolation/journal.py", "place.saved.extend(added)", "pass", "journal"),
+        (7, "isolation/journal.py", "return True", "return False", "journal"),
+        (7, "isolation/journal.py", "changes(thorough=True)", "changes()", "journal"),
+        (7, "isolation/journal.py", "if self._is_in_call and", "if False and", "journal"),
+        (7, "isolation/journal.py", "if not large or", "if True or", "names"),
+        (7, "isolation/tracing.py", "self._journal.before_write(target)", "pass", "names"),
+        (7, "policies/resetting.py", "raise _ReachedAnEnv(path)", "pass", "memory"),
+        (8, "lightning/monitors.py", "private.switch_off_ranking(saver, stack)", "pass", "monitors"),
+        (8, "lightning/backlog.py", "staged = background and", "staged = False and", "monitors -k top_k"),
+        # A blank memory at each episode's start.
+        (9, "checks/actor.py", "self.pipeline.reset()", "pass", "memory"),
+        (9, "rollout/loop.py", "not actor.in_rounds", "True", "memory"),
+        (9, "policies/convention.py", "self._actor.reset()", "pass", "actor"),
+        (9, "checks/memory.py", "resetting.owners_written_once(trials)", "[]", "memory"),
+        # The checks of the policy.
+        (9, "checks/memory.py", "refuse(trials, checks, state)", "pass", "memory_anywhere"),
+        (9, "checks/actor.py", "agrees=agree(blank, actions)", "agrees=True", "memory"),
+        (9, "checks/sampling.py", "if _has_an_eval_mode(trials):", "if True:", "outputs"),
+        (9, "checks/rows.py", "if mixes:", "if False:", "policy_checks"),
+        (9, "checks/two_ways.py", "for other in others:", "for other in ():", "policy_checks"),
+        (9, "checks/finite.py", "if hides_nan(trials.first.own_choices)", "if False", "policy_checks"),
+        (9, "checks/finite.py", "else hides_nan(choices)", "else False", "policy_checks"),
+        (9, "policies/parameters.py", "return optional_mask and", "return False and", "names"),
+        (9, "checks/env_statistics.py", "learns_its_own(env)", "False", "normalizers"),
+        (10, "lightning/publisher.py", "if self.result is None:", "if True:", "callback -k bad_evaluation"),
+        (10, "lightning/publisher.py", "FAILURES_IN_A_ROW = 3", "FAILURES_IN_A_ROW = 4", "callback -k released"),
+    ]
 ]
-TESTS_FAILED = 1
+PASSED, FAILED = 0, 1
 
 
-def is_noticed(file, code, broken, tests):
+def stale_anchors(mutants):
+    for mutant in mutants:
+        path = ROOT / "rl_eval_callback" / mutant.file
+        count = path.read_text().count(mutant.anchor) if path.exists() else 0
+        if count != 1:
+            yield f"Stale anchor: {mutant.file} holds {mutant.anchor!r} {count} times, and not once."
+
+
+def run_tests(tests, mutant=None):
+    """Pytest's exit status, on a copy of the source."""
     with TemporaryDirectory() as folder:
         for name in ("rl_eval_callback", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        path = Path(folder, "rl_eval_callback", file)
-        source = path.read_text()
-        assert source.count(code) == 1, f"{file} no longer has {code!r} exactly once"
-        path.write_text(source.replace(code, broken))
+        if mutant is not None:
+            path = Path(folder, "rl_eval_callback", mutant.file)
+            path.write_text(path.read_text().replace(mutant.anchor, mutant.broken))
         name, *options = tests.split()
         command = [sys.executable, "-m", "pytest", "-x", f"tests/test_{name}.py", *options]
-        return subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode == TESTS_FAILED
+        return subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode
+
+
+def main(files):
+    mutants = [mutant for mutant in MUTANTS if mutant.file.startswith(tuple(files) or "")]
+    if stale := list(stale_anchors(mutants)):
+        sys.exit("\n".join(stale))
+    # A test that fails anyway would seem to notice every break.
+    for tests in dict.fromkeys(mutant.tests for mutant in mutants):
+        if run_tests(tests) != PASSED:
+            sys.exit(f"The tests {tests!r} do not pass on the unbroken source.")
+    noticed = 0
+    for mutant in mutants:
+        is_noticed = run_tests(mutant.tests, mutant) == FAILED
+        noticed += is_noticed
+        verdict = "noticed" if is_noticed else "MISSED"
+        print(f"Guarantee {mutant.guarantee:2}: {verdict:7} {mutant.file}: {mutant.anchor}", flush=True)
+    print(f"{noticed} of {len(mutants)} breaks were noticed.")
+    sys.exit(noticed < len(mutants))
 
 
 if __name__ == "__main__":
-    missed = 0
-    for guarantee, *mutant in MUTANTS:
-        noticed = is_noticed(*mutant)
-        missed += not noticed
-        print(f"Guarantee {guarantee:2}, {mutant[0]}: {'noticed' if noticed else 'MISSED ' + mutant[1]}", flush=True)
-    sys.exit(missed)
+    main(sys.argv[1:])

@@ -69,7 +69,19 @@ def test_notes_that_a_policy_keeps_are_no_memory_and_are_put_back(kind):
     assert shown(policy.notes) == shown(make())
 
 
-def test_they_are_put_back_after_an_error():
+class Entries(list):
+    pass
+
+
+@pytest.mark.parametrize("make", [Entries, threading.local, lambda: torch.distributions.Normal(0, 1)])
+def test_the_attributes_of_containers_and_of_a_librarys_objects_are_put_back(make):
+    policy = Notes(make(), lambda notes, obs: setattr(notes, "loc", obs))
+    policy.notes.loc = "training's"
+    assert played(policy) == alone(first_digit)
+    assert policy.notes.loc == "training's"
+
+
+def test_notes_are_put_back_after_an_error():
     def write(notes, obs):
         notes.append(1)
         assert len(notes) < 100

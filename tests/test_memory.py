@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces, wrappers
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from rl_eval_callback import EvalError, Evaluator
 from tests.fakes import plain_loop, records, sync
@@ -436,6 +437,24 @@ def test_a_reset_that_reaches_trainings_env_is_blocked_and_refused():
     assert policy.env.resets == 2
 
 
+def test_a_reset_that_reaches_the_env_through_a_data_loader_is_blocked_too():
+    class Experience(IterableDataset):
+        env = Digits()
+
+        def __iter__(self):
+            yield self.env.reset()
+
+    class Loads(History):
+        def reset(self):
+            self.past = []
+            self.loader = getattr(self, "loader", None) or [DataLoader(Experience())]
+            self.loader[0].dataset.env.reset()
+
+    with pytest.raises(EvalError, match="which is training's"):
+        played(Loads())
+    assert Experience.env.resets == 1
+
+
 def test_an_agent_whose_reset_only_serves_training_is_scored():
     class Logs(Collector):
         def forward(self, obs):
@@ -445,6 +464,52 @@ def test_an_agent_whose_reset_only_serves_training_is_scored():
     policy = Logs(Digits())
     assert played(policy) == close_to(alone(policy.net))
     assert (policy.env.resets, policy.past) == (1, [])
+
+
+def test_a_parts_reset_is_used_where_the_modules_own_serves_training():
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor, self.env = Recurrent(), Digits()
+
+        def reset(self):
+            self.env.reset()
+
+        def forward(self, obs):
+            return self.actor(obs)
+
+    module = Whole()
+    assert played(module) == close_to(alone_on_a_copy(module.actor))
+    assert module.env.resets == 0
+
+
+def test_statistics_beside_memory_are_held_still_and_not_reset():
+    class Centres(nn.Module):
+        def reset(self):
+            self.mean, self.count = torch.zeros(2), 0
+
+        def forward(self, obs):
+            centred = obs - self.mean
+            self.count += len(obs)
+            self.mean += centred.sum(0) / self.count
+            return centred
+
+    centres, history = Centres(), History()
+    centres.mean, centres.count = torch.full((2,), 3.0), 10
+    assert played(nn.Sequential(centres, history)) == close_to(alone(lambda obs: history(obs - 3), history.reset))
+
+
+def test_memory_that_mixes_the_rows_is_refused_and_scored_unbatched():
+    class Baseline(History):
+        def forward(self, obs):
+            actions = self.net(obs - sum(self.past))
+            self.past.append(obs.mean())
+            return actions
+
+    policy = Baseline()
+    with pytest.raises(EvalError, match="`batched=False`"):
+        played(policy)
+    assert played(policy, batched=False) == close_to(alone_on_a_copy(policy))
 
 
 def test_a_reset_that_draws_new_weights_is_refused_and_undone():

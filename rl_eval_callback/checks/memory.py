@@ -18,7 +18,7 @@ from rl_eval_callback.policies.trials import Trials, agree, disturbed
 from rl_eval_callback.trees import ARRAYS
 
 _BLANK_IT = (
-    "Give it a `reset()` method that blanks that state, or subclass `Actor`, or pass a function "
+    "Give it a `reset()` method without arguments that blanks that state, or subclass `Actor`, or pass a function "
     "`policy(obs, state) -> (action, state)`, whose `state` is None at the start."
 )
 
@@ -39,10 +39,13 @@ def check_memory(trials: Trials, checks: Checks) -> bool:
         if not _leaks(trials):
             return True
     state = unpinned(trials)
-    if resetting.use_resets(trials, resetting.owners_with_reset(pipeline.subject, state)):
-        trials.first = trials.fresh()
-        if not _leaks(trials):
-            return True
+    # The outermost `reset()` may serve something else, and leave the memory to that of a part.
+    parts = [place.owner for place in state if resetting.has_reset(place.owner)]
+    for owners in (resetting.owners_with_reset(pipeline.subject, state), parts):
+        if resetting.use_resets(trials, owners):
+            trials.first = trials.fresh()
+            if not _leaks(trials):
+                return True
     if not state:
         raise EvalError(
             f"{pipeline.convention.description} gives different actions for the same observations. If it samples, name "

@@ -13,6 +13,8 @@ from rl_eval_callback.isolation.generators import generator_fingerprint
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 
+_STEPS_WITH_MEMORY = 3
+
 
 def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
     pipeline = trials.pipeline
@@ -35,18 +37,27 @@ def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
 
 def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
     """Both ends and both signs: a layer that takes the batch for time spares the first row, and `min` a rise."""
-    before = trials.first if step is trials.step and not draws else trials.fresh(step)
+    is_first = step is trials.step and not draws and not trials.pipeline.remembers
+    before = trials.first if is_first else _answer(trials, step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
     for row, others, factor in ((0, slice(1, None), 3), (-1, slice(-1), -3)):
         other = trials.observing(disturbed(factor, others), step)
         if trees.digest(other.observation) == trees.digest(step.observation):  # Whole numbers cannot be made up.
             other = row_of(step, [row] * len(step.time))
-        after = trials.fresh(other)
+        after = _answer(trials, other)
         if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
             return False  # The other rows changed how much is drawn, and so this row's noise.
         if not _alike(before, after, row):
             return True
     return False
+
+
+def _answer(trials: Trials, step: Step) -> Answer:
+    """A policy with memory may mix the rows in what it keeps, which shows only some steps later."""
+    answer = trials.fresh(step)
+    for time in range(1, _STEPS_WITH_MEMORY if trials.pipeline.remembers else 1):
+        answer = trials.call(replace(step, time=step.time + time), reset=False)
+    return answer
 
 
 def _alike(one: Answer, other: Answer, row: int) -> bool:

@@ -32,8 +32,8 @@ MANY = 4096
 
 _FEW = 16
 _CALLED_BY_PYTHON = frozenset({"__call__", "__getitem__", "__getattr__", "__init__"})
-_DATA_PACKAGES = frozenset({"types", "argparse", "collections", "queue", "tensordict"})
-_BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule")
+_DATA_PACKAGES = frozenset({"types", "argparse", "collections", "queue", "_thread", "tensordict"})
+_BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "dataset")
 
 
 class Structure:
@@ -97,6 +97,8 @@ class Structure:
             self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
         elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
             self._visit_container(value, path, owner, count)
+            if hasattr(value, "__dict__") and not is_library(type(value).__module__):  # A subclass may hold more.
+                self._visit_object(value, path, count)
         elif is_generator(value):
             self.generators.append(value)
         elif uncompiled(value) is not value:
@@ -267,7 +269,7 @@ def _is_torchs(value: object) -> bool:
 
 
 def _is_plain_data(value: object) -> bool:
-    return package_of(type(value)) in _DATA_PACKAGES or is_a(value, "RunningMeanStd")
+    return package_of(type(value)) in _DATA_PACKAGES or is_a(value, "RunningMeanStd", "Distribution")
 
 
 def _is_code(value: object) -> bool:

@@ -148,10 +148,11 @@ def _is_refilled(trials: Trials, place: Place, empty: object) -> bool:
 def use_resets(trials: Trials, owners: list[object]) -> bool:
     """From now on, call theirs too before each round. False if none of them is new and can be used."""
     pipeline = trials.pipeline
-    untried = [owner for owner in owners if not any(owner is reset.owner for reset in pipeline.resets)]
-    new = [Reset(owner, pipeline.subject) for owner in untried if try_reset(trials, owner)]
-    pipeline.resets = [*pipeline.resets, *new]
-    return bool(new)
+    before = pipeline.resets
+    for owner in owners:
+        if not any(owner is reset.owner for reset in pipeline.resets) and try_reset(trials, owner):
+            pipeline.resets = [*pipeline.resets, Reset(owner, pipeline.subject)]
+    return pipeline.resets is not before
 
 
 def _is_weight(place: Place) -> bool:
