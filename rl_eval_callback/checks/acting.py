@@ -1,6 +1,7 @@
 """Do we act as training does? What training gives the policy's first layer is held against what we would give it."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -18,10 +19,9 @@ from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, uncompiled
+from rl_eval_callback.foreign import Env, is_a, uncompiled
 from rl_eval_callback.isolation import isolated
 from rl_eval_callback.normalizers.called import CalledNormalizer
-from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
@@ -31,6 +31,8 @@ from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
 
 MISMATCHES_IN_A_ROW = 3
+_DRIFT_MARGIN = 10
+"""Statistics that are updated twice in a step may go much further than they end up."""
 
 
 class Rehearsal(NamedTuple):
@@ -51,8 +53,8 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) 
     mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
     step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, {0: 0})
     normalizer = subject.normalizer
-    if isinstance(normalizer, EnvStatistics) and any(each.normalizes for each in input_wrappers(env)):
-        normalizer = None
+    if normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live)):
+        normalizer = None  # It has been applied.
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         for device in ("cpu", "cuda"):
@@ -93,21 +95,39 @@ def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:
     return {}
 
 
+class Call(NamedTuple):
+    """What training gave a layer."""
+
+    layer: nn.Module
+    values: Array
+    precision: float
+    updates: int
+    """How many optimizer steps had been taken."""
+
+
 class LayerListener:
     """Hears what training gives the first layers between one observation and the action that follows it."""
 
-    def __init__(self, rehearsal: Rehearsal, compiled: list[nn.Module] | None, is_training: Callable[[], bool]) -> None:
+    def __init__(
+        self, rehearsal: Rehearsal, module: Any, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
+    ) -> None:
         """`compiled` holds the module's `torch.compile` wrappers; it is None if nothing is compiled."""
-        self._sizes = {module: values.size for module, values in rehearsal.inputs.items()}
+        self._sizes = {layer: values.size for layer, values in rehearsal.inputs.items()}
         # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
         self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
         audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
-        self._innermost = next((module for module in reversed(self._sizes) if module in audible), None)
-        self._is_training, self._thread = is_training, threading.get_ident()
+        self._innermost = next((layer for layer in reversed(self._sizes) if layer in audible), None)
+        self._copies: list[nn.Module] = []
+        if self._innermost is not None and not any(is_a(layer, "_DropoutNd") for layer in self._sizes):
+            self._copies = [each for each in module.modules() if _is_copy(each, self._innermost)]
+            self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
+        self._module, self._is_training, self._thread = module, is_training, threading.get_ident()
         self._hooks = ExitStack()
-        self._heard: list[tuple[nn.Module, Array, float]] = []
+        self._heard: deque[Call] = deque(maxlen=256)
         self._mismatches: list[tuple[Array, Array, float]] = []
         self.is_on = False
+        self.other_steps = 0
+        """Those that other envs have taken since the observation."""
 
     @property
     def is_deaf(self) -> bool:
@@ -119,6 +139,7 @@ class LayerListener:
 
     def switch(self, on: bool) -> None:
         self._heard.clear()
+        self.other_steps = 0
         if not on:
             self._hooks.close()
         elif not self.is_on and self._wrappers is None:
@@ -129,27 +150,35 @@ class LayerListener:
                 self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
         self.is_on = on
 
-    def has_heard_acting(self) -> bool:
-        """Minibatches have another number of rows, and a random warm-up does not call the policy."""
-        return any(module is self._innermost for module, _, _ in self._heard)
+    def acting_calls(self) -> list[Call]:
+        """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
+        calls = [each for each in self._heard if each.layer is self._innermost]
+        calls = calls or [each for each in self._heard if each.layer in self._copies]
+        if len(calls) <= self.other_steps:  # All may have been for other envs.
+            return []
+        return [each for each in calls if each.updates == self._module.global_step]
 
-    def matches(self, rehearsal: Rehearsal) -> bool:
-        for module, values, precision in self._heard:
-            ours = rehearsal.inputs.get(module)
-            if ours is not None and np.allclose(
-                values, ours, precision, precision * np.abs(ours).mean(), equal_nan=True
-            ):
-                self._mismatches.clear()
-                return True
+    def matches(self, ours: Rehearsal, earlier: Rehearsal) -> bool:
+        """Statistics that moved between the two rehearsals may have been applied anywhere along their way."""
+        for call in self._heard:
+            layer = self._innermost if call.layer in self._copies else call.layer
+            if layer in ours.inputs:
+                values = ours.inputs[layer]
+                drift = np.nan_to_num(np.abs(values - earlier.inputs.get(layer, values))).max()
+                slack = call.precision * np.abs(np.nan_to_num(values)).mean() + _DRIFT_MARGIN * drift
+                if np.allclose(call.values, values, call.precision, slack, equal_nan=True):
+                    self._mismatches.clear()
+                    return True
         return False
 
     def note_mismatch(self, rehearsal: Rehearsal, observation: Tree, rows: int) -> str | None:
         """Gives the refusal once there have been enough."""
-        heard = [values for module, values, _ in self._heard if module is self._innermost]
-        if self._innermost not in rehearsal.inputs:
+        calls, ours = self.acting_calls(), rehearsal.inputs.get(self._innermost)  # type: ignore[arg-type]
+        # An averaged copy may hold statistics of its own, which lag. So it is compared only if we apply nothing.
+        if ours is None or (calls[0].layer in self._copies and not agree(ours, observation)):
             return None
-        relations = [_relation(trees.flat_values(trees.first_leaf(observation)), values, rows) for values in heard]
-        self._mismatches.append((heard[int(np.argmax(relations))], rehearsal.inputs[self._innermost], max(relations)))
+        relations = [_relation(trees.flat_values(trees.first_leaf(observation)), each.values, rows) for each in calls]
+        self._mismatches.append((calls[int(np.argmax(relations))].values, ours, max(relations)))
         needed = MISMATCHES_IN_A_ROW + 2 * (3 <= rows < 8)  # A few rows can follow each other by chance.
         latest = self._mismatches[-needed:]
         # A minibatch may have as many rows as the env, but then they are not made from this step's observations.
@@ -167,11 +196,12 @@ class LayerListener:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         module = module if self._wrappers is None else uncompiled(module)
-        if module in self._sizes and self._is_training() and len(self._heard) < 256:
+        if module in self._sizes and self._is_training():
             leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
             if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
                 coarse = any(leaf.dtype in (torch.float16, torch.bfloat16) for leaf in leaves)
-                self._heard.append((module, trees.flat_values(leaves), 3e-2 if coarse else 1e-3))
+                precision = 3e-2 if coarse else 1e-3
+                self._heard.append(Call(module, trees.flat_values(leaves), precision, self._module.global_step))
 
 
 class _Hook:
@@ -186,6 +216,14 @@ class _Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
+
+
+def _is_copy(candidate: nn.Module, layer: nn.Module) -> bool:
+    """Whether it has nearly the layer's weights, as an actor has those of its moving average."""
+    if candidate is layer or type(candidate) is not type(layer) or any(map(trees.is_lazy, candidate.parameters())):
+        return False
+    theirs, ours = (trees.flat_values(list(each.parameters(recurse=False))[:1]) for each in (candidate, layer))
+    return theirs.shape == ours.shape and bool(np.linalg.norm(theirs - ours) < np.linalg.norm(ours) / 2)
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:

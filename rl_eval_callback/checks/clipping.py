@@ -6,6 +6,10 @@ from gymnasium import spaces
 from rl_eval_callback import trees
 from rl_eval_callback.trees import Array, Tree
 
+UNDECIDED = (
+    "The policy's actions leave the action space and were played unclipped, since training's were never seen at its "
+    "bounds. Pass `clip_actions=True` if training clips its actions, and `clip_actions=False` if not."
+)
 _ENOUGH_VALUES, _ENOUGH_STEPS = 12, 4
 
 
@@ -14,6 +18,7 @@ class ClippingEvidence:
         self._low, self._high = space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
         self._steps_on_a_bound = self._steps_inside = 0
         self._steps_ours_left = self._ours_left = self._ours_clipped = self._ours_same_side = 0
+        self._ours_went_far = False
         self.clips: bool | None = None
 
     @property
@@ -41,8 +46,8 @@ class ClippingEvidence:
     def refusal(self) -> str | None:
         """Training follows our action's direction, and yet stays inside the bounds without touching them."""
         left = self._ours_left
-        enough = left >= _ENOUGH_VALUES and self._steps_ours_left >= _ENOUGH_STEPS and self.clips is not False
-        if not enough or self._ours_clipped > 0.1 * left or self._ours_same_side < 0.95 * left:
+        enough = left >= _ENOUGH_VALUES and self._steps_ours_left >= _ENOUGH_STEPS and self._ours_went_far
+        if not enough or self.clips is False or self._ours_clipped > 0.1 * left or self._ours_same_side < 0.95 * left:
             return None
         return (
             "Our actions leave the action space, while training's stay inside it without being clipped, so training "
@@ -55,6 +60,8 @@ class ClippingEvidence:
         if (left := above | below).any():
             clipped, middle = ours.clip(self._low, self._high), self._low / 2 + self._high / 2
             self._steps_ours_left += 1
+            # Noise that drifts can keep an action inside for long, if it is only just outside.
+            self._ours_went_far |= bool((np.abs(ours - clipped) > (self._high - self._low) / 4).any())
             self._ours_left += int(left.sum())
             self._ours_clipped += int((left & (theirs == clipped)).sum())
             self._ours_same_side += int(((above & (theirs > middle)) | (below & (theirs < middle))).sum())

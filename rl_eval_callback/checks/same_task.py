@@ -1,15 +1,18 @@
 """Is the evaluation env the training env's task, and are a vector env's rows one task?"""
 
+import inspect
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rl_eval_callback.envs.batch import EnvBatch
-from rl_eval_callback.envs.layers import core_of, env_name, remote_envs, sub_envs
+from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_envs, sub_envs
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env
+from rl_eval_callback.foreign import Env, defining_class
 from rl_eval_callback.libraries import integrations
 
 
@@ -22,6 +25,33 @@ def evaluation_task(env: Env, source: EnvSource) -> Task:
     if isinstance(source.factory, partial) and source.factory.args:
         return task
     return replace(task, chosen=frozenset(given) | (task.chosen or frozenset()))
+
+
+class _Constructing(BaseException):
+    pass
+
+
+def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
+    """An env without a spec does not show which defaults were meant. So hear the factory call training's class."""
+    training, cls = Task.of(env), type(all_layers(env, rows=1)[-1])
+    lacks = ours.name == training.name and training.arguments.keys() - ours.arguments.keys()
+    if not lacks or ours.chosen is not None or source.factory is None:
+        return ours
+    owner: Any = defining_class(cls, "__init__")
+    constructor = owner.__init__
+
+    def stop(*arguments: Any, **keywords: Any) -> None:
+        raise _Constructing(*inspect.signature(constructor).bind(*arguments, **keywords).arguments)
+
+    try:
+        owner.__init__ = stop
+        with suppress(Exception):
+            source.close(source.build(source.settings.seed))
+    except _Constructing as given:
+        return replace(ours, chosen=frozenset(given.args))
+    finally:
+        owner.__init__ = constructor
+    return ours
 
 
 def check_training_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, checks: Checks) -> None:
@@ -40,6 +70,8 @@ def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     for wrapper in training.wrappers:
         if not has_normalizer and any(each.needs_naming(wrapper.name) for each in integrations()):
             return f"The training env has {wrapper.name}. Name that env in `normalizer`, so that it is used."
+        if wrapper.normalizes and any(each.name == wrapper.name and not each.normalizes for each in ours.wrappers):
+            return f"The evaluation env's {wrapper.name} and `normalizer` would both normalize. Leave one of them out."
     absent = lacking(ours, training)
     wrappers = [each for each in training.wrappers if each.certain and each.name in absent]
     wrappers = [each for each in wrappers if not (has_normalizer and each.normalizes)]

@@ -9,10 +9,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import gymnasium as gym
-
 from rl_eval_callback import trees
-from rl_eval_callback.envs.layers import core_of, layers, sub_envs
+from rl_eval_callback.envs.layers import core_of, layers, remote_envs, sub_envs
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.foreign import Env, patched
 from rl_eval_callback.isolation.generators import kept_generators, seed_generators
@@ -46,7 +44,7 @@ class Overheard:
 
 class WrapperListener:
     def __init__(self, env: Env, task: Task) -> None:
-        self._env, self._task = env, task
+        self.env, self._task = env, task
         self._changing: set[str] = set()
 
     @property
@@ -56,7 +54,7 @@ class WrapperListener:
         return replace(self._task, wrappers=tuple(wrappers))
 
     def listen(self, stack: ExitStack, env: Env = None) -> None:
-        env = self._env if env is None else env
+        env = self.env if env is None else env
         uncertain = {each.name for each in self.task.wrappers if not each.certain}
         for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
             for wrapper, inner in pairwise(chain):
@@ -65,18 +63,21 @@ class WrapperListener:
 
     def play_a_copy(self) -> None:
         """For an env that training does not step in this process."""
-        core = core_of(self._env)
-        with suppress(Exception), kept_generators(), ExitStack() as stack:
-            if isinstance(core, gym.vector.AsyncVectorEnv):
-                env = stack.enter_context(closing(core.env_fns[0]()))
-            else:
-                env = copy.deepcopy(self._env)
+        with suppress(Exception):
+            self.play(self.env if remote_envs(self.env) else copy.deepcopy(self.env))
+
+    def play(self, env: Env) -> None:
+        """At random. Of an env whose rows are in other processes, one row is built here."""
+        with kept_generators(), ExitStack() as stack:
+            if remote_envs(env):
+                env = stack.enter_context(closing(core_of(env).env_fns[0]()))
             self.listen(stack, env)
             seed_generators(0)
-            env.action_space.seed(0)
+            space = copy.deepcopy(env.action_space)
+            space.seed(0)
             env.reset(seed=0)
             for _ in range(_STEPS_OF_A_COPY):
-                if trees.flat_values(env.step(env.action_space.sample())[2:4]).any():
+                if trees.flat_values(env.step(space.sample())[2:4]).any():
                     env.reset()
 
     def _listen_around(self, wrapper: Env, inner: Env, stack: ExitStack) -> None:

@@ -11,7 +11,7 @@ from rl_eval_callback.envs.wrappers import InputWrapper, input_wrappers
 from rl_eval_callback.foreign import Env, is_library, parameters_of
 from rl_eval_callback.trees import Array
 
-_NOT_OF_THE_TASK = ("render", "camera", "width", "height", "seed", "num_envs", "device", "max_episode_steps")
+_NOT_OF_THE_TASK = ("render", "camera", "seed", "num_envs", "device", "max_episode_steps")
 _PLAIN = (bool, int, float, str, tuple, list, type(None))
 
 
@@ -26,16 +26,15 @@ class Task:
     """The arguments that were set on purpose, even if to their defaults. None if that cannot be seen."""
 
     @classmethod
-    def of(cls, env: Env) -> Self:
+    def of(cls, env: Env, normalizer: object = None) -> Self:
+        wrappers = tuple(input_wrappers(env, normalizer))
         remote, core = remote_envs(env), all_layers(env, rows=1)[-1]
         spec = remote.get("spec")[0] if remote is not None and remote.has("spec") else spec_of(core)
         if spec is None:
-            return cls(env_name(env), arguments_of(core), tuple(input_wrappers(env)))
+            return cls(env_name(env), arguments_of(core), wrappers)
         registered = gym.registry.get(spec.id)
         chosen = frozenset(spec.kwargs.keys() - (registered.kwargs if registered else {}).keys())
-        return cls(
-            spec.id, arguments_of(core) if remote is None else arguments_in(spec), tuple(input_wrappers(env)), chosen
-        )
+        return cls(spec.id, arguments_of(core) if remote is None else arguments_in(spec), wrappers, chosen)
 
 
 class HeldMean(NamedTuple):
@@ -58,9 +57,11 @@ class Training:
     means: tuple[HeldMean, ...] = ()
 
     @classmethod
-    def of(cls, envs: Iterable[Env]) -> Self:
+    def of(cls, envs: Iterable[Env], normalizer: object = None) -> Self:
         envs = list(envs)
-        return cls(tuple(map(Task.of, envs)), frozenset(core for env in envs for core in cores(env)))
+        return cls(
+            tuple(Task.of(env, normalizer) for env in envs), frozenset(core for env in envs for core in cores(env))
+        )
 
 
 def arguments_of(core: Env) -> dict[str, str]:
@@ -79,5 +80,6 @@ def arguments_in(spec: gym.envs.registration.EnvSpec, defaults: Mapping[str, Any
 
 
 def _differing(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: repr(value) for name, value in given.items() if not any(word in name for word in _NOT_OF_THE_TASK)}
+    ignored = (*_NOT_OF_THE_TASK, "width", "height") if given.get("render_mode") else _NOT_OF_THE_TASK
+    texts = {name: repr(value) for name, value in given.items() if not any(word in name for word in ignored)}
     return {name: text for name, text in texts.items() if name not in defaults or text != repr(defaults[name])}

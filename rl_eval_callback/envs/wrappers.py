@@ -1,5 +1,6 @@
 """What is known of a wrapper without running it. That is only so for the wrappers of libraries that we know."""
 
+from inspect import ismethod
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -67,15 +68,17 @@ class InputWrapper(NamedTuple):
     normalizes: bool = False
     likely: bool = True
     """Whether its class or its spaces say that it does."""
+    observes: bool = True
+    """False if it can change only actions."""
 
 
-def input_wrappers(env: Env) -> list[InputWrapper]:
-    """From the outside in, at vector level and then in the first sub-env."""
+def input_wrappers(env: Env, normalizer: object = None) -> list[InputWrapper]:
+    """From the outside in, at vector level and then in the first sub-env. `normalizer` is the user's callable."""
     found: list[InputWrapper | None] = []
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for layer in chain:
             found += [InputWrapper(name, True, norm) for name, norm in integration_of(layer).transforms(layer)]
-        found += [_describe(type(outer), outer, inner) for outer, inner in pairwise(chain)]
+        found += [_describe(type(outer), outer, inner, normalizer) for outer, inner in pairwise(chain)]
     if remote := remote_envs(env):
         found += map(_describe, remote.wrapper_classes())
     return [each for each in found if each is not None]
@@ -89,18 +92,29 @@ def holds_moments(layer: Env) -> bool:
     return complete and integration_of(layer).normalizes(layer)
 
 
-def _describe(cls: type, wrapper: Env = None, inner: Env = None) -> InputWrapper | None:
+def _applies(wrapper: Env, normalizer: object) -> bool:
+    """Whether the normalizer is a method of the wrapper, or a thing that the wrapper holds."""
+    owner = normalizer.__self__ if ismethod(normalizer) else normalizer
+    held = [each.__self__ if ismethod(each) else each for each in getattr(wrapper, "__dict__", {}).values()]
+    return owner is not None and any(each is owner for each in (wrapper, *held))
+
+
+def _describe(cls: type, wrapper: Env = None, inner: Env = None, normalizer: object = None) -> InputWrapper | None:
     integration, name = integration_of_class(cls), cls.__name__
-    if holds_moments(wrapper) or (wrapper is None and issubclass(cls, gym.wrappers.NormalizeObservation)):
+    is_remote_normalizer = wrapper is None and issubclass(cls, gym.wrappers.NormalizeObservation)
+    if is_remote_normalizer or holds_moments(wrapper) or _applies(wrapper, normalizer):
         return InputWrapper(name, True, normalizes=True)
     changes_spaces = isinstance(wrapper, gym.Wrapper) and any(
         getattr(wrapper, space) != getattr(inner, space) for space in ("observation_space", "action_space")
     )
     is_stock = package_of(cls) in integration.packages
+    observes = not issubclass(cls, gym.ActionWrapper | vector.VectorActionWrapper)
+    if cls is gym.wrappers.FlattenObservation and not changes_spaces:  # CleanRL puts it on flat observations too.
+        return InputWrapper(name, False)
     if changes_spaces or is_listed(cls, integration.input_wrappers) or (is_stock and issubclass(cls, INPUT_WRAPPERS)):
-        return InputWrapper(name, True)
+        return InputWrapper(name, True, observes=observes)
     if is_stock or not issubclass(cls, gym.Wrapper | vector.VectorWrapper):
         return None
     if issubclass(cls, INPUT_WRAPPERS):
-        return InputWrapper(name, False)
+        return InputWrapper(name, False, observes=observes)
     return None if package_of(defining_class(cls, "step")) == "gymnasium" else InputWrapper(name, False, likely=False)

@@ -10,13 +10,15 @@ from typing import Any
 from rl_eval_callback import trees
 from rl_eval_callback.checks import same_task
 from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse, tried_on
-from rl_eval_callback.checks.clipping import ClippingEvidence
+from rl_eval_callback.checks.clipping import UNDECIDED, ClippingEvidence
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.checks.wrappers import Overheard, WrapperListener
 from rl_eval_callback.envs.layers import batch_size, cores, remote_envs
 from rl_eval_callback.envs.opening import IS_TRAININGS
+from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.envs.vector import row_action_space
+from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env, is_env
 from rl_eval_callback.lightning import survey
@@ -39,22 +41,23 @@ class Listener:
         self._view, self._settings = view, view.config.settings
         self._is_training, self._is_inside_a_batch = is_training, is_inside_a_batch
         self._patches = ExitStack()
+        self._held: list[Env] = []
         self._env: Env = None
+        self._stepped: set[int] = set()
         self._wrappers: list[WrapperListener] = []
         self._layers: LayerListener | None = None
         self._bounds: ClippingEvidence | None = None
         self._findings: dict[str, str] = {}
         self._observation: Tree = None
         self._before_update: Rehearsal | None = None
-        self._steps_left = self._rehearsals_left = self._next_look = self._batches = 0
-        self._first_step: int | None = None
+        self._steps_left = self._rehearsals_left = self._next_look = 0
+        self._batches = self._batches_without_acting = self._first_step = self._last_step = 0
         self._first_acting: int | None = None
-        self._wants_match = self._stepped_in_batch = self._paused = False
+        self._wants_match = self._may_have_acted = self._leaves_bounds = self._paused = False
         self._compared: tuple[Task, ...] = ()
-        self.leaves_bounds = False
-        """Whether the latest evaluation's actions did."""
+        self._extras: list[InputWrapper] | None = None
         self.is_unheard = False
-        """Whether training has had its first batches without stepping an env that we can hear."""
+        """Whether listening will not tell if training clips: it steps no env that we can hear, or it is over."""
         self.due: float = 0
         """The number of batches after which `after_batch` next has something to do."""
 
@@ -62,19 +65,35 @@ class Listener:
     def clips(self) -> bool | None:
         return None if self._bounds is None else self._bounds.clips
 
+    @property
+    def leaves_bounds(self) -> bool:
+        """Whether the latest evaluation's actions did."""
+        return self._leaves_bounds
+
+    @leaves_bounds.setter
+    def leaves_bounds(self, leaves: bool) -> None:
+        self._leaves_bounds, is_new = leaves, leaves and not self._leaves_bounds
+        if is_new and self._wants_our_actions():  # That score may be wrong, so the next look cannot wait.
+            self.due = self._next_look = 0
+
     def after_batch(self, batches: int, ours: Task | None, is_last: bool = False) -> Checks:
         """`ours` is the evaluation env's task, once that is known. Raises `EvalError`, or gives notes."""
-        self._batches = batches
-        if self._layers is not None and not self._stepped_in_batch:
+        since = 0 if self._first_acting is None else batches - self._first_acting
+        self._batches_without_acting += bool(since and self._steps_left and not self._may_have_acted)
+        self._batches, self._may_have_acted = batches, False
+        if self._layers is not None and batches - self._last_step > EARLY_BATCHES:
             self._layers.switch(on=False)
-        self._stepped_in_batch = False
-        since = min(each for each in (self._first_acting, batches) if each is not None)
-        checks = Checks(self._settings.skip_checks, refuses=batches - since <= EARLY_BATCHES)
+        checks = Checks(self._settings.skip_checks, refuses=since - self._batches_without_acting <= EARLY_BATCHES)
         if ours is not None:
             self._judge(ours, checks, give_up=is_last or batches >= EARLY_BATCHES)
+        if is_last and self._bounds is not None and self.clips is None:
+            self.is_unheard = True
+            if self.leaves_bounds:
+                Checks(checks.skipped, False, checks.notes).fail("clipping", UNDECIDED)
         if batches >= self._next_look and not is_last:
-            acting_for = batches // 10 if self._first_acting is None else batches - self._first_acting
-            self._next_look = batches + max(1, acting_for)
+            gap = batches // 10 if self._first_acting is None else since
+            # Whether training clips shows only once its actions reach the bounds, which may be late.
+            self._next_look = batches + max(1, gap // 8 if self._bounds is not None and self.clips is None else gap)
             self._look()
         waiting = self._env is None and (self.is_unheard or not self._steps_left)
         busy = (self._steps_left and not waiting) or self._findings or ours is None or batches < EARLY_BATCHES
@@ -100,13 +119,14 @@ class Listener:
         if self._view.is_compiled:  # Its graph would take our stand-ins in.
             return
         self._steps_left = _STEPS_OF_A_LOOK
-        for env in [env for _, env in self._view.held_envs(through_code=True)] if self._env is None else [self._env]:
-            Overheard(env, "step", partial(self._on_action, env), partial(self._on_observation, env)).install(
-                self._patches
-            )
-            Overheard(env, "reset", lambda _: None, partial(self._on_observation, env)).install(self._patches)
-        for wrappers in self._wrappers[: self._env is not None]:
-            wrappers.listen(self._patches)
+        if self._env is None:
+            self._held = [env for _, env in self._view.held_envs(through_code=True)]
+        else:
+            self._wrappers[0].listen(self._patches)
+        for env in self._held:
+            on_observation = partial(self._on_observation, env)
+            Overheard(env, "step", partial(self._on_action, env), on_observation).install(self._patches)
+            Overheard(env, "reset", lambda _: None, on_observation).install(self._patches)
 
     def _hears(self) -> bool:
         return not self._paused and self._is_training()
@@ -117,7 +137,8 @@ class Listener:
         has_info = isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], dict | list | tuple)
         self._observation, self._before_update = trees.copied(result[0] if has_info else result), None
         if self._layers is None:
-            self._layers = LayerListener(self._rehearse(), self._view.compiled_wrappers(), self._hears)
+            view = self._view
+            self._layers = LayerListener(self._rehearse(), view.module, view.compiled_wrappers(), self._hears)
         elif self._layers.is_in_doubt and self._wants_match and self._rehearsals_left > 0:
             self._before_update = self._rehearse()
         self._layers.switch(on=not self._layers.is_deaf and (self._wants_match or self._wants_our_actions()))
@@ -125,43 +146,55 @@ class Listener:
     def _on_action(self, env: Env, action: Tree) -> None:
         if not self._hears() or not self._steps_left or (self._env is not env and not self._adopt(env)):
             return
-        self._stepped_in_batch, layers, ours = True, self._layers, None
-        acts = layers is not None and layers.has_heard_acting()
-        if acts and self._first_acting is None:
-            self._first_acting, self._next_look = self._batches, self._batches + 1
-        if layers is not None and self._observation is not None and self._rehearsals_left > 0:
-            if (acts and self._wants_match) or ((acts or layers.is_deaf) and self._wants_our_actions()):
+        self._last_step, layers, ours = self._batches, self._layers, None
+        if layers is not None:
+            acts = layers.is_deaf or bool(layers.acting_calls())
+            self._may_have_acted |= acts or not layers.is_on
+            if acts and self._first_acting is None:
+                self._first_acting, self._next_look = self._batches, self._batches + 1
+            self._wants_match &= not layers.is_deaf
+            is_wanted = self._wants_match or self._wants_our_actions()
+            if acts and is_wanted and self._observation is not None and self._rehearsals_left > 0:
                 ours = self._rehearse()
-            if acts and self._wants_match and ours is not None:
-                self._compare(layers, ours)
+                if self._wants_match:
+                    self._compare(layers, ours)
         if self._bounds is not None:
             self._bounds.add(action, ours and ours.action)
             if refusal := self._bounds.refusal():
                 self._findings["clipping"] = refusal
         self._steps_left -= 1
-        matched = layers is not None and (layers.is_deaf or not self._wants_match)
-        if matched and not self._wants_our_actions():
+        if not self._wants_match and not self._wants_our_actions():
             self._steps_left = min(self._steps_left, _STEPS_AFTER_A_MATCH)
         if not self._steps_left:
             self.close()
         self.due = 0
 
     def _adopt(self, env: Env) -> bool:
-        """The first env that training steps is training's, whatever it is called."""
+        """An env that training steps is training's, whatever it is called. We listen to the first."""
         given = self._view.config.env
         if is_env(given) and cores(env) & cores(given):
             if self._is_inside_a_batch():
                 self._findings["separate_env"], self.due = IS_TRAININGS, 0
             return False
+        if id(env) not in self._stepped:
+            self._stepped.add(id(env))
+            self._wrappers = [*self._wrappers[: len(self._stepped) - 1], self._wrappers_of(env)]
+            self._wrappers[-1].listen(self._patches)
         if self._env is not None:
+            if self._layers is not None:
+                self._layers.other_steps += 1
             return False
         self._env, self._first_step, self.is_unheard = env, self._batches, False
-        self._wrappers = [WrapperListener(env, Task.of(env))]
-        self._wrappers[0].listen(self._patches)
         space: Any = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
         if self._settings.clip_actions is None and OutOfBounds.applies_to(space):
             self._bounds = ClippingEvidence(space)
         return True
+
+    def _wrappers_of(self, env: Env) -> WrapperListener:
+        normalizer = None
+        with suppress(EvalError):  # The evaluation reports it.
+            normalizer = self._view.subject().normalizer
+        return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
 
     def _wants_our_actions(self) -> bool:
         return self.leaves_bounds and self._bounds is not None and not self._bounds.explains_our_actions
@@ -177,8 +210,7 @@ class Listener:
             self._paused = False
 
     def _compare(self, layers: LayerListener, ours: Rehearsal) -> None:
-        """The normalizer's statistics may be updated before or after they are applied, so either may match."""
-        if any(map(layers.matches, filter(None, (ours, self._before_update)))):
+        if layers.matches(ours, self._before_update or ours):
             self._wants_match = False
             return
         is_comparable = self._before_update is not None or not layers.is_in_doubt
@@ -192,30 +224,45 @@ class Listener:
         if self._env is None and give_up and not self.is_unheard:
             self.is_unheard = True
             self._judge_unheard(ours, checks)
-        if self._env is not None and self._first_step is not None:
-            if not self._compared and remote_envs(self._env) and same_task.lacking(ours, self._wrappers[0].task):
-                self._wrappers[0].play_a_copy()
-            early = Checks(checks.skipped, self._batches - self._first_step <= EARLY_BATCHES, checks.notes)
-            self._compare_tasks(ours, early)
-            theirs = self._wrappers[0].task
-            extra = same_task.lacking(theirs, ours)
-            # Wrappers that only the evaluation env has may do what training does in its loop.
-            if not any(each.name in extra and not each.normalizes for each in ours.wrappers):
-                for name, message in findings.items():
-                    checks.fail(name, message)
+        if self._env is None:
+            return
+        if not self._compared and remote_envs(self._env) and same_task.lacking(ours, self._wrappers[0].task):
+            self._wrappers[0].play_a_copy()
+        self._compare_tasks(
+            ours, Checks(checks.skipped, self._batches - self._first_step <= EARLY_BATCHES, checks.notes)
+        )
+        for name, message in findings.items():
+            # A wrapper that only the evaluation env has may do what training does in its loop.
+            if checks.wants(name) and not any(each.observes or name == "clipping" for each in self._only_ours(ours)):
+                checks.fail(name, message)
+
+    def _only_ours(self, ours: Task) -> list[InputWrapper]:
+        """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
+        names = same_task.lacking(self._wrappers[0].task, ours)
+        if self._extras is None:
+            self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
+            if not all(each.certain for each in self._extras):
+                source = EnvSource.of(self._view.config.env, self._settings)
+                with suppress(Exception), ExitStack() as stack:
+                    heard = WrapperListener(env := source.build(self._settings.seed), ours)
+                    stack.callback(source.close, env)
+                    heard.play(env)
+                    self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
+        return self._extras
 
     def _compare_tasks(self, ours: Task, checks: Checks) -> None:
-        tasks = tuple(each.task for each in self._wrappers)
+        tasks, view = tuple(each.task for each in self._wrappers), self._view
         if tasks != self._compared:
-            self._compared = tasks
-            self._view.training = replace(self._view.training, tasks=tasks)
-            same_task.check_training_task(ours, tasks, self._view.config.normalizer is not None, checks)
+            self._compared, view.training = tasks, replace(view.training, tasks=tasks)
+            source = EnvSource.of(view.config.env, self._settings)
+            ours = same_task.with_chosen_arguments(ours, source, self._wrappers[0].env)
+            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, checks)
 
     def _judge_unheard(self, ours: Task, checks: Checks) -> None:
         """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
         view = self._view
         envs = [env for _, env in view.held_envs() if cores(env) & view.training.cores]
-        self._wrappers = [WrapperListener(env, Task.of(env)) for env in envs]
+        self._wrappers = list(map(self._wrappers_of, envs))
         for wrappers in self._wrappers:
             if same_task.lacking(ours, wrappers.task):
                 wrappers.play_a_copy()

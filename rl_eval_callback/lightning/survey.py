@@ -33,7 +33,7 @@ def surveyed(subject: Subject, config: Config, module: nn.Module, *data: object)
     """`data` may hold envs too. Only listening tells which env training steps; until then, a name excuses one."""
     envs = [env for path, env in held_envs(module, *data) if not _FOR_EVALUATION.search(path)]
     envs = [env for env in envs if env is not config.env] or envs
-    found, named = Training.of(envs), subject.training
+    found, named = Training.of(envs, subject.normalizer and subject.normalizer.live), subject.training
     training = Training(named.tasks or found.tasks, named.cores | found.cores)
     return training if training.tasks else replace(training, means=unnamed_means(config, module))
 
