@@ -92,6 +92,19 @@ def test_notes_are_put_back_after_an_error():
     assert policy.notes == [0]
 
 
+def test_a_policy_that_plans_by_gradients_leaves_trainings_alone():
+    energy = nn.Linear(2, 1)
+    energy.weight.data, energy.weight.grad = torch.tensor([[2.0, 3]]), torch.ones(1, 2)
+
+    @torch.enable_grad()
+    def policy(obs):
+        energy(obs.requires_grad_()).sum().backward()
+        return first_digit(obs.grad)
+
+    assert played(policy) == alone(lambda obs: [[2]])
+    assert (energy.weight.grad.tolist(), energy.bias.grad) == ([[1, 1]], None)
+
+
 def test_what_is_cached_on_first_use_is_no_memory():
     class Cached(nn.Module):
         @cached_property

@@ -38,6 +38,7 @@ class Journal:
         self.tallies: set[Place] = set()
         """Those of ours in which the user keeps notes on the evaluation. They stay."""
         self._kept: list[tuple[Place, object]] = []
+        self._gradients: dict[nn.Parameter, torch.Tensor | None] = {}
         self._theirs: set[Place] = set()
         self._claimed_in_play: set[Place] = set()
         self._records: list[Record] = []
@@ -118,6 +119,8 @@ class Journal:
         self.rewind_all_but_tallies()
         for place, value in reversed(self._kept):
             place.write(value)
+        for weights, gradient in self._gradients.items():
+            weights.grad = gradient
 
     # Trial calls.
 
@@ -126,6 +129,12 @@ class Journal:
         if size_of(tensor) is not None:
             holders = self._by_storage.pop(tensor.untyped_storage().data_ptr(), [])
             self._records += [record_of(holder._replace(near=False)) for holder in holders]
+
+    def before_backward(self) -> None:
+        """A policy that plans by gradients would add to those that training has gathered."""
+        for weights in (holder.contents for holder in self._uncopied):
+            if isinstance(weights, nn.Parameter) and weights not in self._gradients:
+                self._gradients[weights], weights.grad = weights.grad, None
 
     def guarding_large_arrays(self, call: Callable[[], T]) -> T:
         """NumPy cannot announce a write. So large arrays are read-only for one try, and copied if that stops it."""

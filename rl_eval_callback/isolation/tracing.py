@@ -54,6 +54,8 @@ class Trace(TorchFunctionMode):
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         for target in _tensors(first if in_place else kwargs.get("out")):
             self._journal.before_write(target)
+        if name == "backward":
+            self._journal.before_backward()
         if name in _HIDES_ITS_INPUT and isinstance(first, torch.Tensor) and first.is_floating_point():
             self.choices.append(Choice(first.detach().clone(), ranked=name in _RANKINGS))
         return function(*args, **kwargs)
