@@ -230,6 +230,7 @@ def single_and_batched(single, batched, **settings):
 
 
 @pytest.mark.parametrize("at", [1, 2, 3])
+@pytest.mark.filterwarnings("ignore:`info_keys` names")
 def test_the_max_of_an_info_key_that_holds_a_nan_is_nan_in_any_env(at):
     episodes = single_and_batched(
         lambda t, _: {"speed": np.nan if t == at else t},

@@ -288,6 +288,7 @@ def test_a_policy_for_a_plain_array_is_told_to_pick_from_the_dict():
 @pytest.mark.parametrize(
     ("method", "cause"), [(lambda obs: obs["state"], "IndexError"), (lambda obs: obs[:, -1, :], "too many indices")]
 )
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 def test_a_policy_that_wants_a_dict_or_a_time_axis_is_not_told_to_fix_its_wrappers(method, cause):
     actor = nn.Linear(2, 1)
     message = refusal(lambda obs: actor(method(obs)))
