@@ -50,7 +50,7 @@ MIXERS = {
 }
 
 
-@pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.parametrize("rows", [2, 3, 5])
 @pytest.mark.parametrize("kind", MIXERS)
 def test_a_policy_for_one_observation_is_refused_and_scored_unbatched(kind, rows):
     policy, env = MIXERS[kind]
@@ -63,13 +63,14 @@ def test_one_row_is_refused_only_where_the_batch_axis_misleads():
     assert played(*MIXERS["mean"], num_envs=1) == one_by_one(*MIXERS["mean"])
 
 
-def test_a_recurrent_layer_that_takes_the_batch_for_time_is_refused():
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_recurrent_layer_that_takes_the_batch_for_time_is_refused(rows):
     gru = nn.GRU(2, 1)
 
     def policy(obs):
         return gru(obs)[0]
 
-    assert "depends on the others in its batch" in refusal(policy)
+    assert "depends on the others in its batch" in refusal(policy, num_envs=rows)
 
 
 def test_rows_that_mix_in_whole_numbers_are_refused():
@@ -87,9 +88,9 @@ def test_a_shift_by_the_batchs_largest_score_is_no_mixing():
     assert played(policy, Choices) == alone(lambda obs: obs.argmax(1), env=Choices)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("rows", [1, 2, 4])
 def test_an_ensemble_with_as_many_members_as_rows_is_no_mixing(rows):
-    members = [nn.Linear(2, 2) for _ in range(max(rows, 2))]
+    members = [nn.Linear(2, 2) for _ in range(rows if rows > 1 else 4)]
 
     def policy(obs):
         return torch.stack([member(obs) for member in members]).min(0).values

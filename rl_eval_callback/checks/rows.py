@@ -1,5 +1,6 @@
 """Does one row's action depend on the other rows? A policy written for one observation often mixes them."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
     if pipeline.reader.unbatched or not checks.wants("row_mixing"):
         return
     rows = pipeline.reader.rows
-    step = trials.step if rows > 1 else trials.of_rows(2)
+    step = trials.step if rows > 1 else trials.of_rows(4)
     mixes = False
     with suppress(Exception):  # It need not bear made-up observations, or more rows.
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
@@ -40,14 +41,18 @@ def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
     is_first = step is trials.step and not draws and not trials.pipeline.remembers
     before = trials.first if is_first else _answer(trials, step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
-    for row, others, factor in ((0, slice(1, None), 3), (-1, slice(-1), -3)):
-        other = trials.observing(disturbed(factor, others), step)
+    rows = list(range(len(step.time)))
+    probes = [([0, rows[-1]], rows[1:-1:2], rows[2:-1:2])]
+    if len(rows) < 4:  # Too few to do it all in one call.
+        probes = [([0], rows[1:], []), (rows[-1:], [], rows[:-1])]
+    for watched, raised, lowered in probes:
+        other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), step))
         if trees.digest(other.observation) == trees.digest(step.observation):  # Whole numbers cannot be made up.
-            other = row_of(step, [row] * len(step.time))
+            other = row_of(step, [row if row in watched else watched[0] for row in rows])
         after = _answer(trials, other)
         if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
-            return False  # The other rows changed how much is drawn, and so this row's noise.
-        if not _alike(before, after, row):
+            return False  # The other rows changed how much is drawn, and so the noise of the watched ones.
+        if not all(_alike(before, after, row) for row in watched):
             return True
     return False
 

@@ -21,8 +21,6 @@ from rl_eval_callback.trees import Array, Tree
 Respond = Callable[[float], Tree]
 """Gives the answer for the first of two rows, with the second disturbed by this factor."""
 
-_SECOND_ROW = slice(1, 2)
-
 
 def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
     """All that moves in the named normalizer is statistics. True if anything did."""
@@ -33,7 +31,7 @@ def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
     def respond(factor: float) -> Tree:
         observation = pipeline.convention.inputs.selected(trials.step.observation)
         pair = trees.stack([observation] * 2) if pipeline.reader.unbatched else trees.take(observation, [0, 0])
-        return trees.copied(trees.take(normalizer(trees.map_leaves(disturbed(factor, _SECOND_ROW), pair)), 0))
+        return trees.copied(trees.take(normalizer(trees.map_leaves(disturbed(factor, [1]), pair)), 0))
 
     trials.journal.rewind()
     try:
@@ -88,7 +86,7 @@ def freeze_inside_policy(trials: Trials, checks: Checks) -> bool:
 
 
 def _first_row(trials: Trials, factor: float) -> Tree:
-    return trials.call(trials.observing(disturbed(factor, _SECOND_ROW), trials.of_rows(2))).evidence(0)
+    return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).evidence(0)
 
 
 def _freeze(trials: Trials, checks: Checks, places: list[Place], respond: Respond) -> None:

@@ -128,7 +128,7 @@ def agree(one: Tree, other: Tree, tolerance: float = 1e-5) -> bool:
     return bool((ours == theirs).all()) or np.allclose(ours, theirs, tolerance, tolerance / 100, equal_nan=True)
 
 
-def disturbed(factor: float, rows: slice | EllipsisType = ...) -> Callable[[Array], Array]:
+def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[Array], Array]:
     """Makes other observations, in these rows. A factor of 1000 shows in the statistics of a billion samples."""
 
     def disturb(leaf: Array) -> Array:
