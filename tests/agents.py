@@ -101,10 +101,10 @@ class CleanAgent(nn.Module):
 class CleanPPO(Base):
     """A vector env with wrappers, manual optimization, and minibatches of as many rows as there are envs."""
 
-    def __init__(self, normalizes=False, rows=4):
+    def __init__(self, normalizes=False, vector=gym.vector.SyncVectorEnv):
         super().__init__()
         self.automatic_optimization, self.agent, self.normalizes = False, CleanAgent(), normalizes
-        self.envs = gym.vector.SyncVectorEnv([lambda: cleanrl_env(normalizes)] * rows)
+        self.envs = vector([lambda: cleanrl_env(normalizes)] * 4)
         self.next_obs = floats(self.envs.reset(seed=1)[0])
 
     def training_step(self, *_):
@@ -122,12 +122,16 @@ class CleanPPO(Base):
             self.manual_backward((value[:, 0] - rewards[rows]).square().mean() - (logprob * rewards[rows]).mean())
             self.optimizers().step()
 
+    def on_train_end(self):
+        self.statistics = self.normalizes and self.envs.get_attr("obs_rms")
+        self.envs.close()
+
     def test_env(self):
         return wrappers.ClipAction(pendulum())
 
     def play(self, observation):
         if self.normalizes:
-            parts = [env.get_wrapper_attr("obs_rms") for env in self.envs.envs]
+            parts = self.statistics
             counts, means = [each.count for each in parts], np.array([each.mean for each in parts])
             mean = np.average(means, 0, counts)
             var = np.average(np.array([each.var for each in parts]) + (means - mean) ** 2, 0, counts)

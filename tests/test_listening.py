@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import warnings
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from rl_eval_callback import EvalError, evaluate
 from rl_eval_callback.envs.layers import all_layers
+from rl_eval_callback.errors import CHECKS
 from tests import agents
 from tests.agents import cartpole, cleanrl_env, pendulum
 from tests.fakes import Echo, plain_loop, records
-from tests.processes import run_script
+from tests.processes import ROOT, run_script
 from tests.training import callback, fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
@@ -62,6 +64,7 @@ CLEANRL = {"policy": "agent.actor_mean", "env": cleanrl_env}
 NORMALIZED = {**CLEANRL, "env": partial(cleanrl_env, True), "normalizer": "envs"}
 RIGHT = {
     "cleanrl": (agents.CleanPPO, CLEANRL),
+    "cleanrl-in-subprocesses": (partial(agents.CleanPPO, True, gym.vector.AsyncVectorEnv), NORMALIZED),
     "dqn-template": (agents.TemplateDQN, {"policy": None}),
     "minibatches-of-one": (partial(agents.TemplateDQN, batch_size=1, epsilon=0.9), {"policy": None}),
     "list-of-envs": (agents.ManyEnvs, {"policy": None}),
@@ -357,3 +360,8 @@ def test_a_resumed_run_clips_as_its_checkpoint_says_and_format_1_never_did(store
     if stored_format == 1:
         resumed.play = partial(agents.OffPolicy.play, resumed)
     assert_plain_loops_score(resumed, evaluation)
+
+
+def test_every_check_has_a_row_in_the_docs():
+    rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE)
+    assert sorted(rows) == sorted(CHECKS)

@@ -1,14 +1,18 @@
 """Look through an env's wrappers, at vector level and inside each sub-env."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
-from rl_eval_callback.foreign import Env, is_env
-from rl_eval_callback.libraries import integration_of
+from rl_eval_callback.foreign import Env, is_env, package_of
+from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.libraries import integration_of, integrations
 
 
 def layers(env: Env) -> list[Env]:
@@ -84,15 +88,50 @@ class RemoteEnvs:
         stack.push(restore)
         self.set(name, [value] * len(before))
 
+    def specs(self) -> list[EnvSpec | None]:
+        self.call("__eq__", _SpecsWithLambdas())
+        return self.get("spec")
+
     def wrapper_classes(self) -> list[type]:
         """From the outside in. A wrapper's `str` is the only account of them that crosses the pipe."""
-        known = {cls.__name__: cls for cls in _subclasses(gym.Wrapper)}
-        return [known[name] for name in re.findall(r"<(\w+)(?=<)", self.call("__str__")[0]) if name in known]
+        names = re.findall(r"<(\w+)(?=<)", self.call("__str__")[0])
+        # A library's class goes last, so that it wins where nothing tells the namesakes apart.
+        classes = sorted({cls for cls in _subclasses(gym.Wrapper) if cls.__name__ in names}, key=_is_a_librarys)
+        known = {cls.__name__: cls for cls in classes}
+        if any(cls is not known[cls.__name__] and _is_a_librarys(known[cls.__name__]) for cls in classes):
+            with suppress(Exception), kept_generators(), closing(self.vector.env_fns[0]()) as env:
+                return [type(layer) for layer in layers(env)[:-1]]
+        return [known[name] for name in names if name in known]
+
+
+class _SpecsWithLambdas:
+    """Unpickling it lets a process send such a spec. Otherwise asking for one would kill that process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ForkingPickler.register, (EnvSpec, _reduce_spec)
+
+
+def _reduce_spec(spec: EnvSpec) -> tuple[Any, ...]:
+    fields = {**vars(spec), "kwargs": _picklable(spec.kwargs)}
+    return EnvSpec, (spec.id,), _picklable(fields)
+
+
+def _picklable(table: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, value in table.items():
+        with suppress(Exception):
+            pickle.dumps(value)
+            kept[name] = value
+    return kept
 
 
 def remote_envs(env: Env) -> RemoteEnvs | None:
     core = core_of(env)
     return RemoteEnvs(core) if isinstance(core, gym.vector.AsyncVectorEnv) else integration_of(core).remote_envs(core)
+
+
+def _is_a_librarys(cls: type) -> bool:
+    return any(package_of(cls) in each.packages for each in integrations())
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -116,10 +155,10 @@ def declared_limit(env: Env) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
-def spec_of(core: Env) -> gym.envs.registration.EnvSpec | None:
+def spec_of(core: Env) -> EnvSpec | None:
     # Through `vars`, since some vector envs would pass the question on to their workers.
     spec = vars(core).get("spec")
-    return spec if isinstance(spec, gym.envs.registration.EnvSpec) else None
+    return spec if isinstance(spec, EnvSpec) else None
 
 
 def env_name(env: Env) -> str:

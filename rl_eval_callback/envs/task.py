@@ -29,7 +29,7 @@ class Task:
     def of(cls, env: Env, normalizer: object = None) -> Self:
         wrappers = tuple(input_wrappers(env, normalizer))
         remote, core = remote_envs(env), all_layers(env, rows=1)[-1]
-        spec = remote.get("spec")[0] if remote is not None and remote.has("spec") else spec_of(core)
+        spec = remote.specs()[0] if remote is not None and remote.has("spec") else spec_of(core)
         if spec is None:
             return cls(env_name(env), arguments_of(core), wrappers)
         registered = gym.registry.get(spec.id)
