@@ -61,10 +61,10 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     rows = getattr(wrapper, "num_envs", ())
     nothing: tuple[object, ...] = np.zeros(rows)[()], np.zeros(rows, bool)[()], np.zeros(rows, bool)[()], {}
 
-    feed = cycle(others)
+    feed, cls = cycle(others), type(wrapper)  # Through the class, since the evaluation listens on the instance.
 
     def restart() -> int:
-        return trees.digest(wrapper.reset(seed=0)[0])
+        return trees.digest(cls.reset(wrapper, seed=0)[0])
 
     with ExitStack() as stack:
         stack.callback(lambda: journal.rewind(journal.changes()))
@@ -72,7 +72,7 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
         stack.enter_context(patched(inner, "step", lambda _: (trees.copied(next(feed)), *nothing)))
         first = restart()
         for _ in range(3):
-            wrapper.step(action)
+            cls.step(wrapper, action)
         if restart() == first:
             return None
         changes = journal.changes()

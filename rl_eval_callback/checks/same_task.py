@@ -2,7 +2,8 @@
 
 import inspect
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -98,10 +99,7 @@ def check_row_tasks(envs: EnvBatch, episodes: int, checks: Checks) -> None:
     """Rows that are different tasks must be played equally often."""
     if episodes % envs.rows == 0 or not checks.wants("row_tasks"):
         return
-    tasks = [repr((env_name(env), arguments_of(core_of(env)))) for env in sub_envs(envs.env)]
-    if (remote := remote_envs(envs.env)) is not None and remote.has("spec"):
-        specs = zip(remote.get("spec"), remote.call("__str__"), strict=True)
-        tasks = [repr((spec.id, arguments_in(spec))) if spec else name.rpartition("<")[2] for spec, name in specs]
+    tasks = _tasks_of_rows(envs.env)
     rows, extra = Counter(tasks), Counter(tasks[: episodes % envs.rows])
     if len({extra[task] / count for task, count in rows.items()}) > 1:
         checks.fail(
@@ -109,3 +107,22 @@ def check_row_tasks(envs: EnvBatch, episodes: int, checks: Checks) -> None:
             f"The vector env's {envs.rows} rows are {len(rows)} different tasks, and {episodes} episodes would play "
             f"some more often than others. Pass `num_episodes={-(-episodes // envs.rows) * envs.rows}`.",
         )
+
+
+def _tasks_of_rows(vector: Env) -> list[str]:
+    def task_of(env: Env) -> str:
+        return repr((env_name(env), arguments_of(core_of(env))))
+
+    def task_built_by(build: Callable[[], Env]) -> str:
+        with closing(build()) as env:
+            return task_of(env)
+
+    remote = remote_envs(vector)
+    if remote is None or not remote.has("spec"):
+        return list(map(task_of, sub_envs(vector)))
+    specs, builders = remote.specs(), getattr(remote.vector, "env_fns", ())
+    if not all(specs) and len(set(map(id, builders))) > 1:  # Only a copy in this process shows its arguments.
+        with suppress(Exception):
+            return list(map(task_built_by, builders))
+    named = zip(specs, remote.call("__str__"), strict=True)
+    return [repr((spec.id, arguments_in(spec))) if spec else name.rpartition("<")[2] for spec, name in named]

@@ -48,12 +48,13 @@ class TwoStarts:
         return bool(((ours[0] != ours[1]) & (ours[0] == theirs[0]) & (ours[1] == theirs[1])).any())
 
     def rows_walk_in_step(self) -> bool:
-        """Whether some value changes at a reset, and alike in all rows of a batch."""
-        return any(
-            np.any((first[0] != second[0]) & (first == first[0]).all(0) & (second == second[0]).all(0))
+        """Whether some value changes at a reset, and by as much in all rows of a batch."""
+        changes = (
+            (trees.flat_values(second) - trees.flat_values(first)).reshape(len(first), -1)
             for first, second in zip(*self.leaves, strict=True)
             if first.ndim and len(first) > 1 and first.shape == second.shape
         )
+        return any(np.any((each[0] != 0) & np.isclose(each, each[0], 1e-6, 0).all(0)) for each in changes)
 
 
 def find_starts(first: TwoStarts, build: Callable[[int], Copy], seed: int, factory_takes_seed: bool) -> Starts:

@@ -12,6 +12,15 @@ class Unconverted(Integration):
         cls = type(env)
         if not hasattr(cls, "step") or isinstance(env, gymnasium.vector.VectorEnv):
             return
+        if (
+            isinstance(env, gymnasium.Env)
+            and not hasattr(env, "num_envs")
+            and list(parameters_of(cls.reset)) == ["self"]
+        ):
+            raise EvalError(
+                "The env has the old `gym` API. Let it have `reset(self, *, seed=None, options=None)`, which returns "
+                "(observation, info), and a `step` that returns (observation, reward, terminated, truncated, info)."
+            )
         if not is_env(env) or (is_a(env, "Env") and not isinstance(env, gymnasium.Env)):
             if hasattr(env, "possible_agents") or is_a(env, "ParallelEnv", "AECEnv"):
                 raise EvalError(

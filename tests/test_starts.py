@@ -1,0 +1,230 @@
+"""Each episode starts where the user's own loop would start it, and plays on an env that is as good as new."""
+
+import itertools
+import os
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from rl_eval_callback import EvalError, Evaluator, evaluate
+from tests.fakes import SEED, Opaque, plain_loop, records, sync, zeros
+from tests.training import Climber, callback, fit
+
+
+class PaysItsStart(gym.Env):
+    """Two steps, which pay the start between them. Subclasses say where that comes from."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.start = 0, self.draw()
+        return np.array([self.start], np.float64), {"success": False}
+
+    def step(self, action):
+        self.t += 1
+        return np.array([self.start], np.float64), self.pay() / 2, self.t == 2, False, {"success": self.start == 0}
+
+    def draw(self):
+        return self.np_random.random()
+
+    def pay(self):
+        return float(self.start)
+
+
+class OwnGenerator(PaysItsStart):
+    def __init__(self, seed=42):
+        self.generator = np.random.default_rng(seed)
+
+    def draw(self):
+        return self.generator.random()
+
+
+class Listed(PaysItsStart):
+    def __init__(self, count=4):
+        self.starts = itertools.cycle(range(count))
+
+    def draw(self):
+        return next(self.starts)
+
+
+class Fixed(PaysItsStart):
+    def draw(self):
+        return 0
+
+
+class Curriculum(PaysItsStart):
+    episodes = 0
+
+    def draw(self):
+        self.episodes += 1
+        return super().draw()
+
+    def pay(self):
+        return 10.0 - (self.episodes - 1) // 5
+
+
+class Levels(PaysItsStart):
+    def __init__(self, level):
+        self.level = level
+
+    def pay(self):
+        return float(self.level)
+
+
+class SharedWorld(PaysItsStart):
+    """All copies in a process move one body."""
+
+    position = 0.0
+
+    def draw(self):
+        SharedWorld.position = super().draw()
+        return SharedWorld.position
+
+    def pay(self):
+        SharedWorld.position += 1
+        return SharedWorld.position
+
+
+class OneInstance(PaysItsStart):
+    open_in = None
+
+    def __init__(self):
+        if OneInstance.open_in == os.getpid():
+            raise RuntimeError("Only one connection is allowed.")
+        OneInstance.open_in = os.getpid()
+
+    def close(self):
+        OneInstance.open_in = None
+
+
+class NoisySteps(PaysItsStart):
+    def __init__(self, seed=7):
+        self.noise = np.random.default_rng(seed)
+
+    def pay(self):
+        return self.noise.random()
+
+
+def twice(env, episodes=8, **settings):
+    """The returns of an evaluation, which a second one must repeat."""
+    with Evaluator(env, num_episodes=episodes, **settings) as evaluator:
+        first, second = (evaluator.evaluate(zeros).returns.tolist() for _ in range(2))
+    assert first == second
+    return first
+
+
+def plain_returns(make, episodes=8):
+    return [total for total, _ in plain_loop(make, lambda _: 0, episodes)]
+
+
+FORMS = {
+    "one-row": (lambda make: make, {"num_envs": 1}),
+    "three-rows": (lambda make: make, {"num_envs": 3}),
+    "a-row-each": (lambda make: make, {}),
+    "sync": (lambda make: partial(sync, make, 3), {}),
+    "async": (lambda make: partial(AsyncVectorEnv, [make] * 2), {}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [(OwnGenerator, np.random.default_rng(42).random(8).tolist()), (Listed, [0, 1, 2, 3, 0, 1, 2, 3])],
+    ids=["generator", "list"],
+)
+def test_an_envs_own_sequence_is_played_in_order_each_time(make, expected, form):
+    wrap, settings = FORMS[form]
+    assert twice(wrap(make), **settings) == expected
+
+
+def test_workers_play_their_own_part_of_the_sequence():
+    assert twice(OwnGenerator, num_workers=2, num_envs=2) == np.random.default_rng(42).random(8).tolist()
+
+
+def test_one_task_solved_of_four_is_a_quarter():
+    assert evaluate(zeros, Listed).metrics["success_rate"] == 0.25
+
+
+@pytest.mark.parametrize("num_envs", [1, 2, 8])
+@pytest.mark.parametrize("make", [lambda seed: Listed(100), lambda seed=0: Listed(100)], ids=["required", "default"])
+def test_a_factorys_seed_does_not_disturb_the_sequence(make, num_envs):
+    assert twice(make, num_envs=num_envs) == list(range(8))
+
+
+def test_an_env_that_we_are_handed_is_not_reset_before_its_first_episode():
+    with pytest.warns(UserWarning, match="ignores its reset seed"):
+        assert evaluate(zeros, Listed(100), num_episodes=4).returns.tolist() == [0, 1, 2, 3]
+
+
+def test_rows_that_walk_in_step_and_cannot_be_parted_are_refused():
+    class Whole(SyncVectorEnv):
+        def step(self, actions):
+            return super().step(actions)
+
+    for make in (lambda: Whole([Listed] * 2), lambda: Opaque(sync(Listed))):
+        with pytest.raises(EvalError, match="Pass the factory of one single env"):
+            evaluate(zeros, make, num_episodes=4)
+
+
+def test_one_fixed_start_gives_the_score_no_interval_and_one_message():
+    with pytest.warns(UserWarning, match="same observations") as caught, Evaluator(Fixed) as evaluator:
+        metrics = [evaluator.evaluate(zeros).metrics for _ in range(2)][-1]
+    assert (metrics["success_rate"], [name for name in metrics if "_ci_" in name], len(caught)) == (1, [], 1)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_env_that_gets_harder_with_use_scores_the_same_weights_the_same(form):
+    wrap, settings = FORMS[form]
+    with Evaluator(wrap(Curriculum), num_episodes=4, **settings) as evaluator:
+        assert [evaluator.evaluate(zeros).metrics["avg_reward"] for _ in range(8)] == [10] * 8
+
+
+def test_a_factorys_default_seed_is_left_to_pick_the_level():
+    assert twice(lambda seed=3: Levels(seed)) == [3] * 8
+
+
+def test_a_factorys_required_seed_follows_the_episode():
+    assert twice(lambda seed: Levels(seed - SEED), num_envs=2) == list(range(8))
+
+
+@pytest.mark.parametrize("make", [SharedWorld, OneInstance])
+def test_a_simulator_that_needs_a_process_to_itself_is_refused_and_the_advice_works(make, monkeypatch):
+    monkeypatch.setattr(OneInstance, "open_in", None)
+    with pytest.raises(EvalError, match="`num_envs=1`, with `num_workers=1`"):
+        evaluate(zeros, make, num_episodes=4)
+    assert twice(make, 4, num_envs=1) == plain_returns(make, 4)
+
+
+@pytest.mark.parametrize("make", [SharedWorld, OneInstance])
+def test_beside_trainings_copy_it_needs_a_worker(make, monkeypatch):
+    monkeypatch.setattr(OneInstance, "open_in", None)
+    expected, module = plain_returns(make, 2), Climber()
+    module.env = make()
+    with pytest.raises(EvalError, match="`num_workers=1`"):
+        fit(module, callback(make, policy=lambda _: zeros, num_envs=1), max_steps=1)
+    position, evaluation = SharedWorld.position, callback(make, policy=lambda _: zeros, num_envs=1, num_workers=1)
+    fit(module, evaluation, max_steps=1)
+    assert (evaluation.result.returns.tolist(), SharedWorld.position) == (expected, position)
+
+
+@pytest.mark.parametrize("num_envs", [1, 8])
+def test_noise_that_reset_does_not_seed_is_refused_and_the_advice_works(num_envs):
+    with pytest.raises(EvalError, match="a factory that has a `seed` parameter without a default"):
+        twice(NoisySteps, num_envs=num_envs)
+    expected = [np.random.default_rng(SEED + index).random(2).mean() for index in range(8)]
+    assert twice(lambda seed: NoisySteps(seed), num_envs=num_envs) == expected
+
+
+@pytest.mark.parametrize("vector", [SyncVectorEnv, lambda makes: Opaque(SyncVectorEnv(makes)), AsyncVectorEnv])
+def test_rows_that_are_different_tasks_must_be_played_equally_often(vector):
+    def make():
+        return vector([partial(Levels, level) for level in (1, 0, 0)])
+
+    with pytest.raises(EvalError, match="Pass `num_episodes=6`"):
+        evaluate(zeros, make, num_episodes=4)
+    assert records(evaluate(zeros, make, num_episodes=6)) == [(1, 2), (0, 2), (0, 2)] * 2
