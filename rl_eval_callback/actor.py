@@ -30,6 +30,8 @@ class Step:
     task: Any = None
     mask: Any = None
     """Each row's legal actions, for a policy that asks for them."""
+    earlier: list[Any] | None = None
+    """The observations before this one, oldest first, if `n_obs_steps` asks for them."""
     playing: dict[int, int] = field(default_factory=dict)
     """The episode of each row that is not idle."""
     ended: dict[int, Ending] = field(default_factory=dict)

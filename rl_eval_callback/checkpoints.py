@@ -27,7 +27,7 @@ def state_key(prefix: str) -> str:
 def migrated(state: State) -> State:
     """In today's format."""
     if state.get("format") == 1:  # It never clipped actions.
-        state = {**state, "format": 2, "clips": False}
+        state = {**state, "format": 2, "clips": False, "best_success": None}
     if state.get("format") != FORMAT:
         raise EvalError(
             f"The checkpoint's evaluation state has format {state.get('format')!r}, and this release reads up to "

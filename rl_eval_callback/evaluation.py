@@ -1,27 +1,22 @@
-"""Evaluations on their way: the episodes are played and shared among ranks, then filmed."""
+"""One evaluation on its way: the episodes are played and shared among ranks, then filmed."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from multiprocessing.util import Finalize
 from typing import Protocol, TypeVar
 
-from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on
 from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Failure, Outcome, Recognised, merge
 from rl_eval_callback.rollout.plan import Job, Share
-from rl_eval_callback.rollout.video import NoRenderer, most_informative, require_encoder
-from rl_eval_callback.settings import Settings, usable_cores
-from rl_eval_callback.workers import open_runner
+from rl_eval_callback.rollout.video import NoRenderer, most_informative
+from rl_eval_callback.selectors import function_named
+from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.in_process import Deferred
 from rl_eval_callback.workers.protocol import Payload, Pending, Runner
 from rl_eval_callback.workers.snapshot import snapshot
 
-SLOW_S = 10
 ONE_EPISODE_MANY_TIMES = (
     "All episodes had the same observations, so the score is that of one episode, and there are no intervals. Let "
     "the env's start depend on its seed, or pass `num_episodes=1`."
@@ -75,12 +70,14 @@ class Evaluation:
         self._settings = settings
         self._group = group
         self.ranks = group.size
+        self.only_checks = job.only_checks
+        self.replayable: set[str | None] = set()
         self._scores: EvalResult | None = None
         self.recognised: Recognised | None = None
         self.notes: dict[str, str] = {}
         self.tried_clipping = False
         try:
-            self._payload = self._take(subject)
+            self._payload = self._take(lambda: _with_functions(subject(), settings))
             self._pending = runner.submit(
                 self._payload, replace(job, share=Share().part(group.rank, group.size)), on_step
             )
@@ -96,16 +93,20 @@ class Evaluation:
         if self._scores is not None:
             return self._with_videos(self._scores, on_progress)
         outcome = self._collect(on_progress)
-        settings, self.recognised = self._settings, outcome.recognised
+        self.recognised, self.replayable = outcome.recognised, outcome.replayable
+        if self.only_checks:
+            return EvalResult((), {})
         scores, self.tried_clipping = self._result_of(outcome), outcome.tried_clipping
-        chosen = [scores.episodes[index] for index in self._film]
-        if not chosen and settings.num_videos and self.recognised and self.recognised.replayable:
-            chosen = most_informative(scores.episodes, settings.num_videos)
-        if not chosen:
+        episodes, chosen = scores.episodes, list(self._film)
+        if not chosen and self._settings.num_videos:
+            filmable = [at for at, each in enumerate(episodes) if at in scores.videos or each.task in self.replayable]
+            chosen = most_informative(scores, filmable, self._settings.num_videos)
+            chosen = chosen if self.replayable or self._settings.tasks else list(scores.videos)
+        scores, self._chosen = replace(scores, videos=_picked(scores.videos, chosen)), chosen
+        replay = {position: episodes[position].length for position in chosen if position not in scores.videos}
+        if not replay:
             return scores
         self._scores = scores
-        replay = {episode.index: episode.length for episode in chosen}
-        self._replayed = list(replay)
         if self._group.rank == 0:
             self._pending = self._runner.submit(self._payload, replace(self._job, replay=replay))
         else:
@@ -117,18 +118,20 @@ class Evaluation:
         return (self.advance() if self.ready() else None) or self._scores
 
     def _result_of(self, outcome: Outcome) -> EvalResult:
-        info_keys, episodes = self._settings.info_keys, outcome.episodes
-        result = EvalResult.of(episodes, outcome.duration_s, [key for key, how in info_keys.items() if how == "sum"])
+        settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]
+        summed = [key for key, how in settings.info_keys.items() if how == "sum"]
+        result = EvalResult.of(episodes, outcome.duration_s, summed)
         metrics = result.metrics
         if outcome.out_of_bounds:
-            metrics["out_of_bounds_rate"] = sum(outcome.out_of_bounds.values()) / outcome.steps
-        one_path = len(episodes) > 1 and len(outcome.paths) == 1 and None not in outcome.paths
-        if one_path and len({(each.reward, each.length, each.success) for each in episodes}) == 1:
+            metrics["out_of_bounds_rate"] = outcome.out_of_bounds_rate()
+        if outcome.is_one_episode_many_times():
             metrics = {name: value for name, value in metrics.items() if not name.endswith(("_ci_low", "_ci_high"))}
             self._note(ONE_EPISODE_MANY_TIMES)
-        for key in info_keys:
+        for key in settings.info_keys:
             if f"metrics/{key}" not in metrics:
                 self._note(f"`info_keys` names {key!r}, but no episode has reported it.")
+        if settings.success_key and "success_rate" not in metrics:
+            self._note(f"`success` names {settings.success_key!r}, but no episode has reported it.")
         return replace(result, metrics=metrics, videos=outcome.videos)
 
     def _note(self, message: str) -> None:
@@ -143,7 +146,7 @@ class Evaluation:
         except EvalError as error:
             self._note(f"Filming failed; the scores stand. ({error})")
             return scores
-        return replace(scores, videos={index: videos[index] for index in self._replayed if index in videos})
+        return replace(scores, videos=_picked(scores.videos | videos, self._chosen))
 
     def _take(self, subject: Callable[[], Subject]) -> Payload:
         """Rank 0's subject, on every rank."""
@@ -175,79 +178,18 @@ class Evaluation:
         return outcome
 
 
-class Evaluations:
-    """One set of settings, with the envs and workers that its evaluations share. Every interface is built on this."""
+def _with_functions(subject: Subject, settings: Settings) -> Subject:
+    subject.episode_metrics = {
+        name: function_named(f"episode_metrics[{name!r}]", function, subject.module)
+        for name, function in settings.episode_metrics.items()
+    }
+    if settings.success is not None and settings.success_key is None:
+        subject.success = function_named("success", settings.success)
+    return subject
 
-    def __init__(self, env: object, settings: Settings) -> None:
-        if settings.num_videos:
-            require_encoder()
-        self.settings = settings
-        self._source = EnvSource.of(env, settings)
-        self._told: set[str] = set()
-        self._tried_clipping = False
-        self._runner: Runner | None = None
-        self._opened()
 
-    def run(
-        self, subject: Callable[[], Subject], on_step: OnStep | None = None, film: Sequence[int] = ()
-    ) -> EvalResult:
-        """One evaluation from start to end, in one process of the user's."""
-        with progress_bar(self.settings.num_episodes) as on_progress:
-            try:
-                evaluation = Evaluation(self._opened(), self.settings, subject, Alone(), self._job(), on_step, film)
-                while (result := self.advance(evaluation, on_progress)) is None:
-                    pass
-            except BaseException as error:
-                if not isinstance(error, EvalError):  # Ctrl-C: the workers would play on.
-                    self.close()
-                raise
-        return result
-
-    def start(
-        self, subject: Callable[[], Subject], group: Group, checks_refuse: bool, clips: bool | None
-    ) -> Evaluation:
-        """`clips` is what training is seen to do; None where there is no training to listen to."""
-        return Evaluation(self._opened(), self.settings, subject, group, self._job(checks_refuse, clips))
-
-    def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
-        result = evaluation.advance(on_progress)
-        self._tried_clipping |= evaluation.tried_clipping
-        if result is not None and self._would_gain_from_workers(evaluation, result):
-            self.tell(
-                "slow", f"Evaluation takes over {SLOW_S} s on one core. `num_workers='auto'` would use the others."
-            )
-        for key, note in sorted(evaluation.notes.items()):
-            self.tell(key, note)
-        return result
-
-    def tell(self, key: str, note: str) -> None:
-        if key not in self._told:
-            self._told.add(key)
-            warnings.warn(note, stacklevel=5)
-
-    def close(self) -> None:
-        """A later evaluation starts new envs and workers."""
-        if self._runner is not None:
-            self._runner = None
-            self._release()
-
-    def _job(self, checks_refuse: bool = True, clips: bool | None = None) -> Job:
-        clips = clips if self.settings.clip_actions is None else self.settings.clip_actions
-        return Job(checks_refuse=checks_refuse, clips=False if clips is None and self._tried_clipping else clips)
-
-    def _would_gain_from_workers(self, evaluation: Evaluation, result: EvalResult) -> bool:
-        seen, settings = evaluation.recognised, self.settings
-        if result.metrics["duration_s"] < SLOW_S or settings.workers or not self._source.owned or seen is None:
-            return False
-        divisible = settings.num_episodes > (1 if seen.replayable and settings.deterministic else seen.rows)
-        return divisible and usable_cores() > evaluation.ranks
-
-    def _opened(self) -> Runner:
-        if self._runner is None:
-            self._runner = open_runner(self._source)
-            # Also when a spawned rank exits on an error: it would wait for its workers forever.
-            self._release = Finalize(self, self._runner.close, exitpriority=100)
-        return self._runner
+def _picked(videos: dict[int, bytes], positions: list[int]) -> dict[int, bytes]:
+    return {position: videos[position] for position in positions if position in videos}
 
 
 def _failing(error: EvalError) -> Pending:

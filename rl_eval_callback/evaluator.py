@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Never, Self
 
-from rl_eval_callback.evaluation import Evaluations
+from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.foreign import Policy
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnStep
-from rl_eval_callback.settings import PARSERS, Settings
+from rl_eval_callback.settings import PARSERS, EpisodeFunction, ResetOptions, Settings
 
 InfoKeys = Sequence[str] | Mapping[str, str]
 
@@ -21,13 +21,21 @@ class Evaluator:
             `seed` and `render_mode` where it has such parameters; a `seed` with a default is left alone.
             A built env is left open.
         env_kwargs: Passed to `gymnasium.make` or the factory.
-        num_episodes: Exactly this many are scored.
+        num_episodes: Exactly this many are scored, for each task. By default 32, or one for each of `reset_options`.
         num_envs: Rows of a batch. A vector env that is not told `num_envs` brings its own.
         seed: Episode `i` starts from `seed + i`.
         max_episode_steps: Our own cap on an episode. It never lifts the env's limit.
         deterministic: False samples actions, from seeded generators.
         batched: False calls the policy on one observation at a time, without a batch axis.
         clip_actions: Whether to clip actions to a `Box`. By default we do what training is seen to do.
+        n_obs_steps: The policy is given this many observations, as `[rows, n_obs_steps, ...]`, oldest first.
+        n_action_steps: The policy returns `[rows, horizon, ...]`, of which this many are played before its next call.
+        tasks: A mapping from a name to an env, or to overrides of `env`, `env_kwargs`, `reset_options`,
+            `num_episodes` and `max_episode_steps`.
+        reset_options: The `options` of `reset`: a dict, a list with one for each episode, or a function of its index.
+        keep_envs: False closes the envs after each task, so that at most `num_envs` are open.
+        episode_metrics: A mapping from a name to a function of one episode's TensorDict.
+        success: A dotted key of `info`, or a function of the episode.
         skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
         info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
         num_workers: Processes that play episodes; "auto" is the usable cores.
@@ -38,16 +46,23 @@ class Evaluator:
 
     def __init__(
         self,
-        env: object,
+        env: object = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
-        num_episodes: int = Settings.num_episodes,
+        num_episodes: int | None = None,
         num_envs: int | None = None,
         seed: int = Settings.seed,
         max_episode_steps: int | None = None,
         deterministic: bool = True,
         batched: bool = True,
         clip_actions: bool | None = None,
+        n_obs_steps: int | None = None,
+        n_action_steps: int | None = None,
+        tasks: Mapping[str, Any] | Sequence[str] | None = None,
+        reset_options: ResetOptions | None = None,
+        keep_envs: bool = True,
+        episode_metrics: Mapping[str, EpisodeFunction | str] | None = None,
+        success: EpisodeFunction | str | None = None,
         skip_checks: Sequence[str] | None = None,
         info_keys: InfoKeys | None = None,
         num_workers: int | Literal["auto"] = 0,
@@ -76,18 +91,25 @@ class Evaluator:
 
 def evaluate(
     policy: Policy,
-    env: object,
+    env: object = None,
     *,
     normalizer: object = None,
     on_step: OnStep | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    num_episodes: int = Settings.num_episodes,
+    num_episodes: int | None = None,
     num_envs: int | None = None,
     seed: int = Settings.seed,
     max_episode_steps: int | None = None,
     deterministic: bool = True,
     batched: bool = True,
     clip_actions: bool | None = None,
+    n_obs_steps: int | None = None,
+    n_action_steps: int | None = None,
+    tasks: Mapping[str, Any] | Sequence[str] | None = None,
+    reset_options: ResetOptions | None = None,
+    keep_envs: bool = True,
+    episode_metrics: Mapping[str, EpisodeFunction | str] | None = None,
+    success: EpisodeFunction | str | None = None,
     skip_checks: Sequence[str] | None = None,
     info_keys: InfoKeys | None = None,
     num_workers: int | Literal["auto"] = 0,

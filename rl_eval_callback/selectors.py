@@ -1,5 +1,6 @@
 """Pick the policy, the normalizer and the counter out of a module."""
 
+import pkgutil
 from functools import partial
 from operator import attrgetter
 from types import FunctionType
@@ -29,6 +30,20 @@ def select(setting: str, selector: Any, module: Any) -> Any:
     if selected is None:
         raise EvalError(f"`{setting}={selector!r}` gives None. It must be set by the end of `on_train_start`.")
     return selected
+
+
+def function_named(setting: str, value: Any, module: Any = None) -> Any:
+    """A function as it is, or by its `package.module:name`, or by its attribute path on the module."""
+    if isinstance(value, str) and ":" in value:
+        try:
+            value = pkgutil.resolve_name(value.strip())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise EvalError(f"`{setting}={value!r}` cannot be imported: {quote(error)}") from error
+    elif isinstance(value, str) and module is not None:
+        value = _follow(setting, value.removeprefix("self."), module)
+    if not callable(value):
+        raise EvalError(f"`{setting}` must be a function, or its import path as `package.module:name`, not {value!r}.")
+    return value
 
 
 def _follow(setting: str, path: str, module: Any) -> Any:

@@ -1,83 +1,22 @@
-"""Evaluation settings, read from values as people type them."""
+"""Evaluation settings: which episodes are played, by whom, and what is read from them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal, InvalidOperation
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
-
-Parser = Callable[[str, Any], Any]
+from rl_eval_callback.errors import CHECKS, EvalError
+from rl_eval_callback.parsers import Parser, choice, flag, is_unset, parse, plain, whole_number
 
 REDUCTIONS = ("last", "sum", "mean", "max")
 FALLBACK_STEP_CAP = 30_000  # Above Atari's undeclared limit of 27,000.
 MAX_EPISODES = 10_000_000
+MAX_SEED = 2**32 - 1 - MAX_EPISODES  # NumPy's global generator, which many envs seed, takes 32 bits.
 
-OTHER_LIBRARIES_NAMES = {
-    "env_id": "env",
-    "eval_env": "env",
-    "episodes": "num_episodes",
-    "n_episodes": "num_episodes",
-    "n_eval_episodes": "num_episodes",
-    "num_eval_episodes": "num_episodes",
-    "eval_episodes": "num_episodes",
-    "num_trajectories": "num_episodes",
-    "n_envs": "num_envs",
-    "num_eval_envs": "num_envs",
-    "max_steps": "max_episode_steps",
-    "eval_freq": "every_n_steps",
-    "eval_frequency": "every_n_steps",
-    "eval_frequency_steps": "every_n_steps",
-    "eval_interval": "every_n_steps",
-    "eval_every": "every_n_steps",
-    "evaluation_interval": "every_n_steps",
-    "every_n_train_steps": "every_n_steps",
-    "observation_transform": "normalizer",
-    "n_jobs": "num_workers",
-}
-
-
-def is_unset(value: Any) -> bool:
-    """None, also as YAML leaves it when it is typed the Python way."""
-    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
-
-
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    """Accept 10000, 10000.0, "1e4", "10_000" and NumPy or torch scalars."""
-    try:
-        number = Decimal(str(value.item() if hasattr(value, "item") else value).strip())
-        whole = number == number.to_integral_value()
-    except (InvalidOperation, ValueError, RuntimeError):
-        whole = False
-    if not whole:
-        raise EvalError(f"`{name}` must be a whole number such as 10000, 10_000 or 1e4, not {value!r}.")
-    if not low <= number <= high:
-        raise EvalError(f"`{name}` must be between {low:,} and {high:,}, not {value!r}.")
-    return int(number)
-
-
-def flag(name: str, value: Any) -> bool:
-    word = str(value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise EvalError(f"`{name}` must be true or false, not {value!r}.")
-    return word in ("true", "yes", "on", "1")
-
-
-def choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    word = str(value).strip().lower()
-    if word not in choices:
-        raise EvalError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}.")
-    return word
-
-
-def plain(value: Any) -> Any:
-    """OmegaConf containers as dicts and lists, with their interpolations resolved."""
-    if isinstance(value, Mapping) and (type(value) is dict or type(value).__module__.startswith("omegaconf")):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and type(value).__module__.startswith("omegaconf"):
-        return [plain(item) for item in value]
-    return value
+Options = dict[str, Any]
+ResetOptions = Options | Sequence[Options] | Callable[[int], Options] | str
+EpisodeFunction = Callable[[Any], Any]
+"""Takes one episode as a TensorDict."""
 
 
 def _keywords(name: str, value: Any) -> dict[str, Any]:
@@ -102,6 +41,61 @@ def _check_names(name: str, value: Any) -> list[str]:
     return sorted({choice(name, each, CHECKS) for each in names})
 
 
+def _is_function(value: object) -> bool:
+    """Or its import path, which is followed only when an evaluation is set up."""
+    return callable(value) or (isinstance(value, str) and ":" in value)
+
+
+def _reset_options(name: str, value: Any) -> Any:
+    if _is_function(value):
+        return value
+    if isinstance(value, Mapping):
+        return _keywords(name, value)
+    if not isinstance(value, Sequence) or isinstance(value, str) or not value:
+        raise EvalError(
+            f"`{name}` must be a dict, a list of dicts or a function of the episode's index, not {value!r}."
+        )
+    return [{} if is_unset(item) else _keywords(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def _episode_metrics(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(callable(each) or isinstance(each, str) for each in value.values()):
+        raise EvalError(
+            f"`{name}` must map names to functions of an episode, as in "
+            f'`{{"max_step_reward": lambda episode: episode["reward"].max()}}`, not {value!r}.'
+        )
+    return {str(key): each.strip() if isinstance(each, str) else each for key, each in value.items()}
+
+
+def _success(name: str, value: Any) -> Any:
+    if not callable(value) and not isinstance(value, str):
+        raise EvalError(f"`{name}` must be a key of `info` or a function of an episode, not {value!r}.")
+    return value if callable(value) else value.strip()
+
+
+def _tasks(name: str, value: Any) -> dict[str, dict[str, Any]]:
+    value = plain(value)
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        value = {each: each for each in value}
+    if not isinstance(value, Mapping):
+        raise EvalError(
+            f'`{name}` must map names to envs, or to overrides such as {{"env_kwargs": ...}}, not {value!r}.'
+        )
+    known = {"env": lambda _, env: env} | {each: PARSERS[each] for each in _OF_A_TASK}
+    tasks: dict[str, dict[str, Any]] = {}
+    for key, task in value.items():
+        if (label := str(key).strip(" /")) in ("", "metrics", *tasks):
+            raise EvalError(f"`{name}` cannot have a task called {key!r}, since its metrics would clash. Rename it.")
+        try:
+            tasks[label] = parse(task if isinstance(task, Mapping) else {"env": task}, known)
+        except EvalError as error:
+            raise EvalError(f"In `{name}[{key!r}]`: {error}") from None
+    return tasks
+
+
+_OF_A_TASK = ("env_kwargs", "reset_options", "num_episodes", "max_episode_steps")
+
+
 def usable_cores() -> int:
     from loky import cpu_count  # Heeds affinity and container quotas.
 
@@ -118,12 +112,18 @@ PARSERS: dict[str, Parser] = {
     "env_kwargs": _keywords,
     "num_episodes": partial(whole_number, low=1, high=MAX_EPISODES),
     "num_envs": partial(whole_number, low=1, high=2**20),
-    # NumPy's global generator, which many envs seed, takes 32 bits.
-    "seed": partial(whole_number, low=0, high=2**32 - 1 - MAX_EPISODES),
+    "seed": partial(whole_number, low=0, high=MAX_SEED),
     "max_episode_steps": partial(whole_number, low=1, high=10**9),
     "deterministic": flag,
     "batched": flag,
     "clip_actions": flag,
+    "n_obs_steps": partial(whole_number, low=1, high=10**4),
+    "n_action_steps": partial(whole_number, low=1, high=10**4),
+    "tasks": _tasks,
+    "reset_options": _reset_options,
+    "keep_envs": flag,
+    "episode_metrics": _episode_metrics,
+    "success": _success,
     "skip_checks": _check_names,
     "info_keys": _info_keys,
     "num_workers": _workers,
@@ -133,25 +133,9 @@ PARSERS: dict[str, Parser] = {
 }
 
 
-def suggest_setting(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    known = list(known)
-    if OTHER_LIBRARIES_NAMES.get(name) in known:
-        return f" Here it is called {OTHER_LIBRARIES_NAMES[name]!r}."
-    return did_you_mean(name, known, cutoff)
-
-
-def parse(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
-    """The clean values of the settings that are set. An unknown name is refused."""
-    for name in given:
-        if name not in parsers:
-            hint = suggest_setting(name, parsers) or f" The settings are {', '.join(parsers)}."
-            raise EvalError(f"There is no setting {name!r}.{hint}")
-    return {name: parsers[name](name, value) for name, value in given.items() if not is_unset(value)}
-
-
 @dataclass(frozen=True)
 class Settings:
-    """Which episodes are played, by whom, and what is read from them."""
+    """`Evaluator` documents each of them."""
 
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     num_episodes: int = 32
@@ -161,21 +145,54 @@ class Settings:
     deterministic: bool = True
     batched: bool = True
     clip_actions: bool | None = None
+    n_obs_steps: int | None = None
+    n_action_steps: int | None = None
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    reset_options: ResetOptions | None = None
+    keep_envs: bool = True
+    episode_metrics: dict[str, EpisodeFunction | str] = field(default_factory=dict)
+    success: EpisodeFunction | str | None = None
     skip_checks: list[str] = field(default_factory=list)
     info_keys: dict[str, str] = field(default_factory=dict)
     num_workers: int = 0
     backend: str = "local"
     worker_timeout: int = 300
     num_videos: int = 0
+    held_out_from: int | None = None
+    """Not the user's to set: the seed of the episodes that these must differ from."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        return cls(**parse(given, PARSERS))
+        values = parse(given, PARSERS)
+        if clash := values.get("episode_metrics", {}).keys() & values.get("info_keys", {}).keys():
+            raise EvalError(f"`episode_metrics` and `info_keys` both name {min(clash)!r}. Rename the function's entry.")
+        if "num_episodes" not in values:
+            for table in (values, *values.get("tasks", {}).values()):
+                if isinstance(options := table.get("reset_options"), list):
+                    table.setdefault("num_episodes", len(options))
+        return cls(**values)
+
+    def held_out(self) -> Self:
+        """For episodes that no evaluation with these settings plays."""
+        seed = self.seed + MAX_EPISODES if self.seed + MAX_EPISODES <= MAX_SEED else self.seed - MAX_EPISODES
+        return replace(self, seed=seed, held_out_from=self.seed)
+
+    def of_task(self, name: str) -> Self:
+        task = {key: value for key, value in self.tasks[name].items() if key != "env"}
+        return replace(self, tasks={}, **task | {"env_kwargs": self.env_kwargs | task.get("env_kwargs", {})})
+
+    @property
+    def success_key(self) -> str | None:
+        return None if self.success is None or _is_function(self.success) else str(self.success)
+
+    @property
+    def total_episodes(self) -> int:
+        return sum(task.get("num_episodes", self.num_episodes) for task in self.tasks.values()) or self.num_episodes
 
     @property
     def workers(self) -> int:
         """Ray has at least one, and none is started that would have no episode."""
-        return min(max(self.num_workers, self.backend == "ray"), self.num_episodes)
+        return min(max(self.num_workers, self.backend == "ray"), self.total_episodes)
 
     def step_cap(self, env_limit: int | None) -> int:
         # A declared limit can be out of date, so only the env itself ends an episode by it.

@@ -1,5 +1,7 @@
 """Summaries of a sample of episodes. All are closed-form, so they repeat exactly."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
@@ -10,6 +12,35 @@ CONFIDENCE = 0.95
 def interquartile_mean(values: NDArray[np.float64]) -> float:
     quarter = len(values) // 4
     return float(np.sort(values)[quarter : len(values) - quarter].mean())
+
+
+def weighted_interquartile_mean(values: NDArray[np.float64], weights: NDArray[np.float64]) -> float:
+    """The weights add up to 1."""
+    order = np.argsort(values)
+    inside = np.diff(np.cumsum(weights[order]).clip(0.25, 0.75), prepend=0.25)
+    return float(np.average(values[order], weights=inside))
+
+
+def cluster_scores(tasks: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+    """One value for each seed, whose mean and standard error are those of the mean over tasks.
+
+    Episodes that share a seed often share their luck, so they count as one. Each task's values are in seed order.
+    """
+    scores = np.zeros(max(map(len, tasks)))
+    for values in tasks:
+        scores[: len(values)] += (values - values.mean()) * len(scores) / len(values)
+    return (scores + sum(values.mean() for values in tasks)) / len(tasks)
+
+
+def clustered_rate_interval(tasks: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
+    """Wilson's interval, for as many independent episodes as would give the clusters' variance (Korn and Graubard)."""
+    scores, rate = cluster_scores(tasks), float(np.mean([values.mean() for values in tasks]))
+    count: float = len(scores)
+    if count > 1 and 0 < rate < 1:
+        variance = max(float(scores.var(ddof=1)) / count, rate * (1 - rate) / sum(map(len, tasks)))
+        doubt = special.ndtri((1 + CONFIDENCE) / 2) / special.stdtrit(count - 1, (1 + CONFIDENCE) / 2)
+        count = max(count, rate * (1 - rate) / variance * float(doubt) ** 2)
+    return rate_interval(rate * count, count)
 
 
 def mean_interval(values: NDArray[np.float64]) -> tuple[float, float] | None:
@@ -32,7 +63,7 @@ def mean_interval(values: NDArray[np.float64]) -> tuple[float, float] | None:
     return mean - margin + min(stretch, 0.0), mean + margin + max(stretch, 0.0)
 
 
-def rate_interval(successes: int, count: int) -> tuple[float, float]:
+def rate_interval(successes: float, count: float) -> tuple[float, float]:
     """Wilson's interval."""
     quantile = float(special.ndtri((1 + CONFIDENCE) / 2))
     centre = (successes + quantile**2 / 2) / (count + quantile**2)

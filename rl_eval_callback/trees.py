@@ -68,6 +68,11 @@ def copy_leaf(leaf: Array) -> Array:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
 
 
+def is_text(tree: Tree) -> bool:
+    """Whether it is a batch of strings, which is a leaf although it is no array."""
+    return isinstance(tree, list | tuple) and bool(tree) and isinstance(tree[0], str)
+
+
 def copied(tree: Tree) -> Tree:
     return map_leaves(copy_leaf, tree)
 
@@ -107,10 +112,22 @@ def stack(items: list[Tree]) -> Tree:
     return list(items) if isinstance(first, str) else np.array(items)
 
 
+def map_together(function: Callable[..., Any], first: Tree, *others: Tree) -> Tree:
+    """Over the matching leaves of several trees. Here a list, or a batch of strings, is a leaf too."""
+    if isinstance(first, Mapping):
+        mapped = {key: map_together(function, value, *(each[key] for each in others)) for key, value in first.items()}
+        return _like(first, mapped) if is_tensordict(first) else mapped
+    if isinstance(first, tuple) and not is_text(first):
+        return tuple(map_together(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
 def take(batch: Tree, rows: int | list[int]) -> Tree:
     """One row without the batch axis, or a batch of these rows."""
     if isinstance(batch, Mapping) and not is_tensordict(batch):
         return {key: take(value, rows) for key, value in batch.items()}
+    if is_text(batch):
+        batch = list(batch)
     if isinstance(batch, tuple):
         return tuple(take(value, rows) for value in batch)
     if isinstance(batch, list) and isinstance(rows, list):

@@ -68,5 +68,9 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
     ]
     # The CPU stands in for an accelerator, whose accounts are kept in tensors.
     with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
-        outcome = merge([Player(EnvSource.of(env, settings)).play(Subject.of(zeros), Job(share)) for share in shares])
-    assert outcome.episodes == [expected_episode(index, seed, lengths, info, cap) for index in range(episodes)]
+        outcome = merge(
+            [Player(EnvSource.of(env, settings), None).play(Subject.of(zeros), Job(share)) for share in shares]
+        )
+    assert [each for _, each in sorted(outcome.episodes.items())] == [
+        expected_episode(index, seed, lengths, info, cap) for index in range(episodes)
+    ]

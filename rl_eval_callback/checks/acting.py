@@ -51,7 +51,7 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) 
     if rows is None:
         rows, observation = 1, trees.stack([observation]) if settings.batched else [observation]
     mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
-    step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, {0: 0})
+    step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, playing={0: 0})
     normalizer = subject.normalizer
     if normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live)):
         normalizer = None  # It has been applied.
@@ -61,7 +61,7 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) 
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         stack.enter_context(isolated(subject.structures, subject.module))
-        reader = Reader(rows if settings.batched else 1, settings.deterministic, unbatched=not settings.batched)
+        reader = Reader.of(settings, rows)
         trials, silent = Trials(Pipeline(subject, normalizer, reader, space, stack), step, set()), Checks(refuses=False)
         choose_way(trials, silent)
         check_memory(trials, silent)
@@ -69,6 +69,8 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) 
 
 
 def rehearse(subject: Subject, settings: Settings, env: Env, observation: Tree) -> Rehearsal:
+    if settings.n_obs_steps or settings.n_action_steps:  # We know neither training's history nor its queue.
+        return Rehearsal({}, None)
     with tried_on(subject, settings, env, observation) as trials:
         pipeline, first = trials.pipeline, trials.first
         inputs = _first_inputs(trials, first)

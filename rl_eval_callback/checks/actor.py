@@ -23,6 +23,7 @@ from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.shortcuts import take_shortcuts
 from rl_eval_callback.policies.trials import Trials, agree
+from rl_eval_callback.policies.windows import Act, Chunks, History
 
 _CALLS_BETWEEN_LOOKS = 13
 
@@ -48,6 +49,12 @@ class CheckedActor:
         self.in_rounds = False
         """Whether a row that has finished must wait for the others, since the policy has a memory."""
         self.rows_at_once = 1 if findings.one_at_a_time else envs.rows
+        self.act: Act = self._act
+        self.steps_between_calls = pipeline.reader.n_action_steps or 1
+        if pipeline.reader.n_action_steps:
+            self.act = Chunks(self.act, pipeline.reader.n_action_steps)
+        if pipeline.reader.n_obs_steps:
+            self.act = History(self.act, pipeline.reader.n_obs_steps)
 
     def begin_round(self, step: Step, seed: int) -> None:
         self._journal.before_call()
@@ -65,7 +72,7 @@ class CheckedActor:
             raise EvalError(f"The policy's `reset` raised {quote(error)}") from error
         self._journal.after_call()
 
-    def act(self, step: Step) -> Actions:
+    def _act(self, step: Step) -> Actions:
         self._calls += 1
         if self.pipeline.convention.takes_mask:
             step.mask = self._envs.masks(step)

@@ -18,7 +18,7 @@ from rl_eval_callback.cli.loading import Loaded, Loader
 from rl_eval_callback.cli.scoreboard import Scored
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
-from rl_eval_callback.evaluation import Evaluations
+from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.lightning import config, survey
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.video import require_encoder

@@ -26,6 +26,7 @@ class Adapter(ABC):
     """Whether it is known to, so that no replay has to prove it."""
     ignores_seed = False
     """Whether the env is known to take its seed only when it is built."""
+    takes_options = True
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         """With `from_id`, all of the env's wrappers are part of its task."""
@@ -41,8 +42,8 @@ class Adapter(ABC):
         """Make the env ready for an evaluation; the stack undoes it."""
 
     @abstractmethod
-    def reset(self, seed: int) -> tuple[Tree, Any]:
-        """Reset every row. Gives the observations and the info."""
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
+        """Reset every row, with `options=` only if there are any. Gives the observations and the info."""
 
     @abstractmethod
     def step(self, actions: Tree, /) -> Transition: ...
@@ -86,9 +87,9 @@ class SingleAdapter(Adapter):
             inner = inner.env
         self.fastest_step: Callable[[Tree], Transition] = inner.step
 
-    def reset(self, seed: int) -> tuple[Tree, Any]:
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
         self._used = True
-        return checked_reset((self._whole or self.env).reset(seed=seed))
+        return checked_reset((self._whole or self.env).reset(seed=seed, **options))
 
     def step(self, actions: Tree, /) -> Transition:
         return self.fastest_step(actions)

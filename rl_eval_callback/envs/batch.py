@@ -96,6 +96,9 @@ class EnvBatch(ABC):
         """Call it when the row's episode has ended. See `Adapter.own_record`."""
         return self.copies[row if self.independent else 0].own_record(row)
 
+    def env_of(self, row: int) -> Env:
+        return self.copies[row if self.independent else 0].env
+
     def close(self) -> None:
         self.copies.close()
 

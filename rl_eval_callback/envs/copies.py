@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs import suspects
+from rl_eval_callback.envs import held_out, suspects
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
 from rl_eval_callback.envs.replay import Copy, Recording, counters_of
 from rl_eval_callback.envs.source import EnvSource, Reopen
@@ -36,9 +36,12 @@ class Copies:
         assert first is not None
         self._source, self._seed = source, source.settings.seed
         self._build = build if first.can_be_built_again else None
-        self._slots = [None if adapter is None else Copy(adapter, self._seed) for adapter in adapters]
+        self._slots = [None if adapter is None else self._copy(adapter, self._seed) for adapter in adapters]
         self._rows = first.rows
         self._is_batch = isinstance(first, BatchAdapter)
+        self._count = -(-source.settings.num_episodes // self._rows)
+        self._skipped = 0 if source.settings.held_out_from is None else self._count
+        """How many starts of the env's own sequence are passed over."""
         self._sequence: list[int] = []
         self._recording: Recording | None = None
         self._wears = first.wears
@@ -52,6 +55,10 @@ class Copies:
         copy = self._slots[slot]
         assert copy is not None
         return copy.adapter
+
+    @property
+    def can_build(self) -> bool:
+        return self._build is not None
 
     def held(self) -> list[Copy]:
         return [copy for copy in self._slots if copy is not None]
@@ -72,7 +79,7 @@ class Copies:
         """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
         seed = self._seed_of(number)
         if self.starts is Starts.SEQUENCE:
-            copy, (observation, info) = self._advance(slot, number)
+            copy, (observation, info) = self._advance(slot, self._skipped + number)
         else:
             copy = self._ready(slot) if self._can_start(slot, seed) else self._renew(slot, seed)
             observation, info = copy.reset(seed)
@@ -107,6 +114,15 @@ class Copies:
         if alike:
             self._replay(max(alike)[1], recording, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE)))
 
+    def compare_held_out_starts(self) -> None:
+        """After the episodes, so that its resets shift nothing."""
+        usual, span = self._source.settings.held_out_from, self._count * self._rows
+        if usual is not None and self.starts is Starts.SEQUENCE:
+            held_out.compare_sequence(self._sequence[: self._skipped], self._sequence[self._skipped :], self._checks)
+        elif usual is not None and self.starts is Starts.RESET_SEED:
+            seeds = (range(first, first + span, self._rows) for first in (usual, self._seed))
+            held_out.compare_seeds(self._ready(self._recorded_in), next(seeds), next(seeds), self._checks)
+
     def close(self) -> None:
         with ExitStack() as stack:
             stack.callback(self.also_close)
@@ -114,7 +130,11 @@ class Copies:
                 stack.callback(self._source.close, copy.adapter.env)
 
     def _seed_of(self, number: int) -> int:
-        return self._seed + number * self._rows
+        """The skipped starts of a sequence borrow the seeds of the others."""
+        return self._seed + number % self._count * self._rows
+
+    def _copy(self, adapter: Adapter, seed: int) -> Copy:
+        return Copy(adapter, seed, self._source.reset_arguments)
 
     def _find_starts(self, trial_seed: int) -> Starts:
         source, copy = self._source, self._ready(0)
@@ -137,10 +157,9 @@ class Copies:
             raise Reopen(source, may_split=False)  # Only the factory can seed it, a whole round at a time.
         if starts is Starts.CHANCE or copy.adapter.ignores_seed:
             self._checks.note(UNSEEDED if starts is Starts.CHANCE else SEED_IS_FIXED)
-        count = -(-source.settings.num_episodes // self._rows)
-        if starts is Starts.SEQUENCE and count > len(self._slots):
-            walker = self._renew(0, self._seed)
-            self._sequence = [walker.start(self._seed_of(number)) for number in range(count)]
+        if starts is Starts.SEQUENCE and (self._skipped or self._count > len(self._slots)):
+            walker, numbers = self._renew(0, self._seed), range(self._skipped + self._count)
+            self._sequence = [walker.start(self._seed_of(number)) for number in numbers]
         self._renew(0, self._seed)
         return starts
 
@@ -193,7 +212,7 @@ class Copies:
             self._wears, self._needs_proof = not self._is_batch, False
             return self._is_batch
         if not self._source.takes("seed"):
-            suspects.refuse_own_generator(draws, self._renew(slot, self._seed), recording.seed, self._checks)
+            suspects.refuse_own_generator(draws, lambda: self._renew(slot, self._seed), recording.seed, self._checks)
         self._wears = True
         raise StartOver
 
@@ -207,6 +226,10 @@ class Copies:
     def _refuse_shared_world(self, recording: Recording, slot: int) -> None:
         if self._is_batch or not self._checks.wants("shared_world"):
             return
+        if not self._source.settings.keep_envs and all(self._slots):  # One more would be over `num_envs`.
+            if len(self._slots) == 1:
+                return
+            self._drop(slot - 1)
         other = self._new_copy(slot, self._seed + 1)
         try:
             suspects.refuse_shared_world(recording, lambda: self._as_recorded(slot, recording), other, self._checks)
@@ -226,11 +249,14 @@ class Copies:
             copy.adapter.enter(copy.patches, self._checks)
         return copy
 
-    def _renew(self, slot: int, seed: int) -> Copy:
+    def _drop(self, slot: int) -> None:
         old, self._slots[slot] = self._slots[slot], None
         if old is not None:
             old.release()
             self._source.close(old.adapter.env)
+
+    def _renew(self, slot: int, seed: int) -> Copy:
+        self._drop(slot)
         if self.starts is Starts.RESET_SEED and self._is_batch and not self._wears:
             seed = self._seed
         copy = self._slots[slot] = self._new_copy(slot, seed)
@@ -247,7 +273,7 @@ class Copies:
             raise EvalError(
                 "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
             )
-        return self._entered(Copy(adapter, seed))
+        return self._entered(self._copy(adapter, seed))
 
     def _refuse_second_instance(self, slot: int, seed: int, error: Exception) -> None:
         """If the same build works once our other envs are closed."""
@@ -257,6 +283,6 @@ class Copies:
         self.close()
         self._slots = [None] * len(self._slots)
         with suppress(Exception):
-            self._slots[slot] = Copy(self._build(slot, seed), seed)
+            self._slots[slot] = self._copy(self._build(slot, seed), seed)
         if self.held():
             raise suspects.one_instance(error) from error

@@ -58,6 +58,14 @@ def _open_batched(env: Env, source: EnvSource) -> EnvBatch:
     adapt = integration_of(env).adapter(env) or integration_of(core_of(env)).adapter(env) or VectorAdapter
     from_id = source.spec is not None
     build = (lambda _, seed: adapt(source.build(seed), from_id)) if source.owned else None
+    options = source.settings.reset_options
+    if options is not None and not adapt.takes_options:
+        raise EvalError(f"`reset_options` cannot reach {adapt.kind}. Pass the factory of a Gymnasium env as `env`.")
+    if not isinstance(options, dict | None):
+        raise EvalError(
+            "This env is reset as a whole, so `reset_options` must be one dict. For options by episode, pass the "
+            "factory of one single env as `env`, or give each dict its own entry in `tasks`."
+        )
     return BatchedEnv(Copies([adapt(env, from_id)], build, source), source.settings.seed)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import Adapter
@@ -19,6 +20,8 @@ class Copy:
 
     adapter: Adapter
     built_with: int
+    options: Callable[[int], dict[str, Any]]
+    """Gives the other arguments of a reset with this seed."""
     resets: int = 0
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
@@ -32,7 +35,7 @@ class Copy:
         self.pulse()
         self.resets += 1
         seed_generators(seed)  # For envs that draw their start from a global generator.
-        return self.adapter.reset(seed)
+        return self.adapter.reset(seed, **self.options(seed))
 
     def start(self, seed: int) -> int:
         """Reset, and give a digest of the first observation."""

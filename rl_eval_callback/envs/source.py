@@ -1,8 +1,9 @@
 """Where envs come from: an id, a spec, a factory, an import path, or the user's own hands."""
 
+import copy
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,11 +12,11 @@ import gymnasium as gym
 from gymnasium.envs import registration
 
 from rl_eval_callback.envs.layers import cores
-from rl_eval_callback.errors import EvalError, StartOver, did_you_mean, quote
+from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.foreign import Env, is_env, parameters_of
 from rl_eval_callback.isolation.generators import seed_generators
 from rl_eval_callback.libraries import integration_of, integrations
-from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings import MAX_EPISODES, Settings
 
 _OFFERED = ("num_envs", "seed", "render_mode")
 _BESIDE_TRAINING = (
@@ -93,6 +94,21 @@ class EnvSource:
         if not is_env(env):
             raise EvalError(f"The env factory returned {env!r}. It must return a single env or a vector env.")
         return env
+
+    def reset_arguments(self, seed: int) -> dict[str, Any]:
+        """The seed tells the episode, so a trial reset gets the options of the episode whose seed it borrows."""
+        options: Any = self.settings.reset_options
+        if options is None:
+            return {}
+        index = (seed - self.settings.seed) % MAX_EPISODES % self.settings.num_episodes
+        if isinstance(options, list):
+            options = options[index % len(options)]
+        elif callable(options):
+            with blamed_on(f"`reset_options({index})`"):
+                options = options(index)
+            if not isinstance(options, Mapping | None):
+                raise EvalError(f"`reset_options({index})` must give a dict, not {options!r}.")
+        return {"options": copy.deepcopy(options)}  # Some envs pop from it.
 
     def is_trainings(self, env: Env) -> bool:
         return bool(cores(env) & self.off_limits)

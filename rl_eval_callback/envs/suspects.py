@@ -55,9 +55,12 @@ def generators_after_reset(copy: Copy, seed: int) -> list[bytes]:
     return [generator_state(each) for each in Structure({"env": tuple(attributes)}, through_code=False).generators]
 
 
-def refuse_own_generator(on_used_env: list[bytes], new: Copy, seed: int, checks: Checks) -> None:
+def refuse_own_generator(on_used_env: list[bytes], new_copy: Callable[[], Copy], seed: int, checks: Checks) -> None:
     """New envs would give every episode the same draws, and a used one would give each evaluation others."""
-    if on_used_env != generators_after_reset(new, seed):
+    first, second = (generators_after_reset(new_copy(), seed) for _ in range(2))
+    # One that differs between new envs too, such as a space's, is not seeded by the constructor.
+    alike = len(on_used_env) == len(first) == len(second)
+    if alike and any(used != one == other for used, one, other in zip(on_used_env, first, second, strict=True)):
         checks.fail(
             "env_generator",
             "The env draws in its steps from a generator that its constructor seeds and `reset` does not, so every "

@@ -58,16 +58,16 @@ class VectorAdapter(BatchAdapter):
         self._sub_envs = score_sub_envs(sub_envs(self.env), checks, stack)
         self._returns: list[Any] = []
 
-    def reset(self, seed: int) -> tuple[Tree, Any]:
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
         if self._keeps_autoreset_through_reset():
             self._clear_autoreset(seed)
-        result = checked_reset(self.reset_rows(seed))
+        result = checked_reset(self.reset_rows(seed, **options))
         if self._task is not None:
             self._task.take_rewards()
         return result
 
-    def reset_rows(self, seed: int) -> object:
-        return self.env.reset(seed=seed)
+    def reset_rows(self, seed: int, **options: Any) -> object:
+        return self.env.reset(seed=seed, **options)
 
     def step(self, actions: Tree, /) -> Transition:
         observations, reward, terminated, truncated, info = self.env.step(actions)

@@ -30,6 +30,7 @@ class EnvPool(Integration):
 class EnvPoolAdapter(VectorAdapter):
     kind = "an EnvPool"
     ignores_seed = True
+    takes_options = False
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         super().__init__(env, from_id)

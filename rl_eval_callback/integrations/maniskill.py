@@ -1,5 +1,7 @@
 """ManiSkill's batched envs, bare or in `ManiSkillVectorEnv`."""
 
+from typing import Any
+
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import core_of
 from rl_eval_callback.envs.vector import VectorAdapter
@@ -21,6 +23,6 @@ class ManiSkillAdapter(VectorAdapter):
     kind = "a ManiSkill env"
     stays_fresh = True
 
-    def reset_rows(self, seed: int) -> object:
+    def reset_rows(self, seed: int, **options: Any) -> object:
         # A used scene remembers its contacts: the same seed then gives the in-hand task another return.
-        return self.env.reset(seed=seed, options={"reconfigure": True})
+        return self.env.reset(seed=seed, options={"reconfigure": True} | options.get("options", {}))

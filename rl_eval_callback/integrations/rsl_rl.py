@@ -74,8 +74,8 @@ class RslRlAdapter(BatchAdapter):
     def enter(self, stack: ExitStack, checks: Checks) -> None:
         """It plays as it is."""
 
-    def reset(self, seed: int) -> tuple[Tree, Any]:
-        _, extras = self._inner.reset(seed=seed)
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
+        _, extras = self._inner.reset(seed=seed, **options)
         return self.env.get_observations(), extras
 
     def step(self, actions: Tree, /) -> Transition:

@@ -122,8 +122,10 @@ class VecEnvAdapter(BatchAdapter):
         play_on_after_lost_lives(self.env, stack)
         self._listeners = score_sub_envs(sub_envs(self.env), checks, stack) if self._monitors is None else []
 
-    def reset(self, seed: int) -> tuple[Tree, Any]:
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
         self.env.seed(seed)
+        if options:
+            self.env.set_options(**options)
         if self._monitors is not None:
             self._monitors.before_reset()
         return self.env.reset(), list(self.core.reset_infos)

@@ -1,48 +1,61 @@
 """The evaluations that have been started, seen through in order. Without `background` there is at most one."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Evaluation, Evaluations
+from rl_eval_callback.evaluation import Evaluation
+from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.isolation.generators import kept_generators
-from rl_eval_callback.lightning import timing
-from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
-from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Taken
 from rl_eval_callback.lightning.ranks import OneRank
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
+from rl_eval_callback.rollout.plan import Job
 
 LONGEST = 2
 
 
 class Backlog:
-    def __init__(
-        self, trainer: Trainer, config: Config, evaluations: Evaluations, ranks: OneRank, publisher: Publisher
-    ) -> None:
-        self._trainer, self._config, self._evaluations, self._ranks = trainer, config, evaluations, ranks
+    def __init__(self, view: ModuleView, evaluations: Evaluations, ranks: OneRank, publisher: Publisher) -> None:
+        self._view, self._trainer, self._config = view, view.trainer, view.config
+        self._evaluations, self._ranks = evaluations, ranks
         self._queue: deque[tuple[Evaluation, Taken]] = deque()
+        self._is_first = True
         self.publisher = publisher
 
-    def add(self, subject: Callable[[], Subject], counter: int, log_step: int, clips: bool | None) -> None:
-        """Call `make_room` first."""
-        trainer, background = self._trainer, self._config.background
-        is_first = self.publisher.result is None and not self._queue
+    def add(self, counter: int, log_step: int, clips: bool | None, only_checks: bool = False) -> None:
+        """Call `make_room` first. From inside the validation loop, call `settle` once that has ended."""
+        trainer, view = self._trainer, self._view
+        job = Job(checks_refuse=self._is_first, clips=clips, only_checks=only_checks)
+        self._is_first &= only_checks
+        own_axis = private.own_step_axis(trainer)
+        past = PastTrainer(trainer, state_key(self._config.prefix))
+        taken = Taken(counter, log_step if own_axis is None else own_axis, clips or None, past)
         with kept_generators():
-            staged = background and bool(self.publisher.monitors.savers)
-            taken = Taken(
-                counter, log_step, clips or None, PastTrainer(trainer, state_key(self._config.prefix), staged)
-            )
-            with timing.averaged_weights(trainer, trainer.lightning_module):
-                self._queue.append((self._evaluations.start(subject, self._ranks, is_first, clips), taken))
-        if not background:
+            is_ranked = self.publisher.has_savers and not only_checks
+            if is_ranked and view.in_validation:
+                taken.normalizer = view.normalizer_state()
+            with view.scored_weights():
+                if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
+                    past.hold_weights()
+                self._queue.append((self._evaluations.start(view.subject, self._ranks, job), taken))
+            if is_ranked and self._config.background and not view.in_validation:
+                past.stage()
+        if not self._config.background:
             self.drain()
+
+    def settle(self) -> None:
+        """Checkpoints wait until here, when training has its own weights back."""
+        with kept_generators():
+            if self._queue and self.publisher.has_savers:
+                self._queue[-1][1].trainer.stage()
+            self.publisher.conclude()
 
     def make_room(self) -> None:
         self.drain(leaving=LONGEST - 1)
@@ -65,7 +78,10 @@ class Backlog:
             if (result := evaluation.salvage()) is None:
                 break
             self._queue.popleft()
-            self.publisher.publish(result, evaluation.recognised, taken)
+            if not evaluation.only_checks:
+                self.publisher.publish(result, taken)
+        with suppress(Exception):
+            self.publisher.conclude(refresh_last=False)
         self.publisher.reports.finish()
 
     def _advance(self) -> None:
@@ -77,12 +93,12 @@ class Backlog:
             if trainer.received_sigterm:  # Lightning only notes the signal, and would act after we are done.
                 raise SIGTERMException
             if bar is not None and getattr(bar, "is_enabled", True) and trainer.is_global_zero:
-                show(min(finished * self._ranks.size, settings.num_episodes), step)
+                show(min(finished * self._ranks.size, settings.total_episodes), step)
 
-        live = nullcontext() if settings.workers else timing.averaged_weights(trainer, trainer.lightning_module)
+        live = nullcontext() if settings.workers else self._view.scored_weights()
         with kept_generators():
             try:
-                with live, progress_bar(settings.num_episodes, self._config.prefix, bar) as show:
+                with live, progress_bar(settings.total_episodes, self._config.prefix, bar) as show:
                     result = self._evaluations.advance(evaluation, on_progress)
             except EvalError as error:
                 self._queue.popleft()
@@ -90,5 +106,8 @@ class Backlog:
                 return
             if result is not None:
                 self._queue.popleft()
-                self.publisher.publish(result, evaluation.recognised, taken)
-                self.publisher.monitors.refresh_last()
+                self.publisher.introduce(evaluation.recognised)
+                if not evaluation.only_checks:
+                    self.publisher.publish(result, taken)
+                if not (self._view.in_validation and self.publisher.has_savers):
+                    self.publisher.conclude()

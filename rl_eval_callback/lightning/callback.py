@@ -14,6 +14,7 @@ from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import config, private, timing
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.ranks import refuse_sharding
+from rl_eval_callback.lightning.scoring import Scoring
 from rl_eval_callback.lightning.session import Session
 from rl_eval_callback.results import EvalResult
 
@@ -35,6 +36,8 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         every_n_steps: Evaluate whenever the counter crosses a multiple of this. By default 1000.
         every_n_epochs: Evaluate by epochs instead.
         step_counter: An attribute path or a function of the module. By default `trainer.global_step`.
+        during_validation: Evaluate in Lightning's validation loop instead.
+        start_after: No evaluation is played before the schedule's counter reaches this.
         background: Evaluate a snapshot in other processes while training goes on.
         prefix: Of the metrics and the hparams. Each callback of a Trainer needs its own.
         env_kwargs: Passed to `gymnasium.make` or the factory.
@@ -45,6 +48,14 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         deterministic: False samples actions, from seeded generators.
         batched: False calls the policy on one observation at a time, without a batch axis.
         clip_actions: Whether to clip actions to a `Box`. By default we do what training is seen to do.
+        n_obs_steps: The policy is given this many observations, as `[rows, n_obs_steps, ...]`, oldest first.
+        n_action_steps: The policy returns `[rows, horizon, ...]`, of which this many are played before its next call.
+        tasks: A mapping from a name to an env, or to overrides of `env`, `env_kwargs`, `reset_options`,
+            `num_episodes` and `max_episode_steps`.
+        reset_options: The `options` of `reset`: a dict, a list with one for each episode, or a function of its index.
+        keep_envs: False closes the envs after each task, so that at most `num_envs` are open.
+        episode_metrics: A mapping from a name to a function of one episode's TensorDict.
+        success: A dotted key of `info`, or a function of the episode.
         skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
         info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
         num_workers: Processes that play episodes; "auto" is the usable cores.
@@ -62,6 +73,8 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         every_n_steps: Count | None = None,
         every_n_epochs: Count | None = None,
         step_counter: str | Callable[..., Any] | None = None,
+        during_validation: bool | None = None,
+        start_after: Count | None = None,
         background: bool | None = None,
         prefix: str = "eval",
         env_kwargs: dict[str, Any] | None = None,
@@ -72,6 +85,13 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         deterministic: bool | None = None,
         batched: bool | None = None,
         clip_actions: bool | None = None,
+        n_obs_steps: Count | None = None,
+        n_action_steps: Count | None = None,
+        tasks: dict[str, Any] | list[str] | None = None,
+        reset_options: dict[str, Any] | list[Any] | str | Callable[..., Any] | None = None,
+        keep_envs: bool | None = None,
+        episode_metrics: dict[str, Any] | None = None,
+        success: str | Callable[..., Any] | None = None,
         skip_checks: list[str] | str | None = None,
         info_keys: list[str] | dict[str, str] | str | None = None,
         num_workers: Count | None = None,
@@ -84,10 +104,14 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         self._passed = config.parse({name: arguments[name] for name in config.PARSERS} | unknown)
         self.prefix = config.parse_prefix(prefix)
         self._session: Session | None = None
+        self._scoring: Scoring | None = None
+        self._is_fitting = False
 
     @property
     def result(self) -> EvalResult | None:
-        """The latest evaluation of this process's latest fit."""
+        """The latest evaluation in this process, of `fit`, `validate` or `test`."""
+        if self._scoring is not None:
+            return self._scoring.result
         return self._session.backlog.publisher.result if self._session and self._session.backlog else None
 
     @property
@@ -95,17 +119,19 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         return checkpoints.state_key(self.prefix)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if stage != "fit":
+        self._is_fitting = stage == "fit"
+        if stage == "predict":
             return
         refuse_sharding(trainer.strategy)
         private.check(trainer)
         resolved = config.Config.resolve(self.prefix, self._passed, pl_module.hparams)
-        earlier = (
-            self._session
-            if self._session and self._session.trainer is trainer and self._session.module is pl_module
-            else None
-        )
-        self._session = Session(trainer, pl_module, resolved, earlier)
+        session = self._session if self._session and self._session.module is pl_module else None
+        if self._is_fitting:
+            earlier = session if session and session.trainer is trainer else None
+            self._session, self._scoring = Session(trainer, pl_module, resolved, earlier), None
+        else:
+            known = self._scoring.known if self._scoring else session.known if session else None
+            self._scoring = Scoring(trainer, pl_module, resolved, known, held_out=stage == "test")
         timing.move_behind_other_callbacks(trainer, self)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -133,12 +159,35 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         # The module may close its envs in its own hook, and statistics in subprocesses go with them.
         self._session.view.hold_env_statistics()
 
+    # Other callbacks and the module swap averaged weights in by the start of the epoch, and out by the end of the loop.
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._scoring is not None:
+            timing.AfterHook(pl_module, "on_validation_epoch_start", self._scoring.play)
+        elif self._session is not None and self._session.plays_in_this_validation():
+            timing.AfterHook(pl_module, "on_validation_epoch_start", self._session.in_validation)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._scoring is not None:
+            self._scoring.add_to_results()
+        elif self._session is not None and self._session.plays_in_this_validation():
+            timing.AfterHook(pl_module, "on_validation_end", self._session.after_validation)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        assert self._scoring is not None
+        timing.AfterHook(pl_module, "on_test_epoch_start", self._scoring.play)
+
+    def on_test_end(self, trainer: Trainer, pl_module: Module) -> None:
+        assert self._scoring is not None
+        self._scoring.add_to_results()
+
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        if self._session is not None:
+        timing.remove_stand_ins(pl_module)
+        if self._session is not None and self._is_fitting:
             self._session.close(salvage=True)
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if self._session is not None:
+        if self._session is not None and self._is_fitting:
             self._session.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,13 +198,13 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         return {**stored, **session.progress(), "normalizer": session.view.normalizer_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._session is not None:
-            self._session.resume(checkpoints.migrated(state_dict))
+        if reader := self._session if self._is_fitting else self._scoring:
+            reader.resume(checkpoints.migrated(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         """`ddp_spawn` pickles its callbacks, and settings are often lambdas."""
-        passed = {name: _ByValue(value) if _needs_cloudpickle(value) else value for name, value in self._passed.items()}
-        return {"_passed": passed, "prefix": self.prefix, "_session": None}
+        passed = _picklable(self._passed)
+        return {"_passed": passed, "prefix": self.prefix, "_session": None, "_scoring": None, "_is_fitting": False}
 
 
 class _ByValue:
@@ -164,6 +213,12 @@ class _ByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+
+
+def _picklable(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _picklable(item) for key, item in value.items()}
+    return _ByValue(value) if _needs_cloudpickle(value) else value
 
 
 def _needs_cloudpickle(value: Any) -> bool:

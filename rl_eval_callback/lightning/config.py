@@ -3,18 +3,17 @@
 import re
 import warnings
 from argparse import Namespace
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import partial
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Self
 
-import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
-
-from rl_eval_callback import settings
+from rl_eval_callback import parsers, settings, stored_settings
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.settings import Parser, Settings, is_unset, suggest_setting, whole_number
+from rl_eval_callback.parsers import Parser, is_unset, suggest_setting, whole_number
+from rl_eval_callback.settings import Settings
 
 DEFAULT_INTERVAL = 1000
 _INTERVALS = {"every_n_steps", "every_n_epochs"}
@@ -29,15 +28,22 @@ def _selector(name: str, value: Any) -> Any:
 PARSERS: dict[str, Parser] = {
     **dict.fromkeys(("env", "policy", "normalizer", "step_counter"), _selector),
     **dict.fromkeys(sorted(_INTERVALS), partial(whole_number, low=1, high=10**18)),
-    "background": settings.flag,
+    "during_validation": parsers.flag,
+    "start_after": partial(whole_number, low=0, high=10**18),
+    "background": parsers.flag,
     **settings.PARSERS,
 }
 
 
 def parse(given: Mapping[str, Any]) -> dict[str, Any]:
-    parsed = settings.parse(given, PARSERS)
+    parsed = parsers.parse(given, PARSERS)
     if parsed.keys() >= _INTERVALS:
         raise EvalError("`every_n_steps` and `every_n_epochs` are both set. Keep one.")
+    if parsed.get("during_validation") and (intervals := parsed.keys() & _INTERVALS):
+        raise EvalError(
+            f"`during_validation` and `{intervals.pop()}` are both set. Keep one; the Trainer's `val_check_interval` "
+            "says how often it validates."
+        )
     return parsed
 
 
@@ -55,48 +61,62 @@ def hparam_stem(prefix: str) -> str:
 class Config:
     prefix: str
     settings: Settings
-    env: Any
+    env: Any = None
     policy: Any = None
     normalizer: Any = None
     step_counter: Any = None
     every_n_steps: int | None = None
     every_n_epochs: int | None = None
+    during_validation: bool = False
+    start_after: int = 0
     background: bool = False
 
     @classmethod
     def resolve(cls, prefix: str, passed: Mapping[str, Any], hparams: Any) -> Self:
         stem = hparam_stem(prefix)
-        overridden = passed.keys() | (_INTERVALS if passed.keys() & _INTERVALS else set())
+        has_schedule = passed.keys() & _INTERVALS or passed.get("during_validation")
+        overridden = passed.keys() | ({*_INTERVALS, "during_validation"} if has_schedule else set())
         values = parse(read_hparams(stem, hparams, overridden)) | dict(passed)
-        if "env" not in values:
+        if "env" not in values and not values.get("tasks"):
             raise EvalError(
                 f"There is no env to evaluate on. Pass an id or a factory to RLEvalCallback, or save an hparam "
                 f"`{stem}_env` with `self.save_hyperparameters()`."
             )
-        if not values.keys() & _INTERVALS:
+        if not values.keys() & _INTERVALS and not values.get("during_validation"):
             values["every_n_steps"] = DEFAULT_INTERVAL
         if values.get("background"):
             values["num_workers"] = values.get("num_workers") or 1
         return cls(
-            prefix, Settings(**{name: values.pop(name) for name in settings.PARSERS if name in values}), **values
+            prefix, Settings.parse({name: values.pop(name) for name in settings.PARSERS if name in values}), **values
         )
 
     def stored(self) -> dict[str, Any]:
         """As builtins. What cannot be written down is None, and its name is listed under `unstored`."""
-        values = {name: getattr(self, name) for name in PARSERS if name not in settings.PARSERS} | vars(self.settings)
-        values["env"] = _name_of(self.env) or self.env
-        unstored = [name for name, value in values.items() if not _is_builtin(value)]
+        values = {name: stored_settings.written(name, value) for name, value in self._values().items()}
+        unstored = [name for name, value in values.items() if not stored_settings.is_builtin(value)]
         return {name: None if name in unstored else value for name, value in values.items()} | {"unstored": unstored}
 
     def hyperparameters(self, rows: int) -> dict[str, Any]:
         stored = {**self.stored(), "num_envs": rows}
-        values, unstored = vars(self) | vars(self.settings), stored.pop("unstored")
-        described = {name: _describe(values[name]) for name in unstored}
+        described = {name: _describe(self._values()[name]) for name in stored.pop("unstored")}
         return {f"{hparam_stem(self.prefix)}_{name}": value for name, value in (stored | described).items()}
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self.settings if name in settings.PARSERS else self, name) for name in PARSERS}
+
+
+def settings_table(stem: str, hparams: Any) -> Mapping[Any, Any]:
+    """The hparams; or, if none is ours and just one is a mapping, as Hydra's `cfg` is, that mapping."""
+    flat = _as_mapping(hparams)
+    ours = {stem, *(f"{stem}{joint}{name}" for joint in "_." for name in PARSERS)}
+    if not ours.isdisjoint(map(str, flat)):
+        return flat
+    tables = [table for key in flat if (table := _as_mapping(flat.get(key)))]
+    return ChainMap(flat, tables[0]) if len(tables) == 1 else flat  # type: ignore[arg-type]
 
 
 def read_hparams(stem: str, hparams: Any, overridden: set[str]) -> dict[str, Any]:
-    flat = _as_mapping(hparams)
+    flat = settings_table(stem, hparams)
     spellings = [
         (key, key[len(stem) + 1 :], flat) for key in map(str, flat) if key.startswith((f"{stem}_", f"{stem}."))
     ]
@@ -132,20 +152,7 @@ def _as_mapping(value: Any) -> Mapping[Any, Any]:
     return vars(value) if isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value) else {}
 
 
-def _name_of(env: Any) -> str | None:
-    if isinstance(env, EnvSpec):
-        return env.id if gym.registry.get(env.id) == env else None
-    name = getattr(env, "__qualname__", "<")
-    return f"{env.__module__}:{name}" if "<" not in name and isinstance(env, type | FunctionType) else None
-
-
-def _is_builtin(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_builtin, value))
-    if type(value) is dict:
-        return _is_builtin(list(value)) and _is_builtin(list(value.values()))
-    return type(value) in (bool, int, float, str, type(None))
-
-
 def _describe(value: Any) -> str:
-    return repr(value) if isinstance(value, dict) else str(getattr(value, "__qualname__", type(value).__name__))
+    if isinstance(value, dict):
+        return repr({key: each if stored_settings.is_builtin(each) else _describe(each) for key, each in value.items()})
+    return str(getattr(value, "__qualname__", type(value).__name__))

@@ -6,7 +6,7 @@ Left alone, they read `callback_metrics` on their own schedule, and so pair old 
 import copy
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,7 @@ from rl_eval_callback.errors import did_you_mean
 from rl_eval_callback.foreign import is_a, patched
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Trainer
-from rl_eval_callback.results import METRIC_NAMES
+from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, is_task_metric
 
 _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "averaging_state")
 
@@ -25,21 +25,34 @@ _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "
 class PastTrainer:
     """Stands in for the Trainer, as it was when the weights were taken, while a `ModelCheckpoint` saves."""
 
-    def __init__(self, trainer: Trainer, our_key: str, staged: bool) -> None:
+    def __init__(self, trainer: Trainer, our_key: str) -> None:
         self._trainer = trainer
         self._our_key = our_key
         self.global_step = trainer.global_step
         self.current_epoch = trainer.current_epoch
         self.callback_metrics = dict(trainer.callback_metrics)
-        self._staged = _copy_to_cpu(private.dump_checkpoint(self._trainer)) if staged else None
+        self._staged: dict[str, Any] | None = None
+        self._weights: dict[str, Any] | None = None
         self.revise: Callable[[dict[str, Any]], None] = lambda callback_states: None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
 
+    def hold_weights(self) -> None:
+        """For weights that are being scored, but that a checkpoint would not hold by itself."""
+        self._weights = _copy_to_cpu(self._trainer.strategy.lightning_module_state_dict())
+
+    def stage(self) -> None:
+        """For a score that will arrive when training has moved on."""
+        self._staged = _copy_to_cpu(private.dump_checkpoint(self._trainer))
+
     def save_checkpoint(self, filepath: str, weights_only: bool = False) -> None:
         checkpoint = private.dump_checkpoint(self._trainer) if self._staged is None else dict(self._staged)
         self.revise(checkpoint["callbacks"])
+        if self._weights is not None:
+            checkpoint["state_dict"] = {
+                name: self._weights.get(name, each) for name, each in checkpoint["state_dict"].items()
+            }
         if weights_only:  # Lightning would leave out our state too, and with it the statistics that earned the score.
             checkpoint = {key: value for key, value in checkpoint.items() if key not in _TRAINING_STATE}
             checkpoint["callbacks"] = {self._our_key: checkpoint["callbacks"][self._our_key]}
@@ -55,9 +68,9 @@ def _copy_to_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
 class Monitors:
     """The Trainer's monitors of one prefix's metrics. Their own triggers are off until `stack` closes."""
 
-    def __init__(self, trainer: Trainer, prefix: str, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, prefix: str, tasks: Collection[str], stack: ExitStack) -> None:
         self._trainer = trainer
-        self._prefix = prefix
+        self._prefix, self._tasks = prefix, tasks
         watching = [each for each in trainer.callbacks if self._is_ours(getattr(each, "monitor", None))]
         self.savers = [each for each in watching if is_a(each, "ModelCheckpoint")]
         self._stoppers = [each for each in watching if is_a(each, "EarlyStopping")]
@@ -76,7 +89,7 @@ class Monitors:
         for monitor in (*self.savers, *self._stoppers, *(config.scheduler for config in self._plateaus)):
             name = getattr(monitor, "monitor", None) or self._plateaus[0].monitor
             if getattr(monitor, "mode", None) == "min" and name.endswith(
-                ("/avg_reward", "/iqm_reward", "/success_rate")
+                ("/avg_reward", "/iqm_reward", "success_rate", "/success_once", "/min_task_reward")
             ):
                 warnings.warn(
                     f"{type(monitor).__name__} takes a lower {name!r} as better. Pass mode='max'.", stacklevel=1
@@ -85,6 +98,7 @@ class Monitors:
     def warn_of_misspelt(self) -> None:
         """Only a warning, since the module may log metrics of its own under our prefix."""
         ours = [f"{self._prefix}/{name}" for name in METRIC_NAMES]
+        ours += [f"{self._prefix}/{task}/{name}" for task in self._tasks for name in TASK_METRIC_NAMES]
         for callback in self._trainer.callbacks:
             name = getattr(callback, "monitor", None)
             if isinstance(name, str) and name.startswith(f"{self._prefix}/") and not self._is_ours(name):
@@ -121,8 +135,11 @@ class Monitors:
             private.save_last(saver, self._trainer)
 
     def _is_ours(self, monitor: Any) -> bool:
-        name = monitor.removeprefix(f"{self._prefix}/") if isinstance(monitor, str) else monitor
-        return name != monitor and (name in METRIC_NAMES or name.startswith("metrics/"))
+        if not isinstance(monitor, str) or not monitor.startswith(f"{self._prefix}/"):
+            return False
+        name = monitor.removeprefix(f"{self._prefix}/")
+        of_tasks = (name.removeprefix(f"{task}/") for task in self._tasks)
+        return name in METRIC_NAMES or name.startswith("metrics/") or any(map(is_task_metric, of_tasks))
 
     def _has(self, name: str, scores: dict[str, torch.Tensor]) -> bool:
         if name not in scores and name not in self._missed:

@@ -23,6 +23,7 @@ _USED = {
         *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop._num_ready_batches_reached"),
         *("fit_loop.epoch_loop.batch_progress.total.processed", "fit_loop.epoch_loop.global_step"),
         *("fit_loop._combined_loader", "_checkpoint_connector.dump_checkpoint"),
+        *("fit_loop.epoch_loop._results", "validate_loop._logged_outputs", "test_loop._logged_outputs"),
     ),
     "ModelCheckpoint": (
         "_save_topk_checkpoint",
@@ -31,6 +32,7 @@ _USED = {
         "_last_global_step_saved",
     ),
     "EarlyStopping": ("_run_early_stopping_check",),
+    "WeightAveraging": ("_average_model",),
     "WandbLogger": ("_wandb_init", "_prefix"),
 }
 
@@ -70,6 +72,23 @@ class Counters:
 
 def is_last_batch(trainer: Trainer) -> bool:
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def own_step_axis(trainer: Trainer) -> int | None:
+    """A module that calls `self.log("step", n)` makes that the step at which Lightning logs."""
+    logged = trainer.fit_loop.epoch_loop._results.values()
+    is_logged = any(each.meta.name == "step" and each.meta.logger for each in logged)
+    return int(trainer.callback_metrics["step"]) if is_logged and "step" in trainer.callback_metrics else None
+
+
+def evaluation_outputs(trainer: Trainer) -> list[dict[str, Any]]:
+    """The list that the running `validate` or `test` will fill, print and return."""
+    return (trainer.test_loop if trainer.testing else trainer.validate_loop)._logged_outputs  # type: ignore[no-any-return]
+
+
+def averaged_models(averager: Any) -> int | None:
+    """None outside a fit."""
+    return None if averager._average_model is None else int(averager._average_model.n_averaged)
 
 
 def training_loaders(trainer: Trainer) -> list[object]:

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,13 +26,21 @@ _log = logging.getLogger("rl_eval_callback")
 
 @dataclass
 class Record:
-    """The last and the best result, each as {"step", "global_step", "metrics"}. Checkpoints carry them."""
+    """The last result and the best by return and by success, each as {"step", "global_step", "metrics"}."""
 
     last: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
+    best_success: dict[str, Any] | None = None
+
+    def add(self, entry: dict[str, Any]) -> None:
+        self.last = entry
+        for name, metric in (("best", "avg_reward"), ("best_success", "success_rate")):
+            best, score = getattr(self, name), entry["metrics"].get(metric)
+            if score is not None and (best is None or score > best["metrics"][metric]):
+                setattr(self, name, entry)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Taken:
     """When the weights of an evaluation were taken."""
 
@@ -41,10 +49,13 @@ class Taken:
     clips: bool | None
     """Whether training was known to clip by then."""
     trainer: PastTrainer
+    normalizer: dict[str, Any] | None = None
+    """Its state, if that was swapped in along with the weights."""
 
 
 class Publisher:
-    def __init__(self, trainer: Trainer, config: Config, record: Record, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, config: Config, record: Record | None, stack: ExitStack) -> None:
+        """Outside a fit there is no `record`, and the monitors are left alone."""
         self._trainer = trainer
         self._config = config
         self._record = record
@@ -54,48 +65,78 @@ class Publisher:
         )
         self._keys: set[str] = set()
         self._failures = 0
-        self.monitors = Monitors(trainer, config.prefix, stack)
+        self._monitors = None if record is None else Monitors(trainer, config.prefix, config.settings.tasks, stack)
+        self.has_savers = bool(self._monitors and self._monitors.savers)
+        self._unconcluded: list[tuple[EvalResult, dict[str, torch.Tensor], Taken]] = []
         self.result: EvalResult | None = None
         self.recognised: Recognised | None = None
 
-    def _introduce(self, seen: Recognised) -> None:
-        config, settings = self._config, self._config.settings
+    def introduce(self, seen: Recognised | None) -> None:
+        """Say once how the set-up was understood."""
+        if self.recognised is not None or seen is None:
+            return
+        self.recognised, config, settings = seen, self._config, self._config.settings
+        if self._monitors is None:
+            return
         limit = min(filter(None, (seen.step_limit, settings.step_cap(seen.step_limit))))
         where = f", {settings.workers} worker{'s' * (settings.workers > 1)}" if settings.workers else ""
+        where += ", in the background" * config.background
         counter = config.step_counter if isinstance(config.step_counter, str) else "`step_counter`"
         counted = f" of {'global_step' if config.step_counter is None else counter}" if config.every_n_steps else ""
+        counted += f", from {config.start_after:,} on" if config.start_after else ""
+        tasks = f"{len(settings.tasks)} tasks; the first is " if len(settings.tasks) > 1 else ""
         rank_zero_info(
             f"RLEvalCallback logs {config.prefix}/*\n"
             f"  policy:     {seen.policy}\n"
             f"  normalizer: {seen.normalizer}\n"
-            f"  env:        {seen.env}, {seen.rows} rows, step limit {limit:,}\n"
-            f"  schedule:   {settings.num_episodes} episodes {Schedule.of(config)}{counted}{where}"
-            + ", in the background"
-            * config.background
+            f"  env:        {tasks}{seen.env}, {seen.rows} rows, step limit {limit:,}\n"
+            f"  schedule:   {settings.total_episodes} episodes {Schedule.of(config)}{counted}{where}"
         )
         self.reports.log_settings(config.hyperparameters(seen.rows))
-        self.monitors.warn_of_misspelt()
+        self._monitors.warn_of_misspelt()
 
-    def publish(self, result: EvalResult, seen: Recognised | None, taken: Taken) -> None:
-        if self.result is None and seen is not None:
-            self.recognised = seen
-            self._introduce(seen)
+    def publish(self, result: EvalResult, taken: Taken) -> None:
+        """To the loggers and the Trainer's metrics. `conclude` does the rest."""
+        result = replace(result, step=taken.counter, prefix=self._config.prefix)
         self._failures, self.result = 0, result
-        record = self._record
-        metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
-        record.last = {"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics}
-        if record.best is None or metrics["avg_reward"] > record.best["metrics"]["avg_reward"]:
-            record.best = record.last
         scores = self._announce(
             {**result.metrics, "failed": 0.0}, result if self._trainer.is_global_zero else None, taken
         )
-        self.reports.log_best(record.best["metrics"]["avg_reward"], record.best["step"])
+        self._unconcluded.append((result, scores, taken))
+
+    def conclude(self, refresh_last: bool = True) -> None:
+        """Let the monitors act on what has been published, and then call the `on_rl_eval_end` hooks."""
+        trainer = self._trainer
+        while self._unconcluded:
+            result, scores, taken = self._unconcluded.pop(0)
+            if self._record is not None and self._monitors is not None:
+                self._judge(self._record, self._monitors, result, scores, taken)
+                if refresh_last:
+                    self._monitors.refresh_last()
+            for callback in trainer.callbacks:
+                if hasattr(callback, "on_rl_eval_end"):
+                    callback.on_rl_eval_end(trainer, trainer.lightning_module, result)
+            if hasattr(trainer.lightning_module, "on_rl_eval_end"):
+                trainer.lightning_module.on_rl_eval_end(result)
+
+    def _judge(
+        self, record: Record, monitors: Monitors, result: EvalResult, scores: dict[str, torch.Tensor], taken: Taken
+    ) -> None:
+        metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
+        record.add({"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics})
+        summary: dict[str, float] = {}
+        if best := record.best:
+            summary |= {"best_avg_reward": best["metrics"]["avg_reward"], "best_step": best["step"]}
+        if best := record.best_success:
+            summary |= {"best_success_rate": best["metrics"]["success_rate"], "best_success_step": best["step"]}
+        self.reports.log_best(summary)
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
-            callback_states[key] = {**callback_states[key], **vars(record), "owed": False, "clips": taken.clips}
+            state = callback_states[key] = {**callback_states[key], **vars(record), "owed": False, "clips": taken.clips}
+            state["normalizer"] = taken.normalizer or state["normalizer"]
 
-        self.monitors.judge(scores, taken.trainer, our_state)
+        monitors.judge(scores, taken.trainer, our_state)
 
     def fail(self, error: EvalError, taken: Taken) -> None:
         if self.result is None:
@@ -108,7 +149,8 @@ class Publisher:
             _log.error("The evaluation at step %d failed, and training goes on.", taken.counter, exc_info=error)
 
     def finish(self) -> None:
-        self.monitors.refresh_last()
+        if self._monitors is not None:
+            self._monitors.refresh_last()
         self.reports.finish()
 
     def _announce(self, metrics: dict[str, float], result: EvalResult | None, taken: Taken) -> dict[str, torch.Tensor]:

@@ -21,6 +21,8 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, mark: int | None = None) -> "Schedule":
+        if config.during_validation:
+            return cls(1, "validations", mark)
         if config.every_n_epochs:
             return cls(config.every_n_epochs, "epochs", mark)
         return cls(config.every_n_steps or 1, "steps", mark)
@@ -54,7 +56,12 @@ class Cost:
         self._waited += waited
         self._count += 1
         elapsed = now - self._since[0]
-        if self._said or self._count < 2 or self._waited < max(_WORTH_SAYING_S, elapsed / 4):
+        if (
+            self._said
+            or self._count < 2
+            or schedule.unit == "validations"
+            or self._waited < max(_WORTH_SAYING_S, elapsed / 4)
+        ):
             return None
         self._said = True
         stride = max(schedule.interval, (position - self._since[1]) / self._count)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback.checkpoints import samples_seen
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Evaluations
+from rl_eval_callback.evaluations import Evaluations
+from rl_eval_callback.foreign import patched
 from rl_eval_callback.isolation.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
@@ -20,7 +21,8 @@ from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Record
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
-from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.lightning.view import Known, ModuleView
+from rl_eval_callback.normalizers.protocol import EnvStatistics
 
 
 class News(NamedTuple):
@@ -53,9 +55,12 @@ class Session:
         self._cost = Cost()
         self._evaluated: list[int] | None = None
         self._resumed_samples = 0.0
+        self._is_checked = self._has_played = False
+        self.known: Known | None = None
+        """What goes with the weights at the end."""
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        self.record = Record(state["last"], state["best"])
+        self.record = Record(state["last"], state["best"], state["best_success"])
         same_unit = state["schedule"]["unit"] == self.schedule.unit
         self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
         if state["owed"]:  # It was saved while its own weights awaited their score.
@@ -64,11 +69,16 @@ class Session:
         self._clips = state["clips"]
 
     def start(self) -> None:
+        if self.config.during_validation and not self.trainer.enable_validation:
+            raise EvalError(
+                "`during_validation=True` needs a validation loop, and this fit has none. Give the module a "
+                "`validation_step` and a validation loader (`[0]` will do), or use `every_n_steps`."
+            )
         self._first_batch = self._checked_batches = self._counters.batches()
         self._epochs = self.trainer.current_epoch
         self._stuck_at: int | None = self.view.checked_counter()
         publisher = Publisher(self.trainer, self.config, self.record, self._stack)
-        self.backlog = Backlog(self.trainer, self.config, self._evaluations, self._ranks, publisher)
+        self.backlog = Backlog(self.view, self._evaluations, self._ranks, publisher)
         if self._resumed_samples and samples_seen(self.view.normalizer_state()) < 0.999 * self._resumed_samples:
             self._warn(
                 "The training env's observation statistics were not restored with the checkpoint, so the policy now "
@@ -85,6 +95,24 @@ class Session:
     def after_epoch(self) -> None:
         self._epochs = self.trainer.current_epoch + 1
         self._check(self._last_log_step())
+        if timing.awaits_first_average(self.trainer) and self.trainer.fit_loop.done:
+            self._evaluate_if_moved()  # At the end, `WeightAveraging` will put the untrained weights back.
+
+    def plays_in_this_validation(self) -> bool:
+        return self.config.during_validation and self.backlog is not None and not self.trainer.sanity_checking
+
+    def in_validation(self) -> None:
+        assert self.backlog is not None
+        (counter,) = self._ranks.leaders(self.view.counter())
+        self._has_played = self._has_begun(counter)
+        if self._has_played:
+            self.backlog.make_room()
+            with patched(self.view, "in_validation", True):
+                self._evaluate(counter, self._counters.logger_step())
+
+    def after_validation(self) -> None:
+        if self.backlog is not None and self._has_played:
+            self.backlog.settle()
 
     def end(self) -> None:
         assert self.backlog is not None
@@ -93,14 +121,19 @@ class Session:
             self.backlog.drain()
         self._share(self._listen(is_last=True))
         self._listener.close()
-        moved, counter = self._ranks.leaders(self._evaluated != self.view.fingerprint(), self.view.counter())
-        if moved:
-            self._evaluate(counter, self._last_log_step())
+        if not timing.awaits_first_average(self.trainer):
+            self._evaluate_if_moved()
         self.backlog.drain()
+        (counter,) = self._ranks.leaders(self.view.counter())
         if self._owes_clipped_score():
             self._evaluate(counter, self._last_log_step())
             self.backlog.drain()
         self.backlog.publisher.finish()
+        if not self._has_begun(counter):
+            self._warn(f"Training ended before `start_after={self.config.start_after}`, so nothing was evaluated.")
+        statistics = self.view.config.normalizer
+        statistics = statistics if isinstance(statistics, EnvStatistics) else None
+        self.known = Known(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)
 
     def close(self, salvage: bool = False) -> None:
         with self._stack:
@@ -125,16 +158,26 @@ class Session:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
         counter = self.view.counter()
-        due: int = self.schedule.due(self._position(counter))
-        if due and self.schedule.mark is None:
+        is_scheduled = not self.config.during_validation and self._has_begun(counter)
+        # Before the first evaluation that is played, a few steps check the set-up.
+        due: int = self.schedule.due(self._position(counter)) if is_scheduled else not self._is_checked
+        if due and (self.schedule.mark is None or not is_scheduled):
             due = self.view.is_initialised(before_first_batch=self._checked_batches == self._first_batch)
         news = self._listen() if self._checked_batches - self._first_batch >= self._listener.due else None
-        due, counter, has_news = self._ranks.leaders(due, counter, news is not None)
+        due, counter, is_scheduled, has_news = self._ranks.leaders(due, counter, is_scheduled, news is not None)  # type: ignore[assignment]
         if has_news:
             self._share(news)
         self.backlog.poll()
         if due or (self._clips and self._owes_clipped_score()):
-            self._evaluate(counter, log_step)
+            self._evaluate(counter, log_step, only_checks=not is_scheduled)
+
+    def _has_begun(self, counter: int) -> bool:
+        return self._position(counter) >= self.config.start_after
+
+    def _evaluate_if_moved(self) -> None:
+        moved, counter = self._ranks.leaders(self._evaluated != self.view.fingerprint(), self.view.counter())
+        if moved and self._has_begun(counter) and not self.config.during_validation:
+            self._evaluate(counter, self._last_log_step())
 
     def _listen(self, is_last: bool = False) -> News | None:
         """Only rank 0 listens. Gives what the other ranks have to hear of."""
@@ -167,18 +210,24 @@ class Session:
 
     def _owes_clipped_score(self) -> bool:
         """Training has turned out to clip, and the latest score was earned with actions that needed it."""
-        return bool(self._clips) and not self._played_clipped and self._left_bounds()
+        owed = bool(self._clips) and not self._played_clipped and not self.config.during_validation
+        return owed and self._left_bounds()
 
-    def _evaluate(self, counter: int, log_step: int) -> None:
+    def _clips_now(self) -> bool | None:
+        """While listening may yet tell, we play unclipped."""
+        is_listening = self.view.holds_training_env() and not self._is_unheard
+        return False if self._clips is None and is_listening else self._clips
+
+    def _evaluate(self, counter: int, log_step: int, only_checks: bool = False) -> None:
         assert self.backlog is not None
-        started = time.monotonic()
+        started, self._is_checked = time.monotonic(), True
         self.backlog.make_room()
-        self.schedule.mark, self._evaluated = self._position(counter), self.view.fingerprint()
-        listening = self.view.holds_training_env() and not self._is_unheard
-        clips, self._played_clipped = False if self._clips is None and listening else self._clips, bool(self._clips)
+        if not only_checks:
+            self.schedule.mark, self._evaluated = self._position(counter), self.view.fingerprint()
+            self._played_clipped = bool(self._clips)
         self._listener.pause(True)
         try:
-            self.backlog.add(self.view.subject, counter, log_step, clips)
+            self.backlog.add(counter, log_step, self._clips_now(), only_checks)
         finally:
             self._listener.pause(False)
         self._listener.leaves_bounds = self._left_bounds()
@@ -186,7 +235,7 @@ class Session:
             self._warn(advice)
 
     def _position(self, counter: int) -> int:
-        return counter if self.schedule.unit == "steps" else int(self._epochs)
+        return int(self._epochs) if self.schedule.unit == "epochs" else counter
 
     def _last_log_step(self) -> int:
         """Lightning logs at a count of its own, which has moved on by the end of an epoch."""

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rl_eval_callback.foreign import is_a
+from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Module, Trainer
 
 
@@ -62,11 +63,18 @@ def averagers(trainer: Trainer) -> list[Any]:
     return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
 
 
+def awaits_first_average(trainer: Trainer) -> bool:
+    """Until then, `WeightAveraging` holds the untrained weights, and swaps them in and saves them all the same."""
+    return any(private.averaged_models(averager) == 0 for averager in averagers(trainer))
+
+
 @contextmanager
-def averaged_weights(trainer: Trainer, module: Module) -> Iterator[None]:
-    """`WeightAveraging` saves its average as the checkpoint's weights, and swaps it in for validation."""
+def averaged_weights(trainer: Trainer, module: Module, swapped_in: bool) -> Iterator[None]:
+    """The average of `WeightAveraging` once there is one, and the live weights before."""
     with ExitStack() as stack:
         for averager in averagers(trainer):
-            averager.on_validation_epoch_start(trainer, module)
-            stack.callback(averager.on_validation_epoch_end, trainer, module)
+            count = private.averaged_models(averager)
+            if count is not None and (count > 0) != swapped_in:
+                averager.on_validation_epoch_start(trainer, module)
+                stack.callback(averager.on_validation_epoch_end, trainer, module)
         yield

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.normalizers import take_statistics
+from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.selectors import select
 
@@ -27,14 +28,31 @@ _LARGEST_STATISTIC = 2**22
 _STATISTIC = re.compile(r"_?(running_|obs_)?(mean|var)")
 
 
+class Known(NamedTuple):
+    """What goes with one set of weights, beyond the module itself."""
+
+    weights: list[int]
+    step: int
+    clips: bool | None
+    statistics: EnvStatistics | None
+
+
 class ModuleView:
     """Only `subject` raises for a bad selector, so that the evaluation reports it, and on every rank."""
 
     def __init__(self, trainer: Trainer, module: Module, config: Config) -> None:
-        self._trainer, self.module, self.config = trainer, module, config
+        self.trainer, self.module, self.config = trainer, module, config
         self.counter = _counter_reader(config.step_counter, module) or private.Counters(trainer).global_step
         self.training = Training()
         self._is_surveyed = False
+        self.in_validation = False
+        """Whether Lightning's validation loop has swapped averaged weights in."""
+        self.takes_average = True
+
+    def scored_weights(self) -> AbstractContextManager[None]:
+        if not self.takes_average:
+            return nullcontext()
+        return timing.averaged_weights(self.trainer, self.module, self.in_validation)
 
     def checked_counter(self) -> int:
         found = select("step_counter", self.config.step_counter, self.module)
@@ -81,7 +99,7 @@ class ModuleView:
 
     def normalizer_state(self) -> dict[str, Any] | None:
         if self.config.normalizer is not None:
-            with suppress(EvalError), timing.averaged_weights(self._trainer, self.module):
+            with suppress(EvalError), self.scored_weights():
                 return normalizer_state(select("normalizer", self.config.normalizer, self.module))
         return None
 
@@ -93,14 +111,18 @@ class ModuleView:
 
     def fingerprint(self) -> list[int]:
         """Changes with an optimizer step, a weight or a statistic. Summing bits as integers is exact and fast."""
-        module, statistics = self.module, [leaf for _, leaf in trees.leaves(self.normalizer_state())]
+        statistics = [leaf for _, leaf in trees.leaves(self.normalizer_state())]
+        return [self.trainer.global_step, *self.weights_fingerprint(), *map(_bit_sum, statistics)]
+
+    def weights_fingerprint(self) -> list[int]:
+        module = self.module
         buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC]
-        with timing.averaged_weights(self._trainer, module):
-            return [self._trainer.global_step, *map(_bit_sum, (*module.parameters(), *buffers, *statistics))]
+        with self.scored_weights():
+            return list(map(_bit_sum, (*module.parameters(), *buffers)))
 
     def _data(self) -> list[object]:
-        datasets = (getattr(loader, "dataset", loader) for loader in private.training_loaders(self._trainer))
-        return [self._trainer.datamodule, *datasets]
+        datasets = (getattr(loader, "dataset", loader) for loader in private.training_loaders(self.trainer))
+        return [self.trainer.datamodule, *datasets]
 
 
 def _has_blank_statistics(structure: Structure) -> bool:

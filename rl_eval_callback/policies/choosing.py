@@ -112,12 +112,13 @@ def _is_among(value: object, normalizer: object, policy: object = None) -> bool:
 
 def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
     normalizer, observation = trials.pipeline.normalizer, trials.step.observation
+    reader = trials.pipeline.reader
     statistics = None if isinstance(normalizer, CalledNormalizer) else normalizer
     keys = list(observation.keys()) if isinstance(observation, Mapping) else []
     group = next(filter(None, (each.actor_group(keys) for each in integrations())), None) if keys else None
     for place in [as_arrays] if convention.takes_arrays else _placements(trials.pipeline, observation):
         for each in dict.fromkeys([None, group]):
-            yield Inputs(statistics, each, None, place)
+            yield Inputs(statistics, each, None, place, reader.n_obs_steps, not reader.unbatched)
 
 
 def _placements(pipeline: Pipeline, observation: Tree) -> Iterator[Any]:
@@ -160,6 +161,8 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
         advice += " Give it what training gives it, through the same wrappers or in `policy`." * (
             first.in_features != size
         )
+    if steps := trials.pipeline.reader.n_obs_steps:
+        advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping):
         advice += f" It was given a dict; to pick from it, write `lambda obs: actor(obs[{next(iter(observation))!r}])`."
     error = EvalError(

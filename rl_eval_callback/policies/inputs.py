@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.policies.windows import over_time
 from rl_eval_callback.trees import Tree
 
 
@@ -17,9 +18,17 @@ class Inputs:
     """The entry of a dict observation that the policy takes."""
     normalizer: Normalizer | None
     place: Callable[[Tree], Tree]
+    length: int | None = None
+    """Of the history that the policy takes, if it takes one."""
+    batched: bool = True
+    earlier: list[Tree] | None = None
+    """The observations before the one at hand. None at an episode's start."""
 
     def __call__(self, observations: Tree) -> Tree:
-        return self.normalized(self.selected(observations))
+        if self.length is None:
+            return self.normalized(self.selected(observations))
+        frames = [*(self.earlier or [observations] * (self.length - 1)), observations]
+        return over_time(lambda joined: self.normalized(self.selected(joined)), frames, self.batched)
 
     def selected(self, observations: Tree) -> Tree:
         if self.statistics is not None:

@@ -14,6 +14,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
+from rl_eval_callback.settings import Settings
 
 Space: TypeAlias = Any
 """A Gymnasium space, or None for an env that declares none."""
@@ -50,6 +51,18 @@ class Reader:
     clips: bool = False
     unbatched: bool = False
     """Whether the output is for one observation. It is then read as a batch of one."""
+    n_obs_steps: int | None = None
+    n_action_steps: int | None = None
+    """If set, the actions are read as `[rows, n_action_steps, ...]`."""
+
+    @classmethod
+    def of(cls, settings: Settings, rows: int, clips: bool = False) -> "Reader":
+        rows, steps = rows if settings.batched else 1, (settings.n_obs_steps, settings.n_action_steps)
+        return cls(rows, settings.deterministic, clips, not settings.batched, *steps)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return (self.rows, self.n_action_steps) if self.n_action_steps else (self.rows,)
 
     def reading(self, output: Any, space: Space) -> Reading:
         if is_distribution(output):
@@ -67,6 +80,8 @@ class Reader:
             )
         if self.unbatched:
             return self._without_batch_axis(output, space)
+        if self.n_action_steps:
+            return self._chunk(output, space, self.n_action_steps)
         if space is None:
             return Reading(lambda values: Actions(values, values if values.is_floating_point() else None), "actions")
         if isinstance(space, spaces.Box):
@@ -78,6 +93,26 @@ class Reader:
         if isinstance(space, spaces.MultiBinary):
             return self._whole_numbers(output, space, 0, 1)
         raise self._misfit(output, space)
+
+    def _chunk(self, output: torch.Tensor, space: Space, length: int) -> Reading:
+        """Each step of each row is read as a row of its own."""
+        problem = EvalError(
+            f"With `n_action_steps={length}` the policy must return `[rows, horizon, ...]` with a horizon of at least "
+            f"{length}. For {self.rows} rows and the action space {space}, it returned shape {tuple(output.shape)}."
+        )
+        if output.ndim < 2 or len(output) != self.rows or output.shape[1] < length:
+            raise problem
+        flat = replace(self, rows=self.rows * length, n_action_steps=None)
+        try:
+            inner = flat.reading(output[:, :length].flatten(0, 1), space)
+        except EvalError as error:
+            raise problem if "returned shape" in str(error) else error from None
+
+        def read(chunk: torch.Tensor) -> Actions:
+            actions = inner.read(chunk[:, :length].flatten(0, 1))
+            return trees.map_leaves(lambda leaf: leaf.unflatten(0, self._axes), actions)  # type: ignore[no-any-return]
+
+        return Reading(read, f"{inner.description}, {length} at a time")
 
     def _without_batch_axis(self, output: torch.Tensor, space: Space) -> Reading:
         batched = replace(self, unbatched=False)
@@ -103,7 +138,9 @@ class Reader:
             values, floats = inner.read(choose(distribution))
             base = distribution.base_dist if isinstance(distribution, D.Independent) else distribution
             if isinstance(base, D.Categorical | D.Bernoulli):
-                floats = base.probs.reshape(self.rows, -1)  # The choice among NaNs looks like any other.
+                # The choice among NaNs looks like any other.
+                probs = base.probs[None] if self.unbatched else base.probs
+                floats = (probs[:, : self.n_action_steps] if self.n_action_steps else probs).reshape(*self._axes, -1)
             return Actions(values + torch.as_tensor(start, device=values.device) if offset else values, floats)
 
         offset = bool(np.any(start))
@@ -136,7 +173,7 @@ class Reader:
                 if isinstance(space, spaces.Tuple):
                     return self._composite(readings, lambda items: tuple(value for _, value in items))
                 if not any(self._is_float_column(part) for part in output):
-                    return self._composite(readings, lambda items: torch.stack([value for _, value in items], dim=1))
+                    return self._composite(readings, lambda items: torch.stack([value for _, value in items], dim=-1))
         candidates = [position for position, part in parts.items() if _holds_distributions(part)]
         if not candidates and len(parts) == 1:
             candidates = list(parts)
@@ -169,9 +206,9 @@ class Reader:
     def _composite(self, readings: Mapping[Any, Reading], join: Callable[[Any], Any]) -> Reading:
         def read(output: Any) -> Actions:
             parts = {key: reading.read(output[key]) for key, reading in readings.items()}
-            floats = [part.floats.reshape(self.rows, -1) for part in parts.values() if part.floats is not None]
+            floats = [part.floats.reshape(*self._axes, -1) for part in parts.values() if part.floats is not None]
             joined = join([(key, part.values) for key, part in parts.items()])
-            return Actions(joined, torch.cat(floats, dim=1) if floats else None)
+            return Actions(joined, torch.cat(floats, dim=-1) if floats else None)
 
         description = " and ".join(dict.fromkeys(reading.description for reading in readings.values()))
         return Reading(read, description, all(reading.draws_are_unused for reading in readings.values()))
@@ -253,6 +290,8 @@ class Reader:
         wanted = "one entry for each of its parts" if space.shape is None else f"shape {(self.rows, *space.shape)}"
         if isinstance(space, spaces.Discrete):
             wanted += f", or {(self.rows, int(space.n))} for scores"
+        if space.shape and output.shape[2:] == space.shape:
+            wanted += ". If that is a chunk of actions, say how many to play in `n_action_steps`"
         return EvalError(
             f"The policy returned shape {tuple(output.shape)} for a batch of {self.rows}, but the action space "
             f"{space} needs {wanted}. Check that `policy` names the actor and that the env is the one it trained on."

@@ -1,7 +1,6 @@
 """From a `Step` to actions: the normalizer, the policy and the reading of its output."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +63,7 @@ class Pipeline(Actor):
         return Actions(trees.stack(values), None if idle.floats is None else trees.stack(floats))
 
     def output(self, step: Step) -> Any:
+        self.convention.inputs.earlier = step.earlier
         output = self.convention.act(step)
         if self.pinned:
             self.journal.rewind(self.pinned)
@@ -88,6 +88,5 @@ def row_of(step: Step, rows: int | list[int]) -> Step:
     observation, action, reward, time, task, mask = (trees.take(part, rows) for part in parts)
     info = trees.take(step.info, rows) if isinstance(step.info, list) else step.info
     reward, time = np.asarray(reward), np.asarray(time)
-    return replace(
-        step, observation=observation, action=action, reward=reward, time=time, info=info, task=task, mask=mask
-    )
+    earlier = step.earlier and [trees.take(frame, rows) for frame in step.earlier]
+    return Step(observation, action, reward, time, info, task, mask, earlier, step.playing)

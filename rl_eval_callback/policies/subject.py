@@ -14,6 +14,7 @@ from rl_eval_callback.normalizers import normalizer_of
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
 from rl_eval_callback.policies.ways import Way, ways_to_act
+from rl_eval_callback.settings import EpisodeFunction
 
 
 @dataclass(eq=False)
@@ -23,6 +24,9 @@ class Subject:
     training: Training = field(default_factory=Training)
     module: nn.Module | None = None
     """Kept in eval mode as a whole while the live policy plays."""
+    episode_metrics: dict[str, EpisodeFunction] = field(default_factory=dict)
+    success: EpisodeFunction | None = None
+    """These two travel with the policy, since they may use other networks as of the same weights."""
 
     @classmethod
     def of(cls, policy: Policy, normalizer: object = None, module: nn.Module | None = None) -> "Subject":
@@ -52,6 +56,14 @@ class Subject:
     @cached_property
     def structure(self) -> Structure:
         return Structure({"policy": self.policy})
+
+    @cached_property
+    def functions_structure(self) -> Structure:
+        return Structure({"function": (self.success, *self.episode_metrics.values())})
+
+    @property
+    def has_functions(self) -> bool:
+        return bool(self.episode_metrics) or self.success is not None
 
     @property
     def structures(self) -> list[Structure]:

@@ -1,6 +1,7 @@
 """`rl-eval-dashboard`: a ready W&B workspace for the callback's metrics."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -19,12 +20,17 @@ def workspace(entity: str, project: str, prefix: str = "eval") -> Any:
         lines("Success", "success_rate", "success_rate_ci_low", "success_rate_ci_high", "success_once"),
         lines("Episode length", "avg_length"),
     ]
+    tasks: list[Any] = [
+        panels.LinePlot(title=title, x=f"{prefix}/step", metric_regex=f"^{re.escape(prefix)}/.+/{name}$")
+        for title, name in (("Success by task", "success_rate"), ("Return by task", "avg_reward"))
+    ]
+    tasks.append(panels.WeavePanelSummaryTable(table_name=f"{prefix}/tasks"))
     episodes = [
         panels.MediaBrowser(media_keys=[f"{prefix}/videos"]),
         panels.WeavePanelSummaryTable(table_name=f"{prefix}/episodes"),
     ]
     health = [lines("Seconds for each evaluation", "duration_s"), lines("Capped and failed", "capped_rate", "failed")]
-    sections = {"Scores": scores, "Episodes": episodes, "Cost and health": health}
+    sections = {"Scores": scores, "Tasks": tasks, "Episodes": episodes, "Cost and health": health}
     return workspaces.Workspace(
         entity=entity,
         project=project,

@@ -1,12 +1,18 @@
 """Send each evaluation to each of the Trainer's loggers, in the form that it can take."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_eval_callback.foreign import is_a
 from rl_eval_callback.reporting.wandb_run import WandbReport, histogram, videos_may_fail
-from rl_eval_callback.results import EvalResult
+from rl_eval_callback.results import Episode, EvalResult
+
+
+def film_name(episode: Episode) -> str:
+    task = "" if episode.task is None else re.sub(r"[^\w.-]", "_", episode.task) + "-"
+    return f"{task}seed={episode.seed}.mp4"
 
 
 class Reports:
@@ -47,9 +53,9 @@ class Reports:
             with videos_may_fail():
                 self._write_videos(result, int(scalars[f"{self._prefix}/step"]))
 
-    def log_best(self, avg_reward: float, counter: int) -> None:
+    def log_best(self, summary: dict[str, float]) -> None:
         for report in self._wandb:
-            report.log_best(avg_reward, counter)
+            report.log_best(summary)
 
     def finish(self) -> None:
         for report in self._wandb:
@@ -60,7 +66,7 @@ class Reports:
         folder = Path(log_dir, "videos", self._prefix)
         folder.mkdir(parents=True, exist_ok=True)
         for index, video in result.videos.items():
-            path = folder / f"step={counter}-seed={result.episodes[index].seed}.mp4"
+            path = folder / f"step={counter}-{film_name(result.episodes[index])}"
             try:
                 path.write_bytes(video)
             except OSError:

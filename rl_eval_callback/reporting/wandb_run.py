@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl_eval_callback.errors import quote
-from rl_eval_callback.results import EvalResult
+from rl_eval_callback.results import EvalResult, is_task_metric, tasks_from_the_worst
 
 TABLE_ROWS = 200
 TABLE_INTERVAL_S = 30  # A table is an artifact, and costs as much as a small evaluation.
@@ -43,10 +43,10 @@ class WandbReport:
         self._define(row)
         self._logger.log_metrics(row, step)  # In one call, since each call is a row.
 
-    def log_best(self, avg_reward: float, counter: int) -> None:
+    def log_best(self, summary: dict[str, float]) -> None:
         """Plain numbers, which a sweep can rank by. The last score is W&B's own summary of `avg_reward`."""
-        best = {f"{self._prefix}/best_avg_reward": avg_reward, f"{self._prefix}/best_step": counter}
-        self._logger.experiment.summary.update({self._stored(key): value for key, value in best.items()})
+        best = {self._stored(f"{self._prefix}/{name}"): value for name, value in summary.items()}
+        self._logger.experiment.summary.update(best)
 
     def finish(self) -> None:
         """The last evaluation always gets its table."""
@@ -63,9 +63,15 @@ class WandbReport:
         ranked = sorted(result.episodes, key=lambda episode: episode.reward)
         # Evenly through the ranking, so the worst and the best are always there.
         ranks = np.linspace(0, len(ranked) - 1, min(len(ranked), TABLE_ROWS)).round().astype(int)
-        episodes = (ranked[rank] for rank in ranks)
-        rows = [[each.seed, each.reward, each.length, each.success, each.ended] for each in episodes]
-        return {f"{self._prefix}/episodes": wandb.Table(["seed", "return", "length", "success", "ended"], data=rows)}
+        episodes, columns = [ranked[rank] for rank in ranks], ["seed", "return", "length", "success", "ended"]
+        rows: list[list[Any]] = [[each.seed, each.reward, each.length, each.success, each.ended] for each in episodes]
+        tables = {}
+        if tasks := tasks_from_the_worst(result):
+            columns, rows = ["task", *columns], [[each.task, *row] for each, row in zip(episodes, rows, strict=True)]
+            names = list(filter(is_task_metric, result.metrics))
+            by_task = [[task, *(result.metrics.get(f"{task}/{name}") for name in names)] for task in tasks]
+            tables[f"{self._prefix}/tasks"] = wandb.Table(["task", *names], data=by_task)
+        return tables | {f"{self._prefix}/episodes": wandb.Table(list(columns), data=rows)}
 
     def _define(self, keys: Iterable[str]) -> None:
         # By exact name: a glob does not reliably win over the `*` that Lightning defines.
@@ -99,4 +105,5 @@ def _video(result: EvalResult, index: int) -> Any:
 
     episode = result.episodes[index]
     caption = f"seed {episode.seed}: return {episode.reward:.5g}, {episode.length} steps, {episode.ended}"
+    caption = caption if episode.task is None else f"{episode.task}, {caption}"
     return wandb.Video(io.BytesIO(result.videos[index]), format="mp4", caption=caption)

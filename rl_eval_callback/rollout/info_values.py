@@ -9,14 +9,22 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.envs.info import Column, dotted_keys, look_up
 from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer, clear
+from rl_eval_callback.settings import Settings
 
 SUCCESS_KEYS = ("success", "is_success")
 
 
-def keys_of_every_step(info_keys: Mapping[str, str]) -> list[str]:
-    return [*SUCCESS_KEYS, *(key for key, how in info_keys.items() if how != "last")]
+def success_keys(settings: Settings, subject: Subject) -> tuple[str, ...]:
+    if subject.success is not None:
+        return ()
+    return SUCCESS_KEYS if settings.success_key is None else (settings.success_key,)
+
+
+def keys_of_every_step(settings: Settings, subject: Subject) -> list[str]:
+    return [*success_keys(settings, subject), *(key for key, how in settings.info_keys.items() if how != "last")]
 
 
 class Total:
@@ -41,7 +49,9 @@ class Total:
 
 
 class InfoValues(Observer):
-    def __init__(self, envs: EnvBatch, info_keys: Mapping[str, str], episodes: Mapping[int, Episode]) -> None:
+    def __init__(self, envs: EnvBatch, settings: Settings, subject: Subject, episodes: Mapping[int, Episode]) -> None:
+        info_keys = settings.info_keys
+        self._success_keys, self._named_success = success_keys(settings, subject), settings.success_key
         self._envs, self._info_keys, self._episodes = envs, info_keys, episodes
         self._totals = {key: Total(envs.rows, how) for key, how in info_keys.items() if how != "last"}
         self._success_once: Total | None = None
@@ -69,20 +79,29 @@ class InfoValues(Observer):
     def refuse_misspelt(self) -> None:
         """A key may be missing because its event is rare. One that nearly matches a present key is a typo."""
         unreported = self._info_keys.keys() - {key for episode in self._episodes.values() for key in episode.info}
+        if self._named_success and self._success_once is None:
+            unreported.add(self._named_success)
         infos = (each for info in self._last_infos for each in (info if isinstance(info, list) else [info]))
-        present = (
-            {key.removeprefix("final_info.") for info in infos for key in dotted_keys(info)} if unreported else set()
-        )
+        present = {key.removeprefix("final_info.") for info in infos if unreported for key in dotted_keys(info)}
         for key in sorted(unreported - present):
             if hint := did_you_mean(key, present - self._info_keys.keys(), cutoff=0.85):
-                raise EvalError(f"`info_keys` names {key!r}, which the env does not report.{hint}")
+                setting = "success" if key == self._named_success else "info_keys"
+                raise EvalError(f"`{setting}` names {key!r}, which the env does not report.{hint}")
 
     def _success(self, step: Step) -> Column | None:
         """As 0 or 1, by the first of the keys that each row reports."""
-        first, second = (self._envs.column(step, key, step.playing) for key in SUCCESS_KEYS)
-        if first is not None and second is not None:
-            first = Column(np.where(first.reported, first.values, second.values), first.reported | second.reported)
-        column = first or second
+        column = None
+        for key in self._success_keys:
+            try:
+                other = self._envs.column(step, key, step.playing)
+            except EvalError as error:
+                raise EvalError(
+                    f"{error} Say where success is in `success`: a dotted key, or a function of the episode such as "
+                    f"`success=lambda episode: episode['info'][{key!r}][-1].all()`."
+                ) from None
+            if column is not None and other is not None:
+                other = Column(np.where(column.reported, column.values, other.values), column.reported | other.reported)
+            column = other or column
         return column and Column(column.values > 0, column.reported)
 
     def _finish(self, step: Step, success: Column | None) -> None:

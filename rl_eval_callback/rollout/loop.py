@@ -10,13 +10,18 @@ from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.rollout.observers import Observer
 
 
-def play(envs: EnvBatch, actor: CheckedActor, episodes: range, observers: Sequence[Observer], cap: int) -> int:
+def play(
+    envs: EnvBatch, actor: CheckedActor, episodes: range, observers: Sequence[Observer], cap: int, task: str | None
+) -> int:
     """Play one round of `episodes`, or all of them if rows can go on to their next. Gives how many were played."""
-    step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None)
+    step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [task] * envs.rows)
     limits, played = TimeLimits(envs, cap), 0
-    starting = {index % envs.rows: index for index in episodes[: actor.rows_at_once]}
-    while starting or step.playing:
-        if starting:
+    onlookers = [observer for observer in observers if type(observer).before_act is not Observer.before_act]
+    waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once]}
+    while waiting or step.playing:
+        starting = {}
+        if waiting and _between_chunks(step, actor.steps_between_calls):
+            starting, waiting = waiting, {}
             envs.reset(starting, step)
             limits.start(starting, step)
             for observer in observers:
@@ -25,18 +30,23 @@ def play(envs: EnvBatch, actor: CheckedActor, episodes: range, observers: Sequen
         if starting and not played:
             actor.begin_round(step, envs.seed + episodes[0])
         played += len(starting)
+        for observer in onlookers:
+            observer.before_act(step)
 
         envs.step(actor.act(step), step)
         limits.tick(step)
         for observer in observers:
             observer.observe(step)
 
-        starting = {}
         for row in step.ended:
             following = step.playing.pop(row) + envs.rows
             if following in episodes and envs.independent and not actor.in_rounds:
-                starting[row] = following
+                waiting[row] = following
     return played
+
+
+def _between_chunks(step: Step, length: int) -> bool:
+    return length == 1 or not step.playing or step.time[next(iter(step.playing))] % length == 0
 
 
 class TimeLimits:

@@ -28,8 +28,11 @@ class Observer:
     def begin(self, step: Step, rows: Collection[int]) -> None:
         """These rows have just been reset."""
 
+    def before_act(self, step: Step) -> None:
+        """The only time to read `step.observation`, since a step may write over it."""
+
     def observe(self, step: Step) -> None:
-        """The playing rows have just been stepped. `step.observation` is still the one that was acted on."""
+        """The playing rows have just been stepped."""
 
 
 def clear(totals: trees.Array, rows: Collection[int], value: float = 0) -> None:
@@ -58,6 +61,7 @@ class Scores(Observer):
             index, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.own_record(row)
             reward = self._returns.item(row) if reward is None else reward
             self.episodes[index] = Episode(index, self._envs.seed + index, reward, length or steps, how)
+            self.episodes[index].task = step.task[row]
             self.steps += steps
 
 
@@ -68,7 +72,7 @@ class OutOfBounds(Observer):
         self._space = envs.action_space
         self._counts = np.zeros(envs.rows)
         self._narrowest = float(self._space.low.max()), float(self._space.high.min())
-        self.counts: dict[int, float] = {}
+        self.counts: dict[int, tuple[float, int]] = {}
 
     @staticmethod
     def applies_to(space: object) -> bool:
@@ -92,7 +96,7 @@ class OutOfBounds(Observer):
             )
             self._counts += ((by_row < lows) | (by_row > highs)).any(1)
         for row in step.ended:
-            self.counts[step.playing[row]] = self._counts.item(row)
+            self.counts[step.playing[row]] = self._counts.item(row), step.time.item(row)
 
 
 class Repetition(Observer):
@@ -105,11 +109,11 @@ class Repetition(Observer):
     def path(self) -> int | None:
         return None if self._path is None else hash(tuple(self._path))
 
-    def observe(self, step: Step) -> None:
+    def before_act(self, step: Step) -> None:
         if self._path is None:
             return
         rows = list(step.playing)
-        observation, number = step.observation, step.time.item(rows[0]) - 1
+        observation, number = step.observation, step.time.item(rows[0])
         first = trees.take(observation, rows[0])
         if type(observation) is np.ndarray and len(rows) == len(observation):
             alike = observation.tobytes() == first.tobytes() * len(rows)
@@ -119,7 +123,11 @@ class Repetition(Observer):
             self._path.append(trees.digest(first))
         elif self._path[number] != trees.digest(first):
             alike = False
-        if not alike or 0 < len(step.ended) < len(rows):
+        if not alike:
+            self._path = None
+
+    def observe(self, step: Step) -> None:
+        if step.ended and len(step.ended) < len(step.playing):
             self._path = None
 
 

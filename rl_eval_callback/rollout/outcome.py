@@ -1,9 +1,10 @@
 """What a player sends back, across processes and ranks."""
 
 import traceback
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from statistics import fmean
 
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import EvalError, quote
@@ -19,24 +20,39 @@ class Recognised:
     env: str
     rows: int
     step_limit: int | None
-    replayable: bool
-    """Whether an episode can be played again, for filming."""
     task: Task
 
 
 @dataclass
 class Outcome:
-    episodes: list[Episode] = field(default_factory=list)
+    """The keys of its dicts are the episodes' positions."""
+
+    episodes: dict[int, Episode] = field(default_factory=dict)
     recognised: Recognised | None = None
     notes: dict[str, str] = field(default_factory=dict)
-    out_of_bounds: dict[int, float] = field(default_factory=dict)
-    """The steps of each episode on which the action left a bounded `Box`. Empty for other action spaces."""
+    out_of_bounds: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """On how many of how many steps the action left a bounded `Box`. Empty for other action spaces."""
     steps: int = 0
-    paths: set[int | None] = field(default_factory=set)
-    """A digest of the observations if all episodes had the same ones, else None."""
+    paths: set[tuple[str | None, int | None]] = field(default_factory=set)
+    """For each task, a digest of the observations if all episodes had the same ones, else None."""
+    replayable: set[str | None] = field(default_factory=set)
+    """The tasks of which an episode can be played again on its own, for filming."""
     tried_clipping: bool = False
     videos: dict[int, bytes] = field(default_factory=dict)
     duration_s: float = 0.0
+
+    def out_of_bounds_rate(self) -> float:
+        tasks = defaultdict(list)
+        for position, counts in sorted(self.out_of_bounds.items()):
+            tasks[self.episodes[position].task].append(counts)
+        return fmean(sum(left for left, _ in task) / sum(steps for _, steps in task) for task in tasks.values())
+
+    def is_one_episode_many_times(self) -> bool:
+        """In each of the tasks."""
+        results = {(each.task, each.reward, each.length, each.success) for each in self.episodes.values()}
+        tasks = len({each.task for each in self.episodes.values()})
+        alike = len(self.paths) == len(results) == tasks and all(path is not None for _, path in self.paths)
+        return alike and len(self.episodes) > tasks
 
 
 class RemoteTraceback(Exception):
@@ -72,8 +88,9 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
     for part in parts:
         if isinstance(part, Failure):
             raise part.error()
-        merged.episodes += part.episodes
+        merged.episodes |= part.episodes
         merged.recognised = merged.recognised or part.recognised
+        merged.replayable |= part.replayable
         merged.notes |= part.notes
         merged.out_of_bounds |= part.out_of_bounds
         merged.steps += part.steps
@@ -81,5 +98,4 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.tried_clipping |= part.tried_clipping
         merged.videos |= part.videos
         merged.duration_s = max(merged.duration_s, part.duration_s)
-    merged.episodes.sort(key=attrgetter("index"))
     return merged

@@ -15,6 +15,11 @@ class Share:
         width = (self.high - self.low) / parts
         return Share(self.low + position * width, self.low + (position + 1) * width)
 
+    def within(self, episodes: range, total: int) -> "Share":
+        """The part of these episodes that it covers, as a share of them."""
+        low, high = ((each * total - episodes.start) / len(episodes) for each in (self.low, self.high))
+        return Share(min(max(low, Fraction(0)), Fraction(1)), min(max(high, Fraction(0)), Fraction(1)))
+
     def of(self, count: int) -> range:
         # Rounded up, so that the first share is never empty.
         return range(-(-self.low * count // 1), -(-self.high * count // 1))
@@ -30,6 +35,8 @@ class Job:
     """Whether a check that fires raises, or only leaves a note."""
     clips: bool | None = None
     """Whether to clip actions. None plays unclipped, and checks that clipping would change nothing."""
+    only_checks: bool = False
+    """Whether to play just a few steps of each task, to check the set-up."""
 
 
 def round_of(index: int, episodes: int, rows: int) -> range:
@@ -39,6 +46,8 @@ def round_of(index: int, episodes: int, rows: int) -> range:
 
 def plan(episodes: int, rows: int, job: Job, whole_rounds: bool) -> list[range]:
     """The runs of episodes to play. `whole_rounds` is for rows that share a generator, the env's or the policy's."""
+    if job.only_checks:
+        return [range(1)]
     if job.replay:
         runs = (round_of(index, episodes, rows) if whole_rounds else range(index, index + 1) for index in job.replay)
         return list(dict.fromkeys(runs))

@@ -1,4 +1,4 @@
-"""Plays jobs on envs that it keeps. There is one player in each process that evaluates."""
+"""Plays jobs on envs that it keeps. Each process that evaluates has one player for each task."""
 
 import math
 import time
@@ -22,6 +22,7 @@ from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
@@ -36,9 +37,11 @@ from rl_eval_callback.rollout.observers import (
 )
 from rl_eval_callback.rollout.outcome import Outcome, Recognised
 from rl_eval_callback.rollout.plan import Job, plan
+from rl_eval_callback.rollout.tracks import Path
 from rl_eval_callback.rollout.video import MAX_FRAMES, Camera
 
 _EPISODES_TO_TRY_CLIPPED = 2
+_STEPS_OF_A_CHECK = 8
 
 
 class Attempt(NamedTuple):
@@ -51,17 +54,19 @@ class Attempt(NamedTuple):
     """How many torch had before the isolation."""
     on_step: OnStep | None
     progress: Progress | None
-    films: bool = True
+    is_recheck: bool = False
+    """Whether it replays scored episodes for a check."""
 
 
 class Player:
-    def __init__(self, source: EnvSource) -> None:
-        self._source = source
+    def __init__(self, source: EnvSource, name: str | None) -> None:
+        self._source, self._name = source, name
         self._settings = source.settings
         self._envs: EnvBatch | None = None
         self._task: Task | None = None
         self._findings = Findings()
         self._renderer_works = False
+        self._read_by_functions: set[Path] = set()
 
     def play(
         self, subject: Subject, job: Job, on_step: OnStep | None = None, on_progress: OnProgress | None = None
@@ -71,11 +76,17 @@ class Player:
         if progress is not None:
             checks.pulse = progress.pulse
         attempt = Attempt(subject, job, checks, torch.get_num_threads(), on_step, progress)
-        with isolated(subject.structures, subject.module), blamed_on("The evaluation"):
+        structures = [*subject.structures, *[subject.functions_structure] * subject.has_functions]
+        # Lightning validates and tests in inference mode.
+        with torch.inference_mode(False), isolated(structures, subject.module), blamed_on("The evaluation"):
             try:
                 outcome = self._settle(attempt)
-                if job.clips is None and not job.replay and any(outcome.out_of_bounds.values()):
+                left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
+                if job.clips is None and left_bounds and not job.replay:
                     self._check_clipping(attempt, outcome)
+                # An episode that a check has cut short would be a poor proof that the envs may be reused.
+                if self._envs and self._envs.copies.can_build and (job.only_checks or not self._settings.keep_envs):
+                    self.close()
             except BaseException:
                 with suppress(Exception):  # An env that has raised may be unusable, and may fail to close too.
                     self.close()
@@ -108,9 +119,7 @@ class Player:
         normalizer = self._prepare(envs, attempt, stack)
         if is_new:
             same_task.check_row_tasks(envs, settings.num_episodes, checks)
-        reader = Reader(
-            envs.rows if settings.batched else 1, settings.deterministic, bool(job.clips), not settings.batched
-        )
+        reader = Reader.of(settings, envs.rows, bool(job.clips))
         pipeline = Pipeline(subject, normalizer, reader, envs.action_space, stack)
         actor = CheckedActor(pipeline, envs, checks, self._findings, threads)
         outcome = self._roll_out(envs, actor, attempt, stack)
@@ -120,6 +129,8 @@ class Player:
         if is_new:
             env_statistics.check_other_wrappers(envs.env, checks)
         envs.copies.prove_reuse(outcome.steps // (1 if envs.independent else envs.rows))
+        envs.copies.compare_held_out_starts()
+        outcome.replayable = {self._name} if envs.replayable else set()
         assert self._task is not None
         outcome.recognised = Recognised(
             actor.describe_policy(),
@@ -127,7 +138,6 @@ class Player:
             envs.kind,
             envs.rows,
             envs.step_limit,
-            envs.replayable,
             self._task,
         )
         return outcome
@@ -143,42 +153,47 @@ class Player:
         same_task.check_training_task(self._task, subject.training.tasks, normalizer is not None, checks)
         lend = normalizer.lend if normalizer is not None and lent else lambda env, stack: None
         with blamed_on("The env's first reset"):
-            stack.enter_context(envs.ready(lend, checks, keys_of_every_step(self._settings.info_keys), first))
+            stack.enter_context(envs.ready(lend, checks, keys_of_every_step(self._settings, subject), first))
         return None if lent else normalizer
 
     def _roll_out(self, envs: EnvBatch, actor: CheckedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, scores, repetition = self._settings, Scores(envs), Repetition()
-        values = InfoValues(envs, settings.info_keys, scores.episodes)
+        values = InfoValues(envs, settings, attempt.subject, scores.episodes)
         bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
-        camera = self._camera(envs, attempt) if attempt.films else None
+        job, functions = attempt.job, None
+        if attempt.subject.has_functions and not job.replay and not job.only_checks:
+            # An env that we were handed cannot be rewound, so nothing may be left to a second try.
+            read = self._read_by_functions if envs.copies.can_build and attempt.on_step is None else None
+            functions = EpisodeFunctions(attempt.subject, scores.episodes, read)
+        camera = None if attempt.is_recheck else self._camera(envs, attempt)
         hook = attempt.on_step and StepHook(envs, attempt.on_step)
         if progress := attempt.progress:
             progress.finished = scores.episodes
         observers: list[Observer] = [
-            each for each in (scores, values, repetition, bounds, camera, hook, progress) if each
+            each for each in (scores, values, functions, repetition, bounds, camera, hook, progress) if each
         ]
         if camera:
             stack.callback(camera.close)
-        for run in plan(
-            settings.num_episodes, envs.rows, attempt.job, not (envs.independent and settings.deterministic)
-        ):
+        cap = settings.step_cap(envs.step_limit)
+        cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
+        for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
             while run:
-                run = run[play(envs, actor, run, observers, settings.step_cap(envs.step_limit)) :]
+                run = run[play(envs, actor, run, observers, cap, self._name) :]
         values.refuse_misspelt()
         self._renderer_works |= bool(camera and camera.renderer_works)
         return Outcome(
-            list(scores.episodes.values()),
+            scores.episodes,
             out_of_bounds=bounds.counts if bounds else {},
             steps=scores.steps,
-            paths={repetition.path} if scores.episodes else set(),
+            paths={(self._name, repetition.path)} if scores.episodes else set(),
             videos=camera.videos if camera else {},
         )
 
     def _camera(self, envs: EnvBatch, attempt: Attempt) -> Camera | None:
         lengths = attempt.job.replay
-        if not lengths and self._settings.num_videos and not envs.replayable:
+        if not lengths and self._settings.num_videos and (attempt.job.only_checks or not envs.replayable):
             length = min(filter(None, (envs.step_limit, self._settings.max_episode_steps)), default=MAX_FRAMES - 1)
-            lengths = dict.fromkeys(range(self._settings.num_videos), length)
+            lengths = dict.fromkeys(range(self._settings.num_videos if self._name is None else 1), length)
         return Camera(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
 
     def _check_clipping(self, attempt: Attempt, outcome: Outcome) -> None:
@@ -186,13 +201,12 @@ class Player:
         outcome.tried_clipping = True
         if not attempt.checks.wants("clipping"):
             return
-        worst = sorted(outcome.episodes, key=lambda each: -outcome.out_of_bounds[each.index])[:_EPISODES_TO_TRY_CLIPPED]
+        ranked = sorted(outcome.episodes.values(), key=lambda each: -outcome.out_of_bounds[each.index][0])
+        worst = ranked[:_EPISODES_TO_TRY_CLIPPED]
 
         def repeats(clips: bool) -> bool:
             job = replace(attempt.job, replay={each.index: each.length for each in worst}, clips=clips)
-            again = {
-                each.index: each for each in self._settle(attempt._replace(job=job, on_step=None, films=False)).episodes
-            }
+            again = self._settle(attempt._replace(job=job, on_step=None, is_recheck=True)).episodes
             return all(
                 math.isclose(each.reward, again[each.index].reward, rel_tol=1e-5, abs_tol=1e-9) for each in worst
             )

@@ -1,21 +1,26 @@
 """Film episodes as MP4, frame by frame."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.layers import all_layers
+from rl_eval_callback.envs.reward import Tap
 from rl_eval_callback.errors import Checks, EvalError, quote
+from rl_eval_callback.foreign import Env
 from rl_eval_callback.isolation.generators import kept_generators
-from rl_eval_callback.results import Episode
+from rl_eval_callback.results import EvalResult, tasks_from_the_worst
 from rl_eval_callback.rollout.observers import Observer
 
 MAX_FRAMES = 300
@@ -31,40 +36,67 @@ def require_encoder() -> None:
         raise EvalError("`num_videos` needs an encoder. Install this package's `[video]` extra.")
 
 
-def most_informative(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """The worst, the best, the median, and then the next worst."""
-    ranked = sorted(episodes, key=lambda episode: episode.reward)
+def most_informative(result: EvalResult, among: Iterable[int], count: int) -> list[int]:
+    """Positions of the worst, the best, the median, then the next worst. In a suite, of the worst tasks' worst."""
+    ranked = sorted(among, key=lambda position: result.episodes[position].reward)
+    if tasks := tasks_from_the_worst(result):
+        ranked.sort(key=lambda position: bool(result.episodes[position].success))
+        of_task = ([position for position in ranked if result.episodes[position].task == name] for name in tasks)
+        return [position for turn in zip_longest(*of_task) for position in turn if position is not None][:count]
     order = dict.fromkeys([0, len(ranked) - 1, len(ranked) // 2, *range(min(count, len(ranked)))])
-    return [ranked[rank] for rank in list(order)[:count]]
+    return [ranked[rank] for rank in list(order)[:count] if ranked]
 
 
 class Reel:
     """One film on its way to the encoder. A long episode is filmed at every few steps."""
 
-    def __init__(self, length: int, fps: float) -> None:
+    def __init__(self, length: int) -> None:
         self.stride = math.ceil((length + 1) / MAX_FRAMES)
         self.frames = 0
-        self._fps = min(max(fps / self.stride, min(fps, SLOWEST_FPS)), FASTEST_FPS)
+        self._first_frame: Any = None
         self._stack = ExitStack()
         self._writer: Any = None
 
+    def time_first_step(self, env: Env) -> None:
+        """A wrapper that repeats actions makes each of our steps several frames long."""
+        core = all_layers(env, rows=1)[-1]
+        self._fps = (getattr(core, "metadata", None) or getattr(env, "metadata", {})).get("render_fps") or 30
+        self._timing = self._stack.enter_context(ExitStack())
+        self._inner_steps: Tap | None = Tap(core, self._timing) if isinstance(core, gym.Env) else None
+
+    def after_step(self) -> None:
+        if self._inner_steps is not None:
+            self._fps /= max(len(self._inner_steps.rewards), 1)
+            self._inner_steps = None
+            self._timing.close()
+
     def add(self, frame: Any) -> None:
+        """The first is held back until the speed is known."""
+        frame = np.array(frame[..., :3], dtype=np.uint8, order="C")
+        if self.frames:
+            self._opened().send(frame)
+        else:
+            self._first_frame = frame
+        self.frames += 1
+
+    def _opened(self) -> Any:
         if self._writer is None:
             import imageio_ffmpeg
 
             self._path = Path(self._stack.enter_context(TemporaryDirectory(prefix="rl-eval-"))) / "episode.mp4"
-            size = frame.shape[1], frame.shape[0]
+            size = self._first_frame.shape[1], self._first_frame.shape[0]
+            fps = min(max(self._fps / self.stride, min(self._fps, SLOWEST_FPS)), FASTEST_FPS)
             self._writer = imageio_ffmpeg.write_frames(
-                str(self._path), size, fps=self._fps, macro_block_size=2, ffmpeg_log_level="error"
+                str(self._path), size, fps=fps, macro_block_size=2, ffmpeg_log_level="error"
             )
             self._stack.callback(self._writer.close)
             self._writer.send(None)
-        self._writer.send(np.ascontiguousarray(frame[..., :3], dtype=np.uint8))
-        self.frames += 1
+            self._writer.send(self._first_frame)
+        return self._writer
 
     def finish(self) -> bytes:
         with self._stack:
-            self._writer.close()
+            self._opened().close()
             video = self._path.read_bytes()
         if b"moov" not in video:  # The index, which is written last.
             raise OSError("the encoder did not finish the file")
@@ -79,19 +111,21 @@ class Camera(Observer):
 
     def __init__(self, envs: EnvBatch, lengths: Mapping[int, int], renderer_works: bool, checks: Checks) -> None:
         """`lengths` gives the episodes to film, each with the length that it is expected to have."""
-        fps = getattr(envs.env, "metadata", {}).get("render_fps") or 30
         self._envs, self._checks = envs, checks
-        self._reels = {index: Reel(length, fps) for index, length in lengths.items()}
+        self._reels = {index: Reel(length) for index, length in lengths.items()}
         self.renderer_works = renderer_works
         self.videos: dict[int, bytes] = {}
 
     def begin(self, step: Step, rows: Iterable[int]) -> None:
         for row in rows:
+            if reel := self._reels.get(step.playing[row]):
+                reel.time_first_step(self._envs.env_of(row))
             self._film(step, row, over=False)
 
     def observe(self, step: Step) -> None:
         for index in list(self._reels):
             if step.playing.get(row := index % self._envs.rows) == index:
+                self._reels[index].after_step()
                 self._film(step, row, over=row in step.ended)
 
     def close(self) -> None:

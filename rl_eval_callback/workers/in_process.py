@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.rollout.player import Player
+from rl_eval_callback.rollout.suite import Suite, SuitePlayer
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.snapshot import opened
 
@@ -29,8 +28,8 @@ class Deferred:
 class InProcess:
     """Implements `Runner`."""
 
-    def __init__(self, source: EnvSource) -> None:
-        self._player = Player(source)
+    def __init__(self, suite: Suite) -> None:
+        self._player = SuitePlayer(suite)
 
     def take(self, subject: Subject) -> Payload:
         return subject

@@ -7,10 +7,11 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 from unittest import mock
 
-from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.rollout.outcome import Failure, Outcome
 from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.suite import Suite
+from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.pool import CLOSE_PATIENCE_S, Pool, WorkerDied
 from rl_eval_callback.workers.worker import Worker, blueprint
 
@@ -23,17 +24,17 @@ class RayPool(Pool):
 
     _users: ClassVar[set["RayPool"]] = set()
 
-    def __init__(self, source: EnvSource) -> None:
+    def __init__(self, suite: Suite, settings: Settings) -> None:
         if find_spec("ray") is None:
             raise EvalError("`backend='ray'` needs Ray. Install this package's `[ray]` extra.")
         import ray
 
-        plans = blueprint(source)
+        plans = blueprint(suite)
         if self._users or not ray.is_initialized():
             if not ray.is_initialized():
                 _connect()
             self._users.add(self)
-        super().__init__(plans, source.settings, RayLink)
+        super().__init__(plans, settings, RayLink)
 
     def close(self) -> None:
         import ray

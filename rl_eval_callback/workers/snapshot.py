@@ -19,8 +19,8 @@ from rl_eval_callback.foreign import is_a, is_library, is_users, unwrapped
 from rl_eval_callback.isolation import isolated, overrides_train
 from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.parsers import plain
 from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.settings import plain
 from rl_eval_callback.workers.globals import Globals
 from rl_eval_callback.workers.pruning import LeftOut, is_light, pruned, stand_in, without_training_hooks
 from rl_eval_callback.workers.reach import Reach
@@ -32,8 +32,9 @@ def snapshot(subject: Subject) -> bytes:
     module, normalizer, buffer = subject.module, subject.normalizer, io.BytesIO()
     entered = [each for way in subject.ways(deterministic=True) for each in way.conventions[0].entered]
     called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
-    reach = reach_of((called, subject.policy, *entered), also=("reset", "freeze"))
-    parts = subject.policy, normalizer, replace(subject.training, cores=frozenset())
+    functions = subject.episode_metrics, subject.success
+    reach = reach_of((called, subject.policy, *entered, *functions), also=("reset", "freeze"))
+    parts = subject.policy, normalizer, replace(subject.training, cores=frozenset()), None, *functions
     # The module stays behind, and with it an override of `train` that switches its parts.
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:

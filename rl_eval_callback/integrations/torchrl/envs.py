@@ -29,6 +29,7 @@ _MAY_RESHAPE_REWARD = _REWARD_ONLY | NORMALIZERS | {"ClipTransform"}
 
 class TorchRLAdapter(BatchAdapter):
     kind = "a TorchRL env"
+    takes_options = False
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         super().__init__(env, from_id)
@@ -56,7 +57,7 @@ class TorchRLAdapter(BatchAdapter):
             self._reshape = self._reshaper._step
             stack.enter_context(patched(self._reshaper, "_step", self._tapped_step))
 
-    def reset(self, seed: int) -> tuple[Tree, Any]:
+    def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
         self.env.set_seed(seed)
         self._current = self.env.reset()
         self._finished = torch.zeros_like(self._current["done"]).reshape(self.rows)

@@ -1,0 +1,95 @@
+"""What outlasts one evaluation: the envs, the workers, and what the user has been told."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from multiprocessing.util import Finalize
+
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.evaluation import Alone, Evaluation, Group
+from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.reporting.terminal import progress_bar
+from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.observers import OnProgress, OnStep
+from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.suite import Suite
+from rl_eval_callback.rollout.video import require_encoder
+from rl_eval_callback.settings import Settings, usable_cores
+from rl_eval_callback.workers import open_runner
+from rl_eval_callback.workers.protocol import Runner
+
+SLOW_S = 10
+
+
+class Evaluations:
+    """One set of settings, with the envs and workers that its evaluations share. Every interface is built on this."""
+
+    def __init__(self, env: object, settings: Settings) -> None:
+        if settings.num_videos:
+            require_encoder()
+        self.settings = settings
+        self._suite = Suite.of(env, settings)
+        self._told: set[str] = set()
+        self._tried_clipping = False
+        self._runner: Runner | None = None
+        self._opened()
+
+    def run(
+        self, subject: Callable[[], Subject], on_step: OnStep | None = None, film: Sequence[int] = ()
+    ) -> EvalResult:
+        """One evaluation from start to end, in one process of the user's."""
+        job = self._with_clipping(Job())
+        with progress_bar(self.settings.total_episodes) as on_progress:
+            try:
+                evaluation = Evaluation(self._opened(), self.settings, subject, Alone(), job, on_step, film)
+                while (result := self.advance(evaluation, on_progress)) is None:
+                    pass
+            except BaseException as error:
+                if not isinstance(error, EvalError):  # Ctrl-C: the workers would play on.
+                    self.close()
+                raise
+        return result
+
+    def start(self, subject: Callable[[], Subject], group: Group, job: Job) -> Evaluation:
+        """The job's `clips` is what training is seen to do; None where there is no training to listen to."""
+        return Evaluation(self._opened(), self.settings, subject, group, self._with_clipping(job))
+
+    def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
+        result = evaluation.advance(on_progress)
+        self._tried_clipping |= evaluation.tried_clipping
+        if result is not None and self._would_gain_from_workers(evaluation, result):
+            self.tell(
+                "slow", f"Evaluation takes over {SLOW_S} s on one core. `num_workers='auto'` would use the others."
+            )
+        for key, note in sorted(evaluation.notes.items()):
+            self.tell(key, note)
+        return result
+
+    def tell(self, key: str, note: str) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            warnings.warn(note, stacklevel=5)
+
+    def close(self) -> None:
+        """A later evaluation starts new envs and workers."""
+        if self._runner is not None:
+            self._runner = None
+            self._release()
+
+    def _with_clipping(self, job: Job) -> Job:
+        clips = job.clips if self.settings.clip_actions is None else self.settings.clip_actions
+        return replace(job, clips=False if clips is None and self._tried_clipping else clips)
+
+    def _would_gain_from_workers(self, evaluation: Evaluation, result: EvalResult) -> bool:
+        seen, settings = evaluation.recognised, self.settings
+        if result.metrics.get("duration_s", 0) < SLOW_S or settings.workers or not self._suite.owned or seen is None:
+            return False
+        divisible = settings.total_episodes > (1 if evaluation.replayable and settings.deterministic else seen.rows)
+        return divisible and usable_cores() > evaluation.ranks
+
+    def _opened(self) -> Runner:
+        if self._runner is None:
+            self._runner = open_runner(self._suite, self.settings)
+            # Also when a spawned rank exits on an error: it would wait for its workers forever.
+            self._release = Finalize(self, self._runner.close, exitpriority=100)
+        return self._runner

@@ -1,0 +1,90 @@
+"""One `trainer.validate` or `trainer.test`: score the loaded weights, with the statistics that go with them."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from rl_eval_callback import stored_values
+from rl_eval_callback.checkpoints import CALLED
+from rl_eval_callback.envs.layers import batch_size
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.evaluations import Evaluations
+from rl_eval_callback.foreign import is_env
+from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.lightning import private
+from rl_eval_callback.lightning.backlog import Backlog
+from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning.private import Module, Trainer
+from rl_eval_callback.lightning.publisher import Publisher
+from rl_eval_callback.lightning.ranks import ranks_of
+from rl_eval_callback.lightning.view import Known, ModuleView
+from rl_eval_callback.normalizers import stored_statistics, take_statistics
+from rl_eval_callback.normalizers.called import entry_point
+from rl_eval_callback.results import EvalResult
+from rl_eval_callback.selectors import select
+
+
+class Scoring:
+    def __init__(self, trainer: Trainer, module: Module, config: Config, known: Known | None, held_out: bool) -> None:
+        """`known` is what this callback has learned before, which holds only if the weights are still the same."""
+        settings = config.settings.held_out() if held_out else config.settings
+        self._config = replace(config, prefix=config.prefix + "_test" * held_out, settings=settings, background=False)
+        self._trainer, self._module = trainer, module
+        self._stored: Mapping[str, Any] | None = None
+        self.known = known
+        self.result: EvalResult | None = None
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        self._stored = state
+
+    def play(self) -> None:
+        trainer, config = self._trainer, self._config
+        view = ModuleView(trainer, self._module, config)
+        view.in_validation, view.takes_average = trainer.validating, trainer.validating or self._stored is not None
+        known = self.known = self._recall(view)
+        if known.statistics is not None:
+            view.config = replace(config, normalizer=known.statistics)
+        with kept_generators(), closing(Evaluations(config.env, config.settings)) as evaluations, ExitStack() as stack:
+            publisher = Publisher(trainer, config, None, stack)
+            backlog = Backlog(view, evaluations, ranks_of(trainer), publisher)
+            backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips)
+            publisher.reports.finish()
+        self.result, self._outputs = publisher.result, private.evaluation_outputs(trainer)
+
+    def add_to_results(self) -> None:
+        """After Lightning has logged its own, since ours have reached the loggers already."""
+        assert self.result is not None
+        for output in self._outputs:
+            output.update({f"{self._config.prefix}/{name}": value for name, value in self.result.metrics.items()})
+
+    def _recall(self, view: ModuleView) -> Known:
+        weights, state = view.weights_fingerprint(), self._stored
+        if state is None:
+            if self.known is not None and self.known.weights == weights:
+                return self.known
+            self._warn_of_blank_statistics()
+            return Known(weights, self._step(view), self.known and self.known.clips, None)
+        stored = state["normalizer"] if self._config.normalizer is not None else None
+        if stored is not None and stored["kind"] == CALLED:
+            named = select("normalizer", self._config.normalizer, self._module)
+            with view.scored_weights():
+                stored_values.restore(stored["values"], entry_point(named))
+        return Known(weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored))
+
+    def _step(self, view: ModuleView) -> int:
+        with suppress(EvalError):  # The counter may be set only when training starts.
+            return view.checked_counter()
+        return 0
+
+    def _warn_of_blank_statistics(self) -> None:
+        """Right for a module that has yet to be trained, and wrong for one from `load_from_checkpoint`."""
+        named = select("normalizer", self._config.normalizer, self._module)
+        statistics = take_statistics(named) if is_env(named) else None
+        if statistics is not None and statistics.samples < (batch_size(named) or 1) + 1:
+            warnings.warn(
+                "The env that `normalizer` names has blank statistics. If these weights are trained, pass their "
+                "checkpoint as `ckpt_path`, which holds the statistics that go with them.",
+                stacklevel=1,
+            )

@@ -1,0 +1,61 @@
+"""Settings as a checkpoint holds them: builtins, with a function as its import path and an array as a tagged list."""
+
+from types import FunctionType, MethodType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from rl_eval_callback.foreign import is_a
+
+_ARRAY = "__array__"
+
+
+def written(name: str, value: Any) -> Any:
+    """What has no such form is left as it is."""
+    if name == "tasks":
+        return {task: {key: written(key, each) for key, each in table.items()} for task, table in value.items()}
+    if name == "episode_metrics":
+        return {key: _method_name(each) or _import_path(each) or each for key, each in value.items()}
+    if name in ("env", "success", "reset_options") and (path := _import_path(value)):
+        return path
+    return _tagged(value) if name in ("env_kwargs", "reset_options") else value
+
+
+def read(value: Any) -> Any:
+    """With its arrays back."""
+    if type(value) is dict and value.keys() == {_ARRAY, "dtype"}:
+        return np.array(value[_ARRAY], str(value["dtype"]))[()]
+    return _within(read, value)
+
+
+def is_builtin(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(is_builtin, value))
+    if type(value) is dict:
+        return is_builtin(list(value)) and is_builtin(list(value.values()))
+    return type(value) in (bool, int, float, str, type(None))
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return {_ARRAY: value.tolist(), "dtype": value.dtype.name}
+    return _within(_tagged, value)
+
+
+def _within(function: Any, value: Any) -> Any:
+    if type(value) is dict:
+        return {key: function(item) for key, item in value.items()}
+    return type(value)(map(function, value)) if type(value) in (list, tuple) else value
+
+
+def _import_path(value: Any) -> str | None:
+    if isinstance(value, EnvSpec):
+        return value.id if gym.registry.get(value.id) == value else None
+    name = getattr(value, "__qualname__", "<")
+    return f"{value.__module__}:{name}" if "<" not in name and isinstance(value, type | FunctionType) else None
+
+
+def _method_name(value: Any) -> str | None:
+    return value.__name__ if isinstance(value, MethodType) and is_a(value.__self__, "LightningModule") else None
