@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from rl_eval_callback.errors import EvalError, blamed_on
+from rl_eval_callback.metrics import summarize
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
@@ -120,8 +121,7 @@ class Evaluation:
     def _result_of(self, outcome: Outcome) -> EvalResult:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]
         summed = [key for key, how in settings.info_keys.items() if how == "sum"]
-        result = EvalResult.of(episodes, outcome.duration_s, summed)
-        metrics = result.metrics
+        metrics = summarize(episodes, summed) | {"duration_s": outcome.duration_s}
         if outcome.out_of_bounds:
             metrics["out_of_bounds_rate"] = outcome.out_of_bounds_rate()
         if outcome.is_one_episode_many_times():
@@ -132,7 +132,7 @@ class Evaluation:
                 self._note(f"`info_keys` names {key!r}, but no episode has reported it.")
         if settings.success_key and "success_rate" not in metrics:
             self._note(f"`success` names {settings.success_key!r}, but no episode has reported it.")
-        return replace(result, metrics=metrics, videos=outcome.videos)
+        return EvalResult(tuple(episodes), metrics, outcome.videos)
 
     def _note(self, message: str) -> None:
         self.notes[message] = message

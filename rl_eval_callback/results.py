@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,12 +53,6 @@ class EvalResult:
     videos: dict[int, bytes] = field(default_factory=dict)
     step: int | None = None
     prefix: str | None = None
-
-    @classmethod
-    def of(cls, episodes: Sequence[Episode], duration_s: float, summed: Sequence[str] = ()) -> Self:
-        from rl_eval_callback import metrics  # SciPy is slow to import, and workers only make records.
-
-        return cls(tuple(episodes), {**metrics.summarize(episodes, summed), "duration_s": duration_s})
 
     @property
     def returns(self) -> NDArray[np.float64]:

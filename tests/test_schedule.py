@@ -170,7 +170,7 @@ def test_a_second_fit_starts_over_with_a_new_trainer_and_carries_on_with_the_sam
     assert trainer.logger.scores() == diagonal(0, 2, 3, 4, 6)
 
 
-def test_validate_and_test_do_no_harm():
+def test_validate_and_test_leave_the_fits_schedule_alone():
     class Tested(Validated):
         test_dataloader, test_step = Validated.val_dataloader, Validated.validation_step
 
@@ -178,7 +178,7 @@ def test_validate_and_test_do_no_harm():
     trainer.validate(module, verbose=False)
     trainer.fit(module)
     trainer.test(module, verbose=False)
-    assert trainer.logger.scores() == diagonal(0, 2, 4)
+    assert (trainer.logger.scores(), trainer.logger.scores("eval_test")) == (diagonal(0, 0, 2, 4), diagonal(4))
 
 
 def test_a_costly_schedule_is_mentioned_once_with_an_interval_that_would_do(monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from rl_eval_callback import Actor, Episode, EvalError, EvalResult, Evaluator, evaluate
+from rl_eval_callback import Actor, Episode, EvalError, Evaluator, evaluate
+from rl_eval_callback.metrics import summarize
 from tests.fakes import Corridor, Echo, Opaque, identity, mlp, records, sync, zeros
 from tests.training import Climber, callback, fit, weight_in
 
@@ -84,7 +85,7 @@ def test_the_intervals_cover_the_mean_whether_or_not_tasks_share_their_luck(shar
         for task, (count, offset) in enumerate(zip(counts, offsets, strict=True)):
             values = offset + shared_luck * luck[:count] + (1 - shared_luck**2) ** 0.5 * generator.normal(size=count)
             episodes += [Episode(i, i, x, 1, "terminated", x > 0, {}, x > 0, str(task)) for i, x in enumerate(values)]
-        metrics = EvalResult.of(episodes, 0).metrics
+        metrics = summarize(episodes)
         truths = {"avg_reward": 0, "success_rate": 0.5}
         covered += [metrics[f"{key}_ci_low"] <= truth <= metrics[f"{key}_ci_high"] for key, truth in truths.items()]
     assert (covered / trials > 0.92).all()

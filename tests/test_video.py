@@ -4,6 +4,7 @@ import errno
 import tempfile
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -57,6 +58,20 @@ def test_a_long_episode_is_filmed_to_its_end_in_a_bounded_number_of_frames():
     (video,) = evaluate(zeros, Filmed, env_kwargs={"lengths": (5007,)}, num_episodes=1, num_videos=1).videos.values()
     shown = steps_shown(video)
     assert (250 < len(shown) <= 301, shown[-1]) == (True, 7)
+
+
+def test_a_film_of_repeated_actions_runs_in_real_time():
+    class Repeats(gym.Wrapper):
+        def step(self, action):
+            return [self.env.step(action) for _ in range(4)][-1]
+
+    def make(render_mode):
+        env = Filmed(render_mode, lengths=(40,))
+        env.metadata = {"render_fps": 20}
+        return Repeats(gym.wrappers.RecordEpisodeStatistics(env))
+
+    Path("film.mp4").write_bytes(evaluate(zeros, make, num_episodes=1, num_videos=1).videos[0])
+    assert imageio_ffmpeg.count_frames_and_secs("film.mp4") == (11, pytest.approx(2.1, abs=0.11))
 
 
 def test_filming_cartpole_changes_no_score():

@@ -81,11 +81,25 @@ def test_videos_go_to_wandb():
     assert all((run.files / video["path"]).stat().st_size > 0 for video in videos)
 
 
+def test_a_suite_gets_a_table_by_task_films_of_its_worst_tasks_and_its_best_success():
+    class Won(Filmed):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": self.length < 5}
+
+    tasks = {name: {"env_kwargs": {"lengths": each}} for name, each in (("a", (2, 3)), ("b", (6, 7)), ("c", (4, 9)))}
+    run = logged_run(Climber(), callback(Won, policy=lambda _: zeros, tasks=tasks, seed=0, num_videos=2), 1)
+    table = json.loads((run.files / run.column("eval/tasks.path")[-1]).read_text())
+    assert table["columns"] == ["task", "avg_reward", "avg_length", "success_rate", "success_once"]
+    assert table["data"] == [["b", 6.5, 6.5, 0, 0], ["c", 6.5, 6.5, 0.5, 0.5], ["a", 2.5, 2.5, 1, 1]]
+    assert [each["caption"].split(":")[0] for each in run.column("eval/videos.videos")[0]] == ["b, seed 0", "c, seed 1"]
+    assert (run.summary["eval/best_success_rate"], run.summary["eval/c/success_rate"]) == (0.5, 0.5)
+
+
 def test_the_dashboard_shows_only_keys_that_we_log(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it reached for the network"))
     spec = dashboard.workspace("team", "project", "held_out")._to_model().spec.model_dump_json()
     shown = set(re.findall(r"held_out/(\w+)", spec))
-    assert shown <= METRIC_NAMES | {"step", "failed", "videos", "episodes"}
+    assert shown <= METRIC_NAMES | {"step", "failed", "videos", "episodes", "tasks"}
     assert shown >= {
         "avg_reward",
         "avg_reward_ci_low",
