@@ -591,12 +591,12 @@ class Slope(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (3,))
     action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
 
-    def __init__(self, steepness=1.0):
-        self.steepness = steepness
+    def __init__(self, width=1.0):
+        self.width = width
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return self.np_random.uniform(-1, 1, 3).astype(np.float32), {}
 
     def step(self, action):
-        return np.zeros(3, np.float32), self.steepness * float(action[0]), True, False, {}
+        return np.zeros(3, np.float32), float(action[0]) / self.width, True, False, {}

@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from rl_eval_callback import EvalError, evaluate
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.errors import CHECKS
+from rl_eval_callback.lightning.listener import Listener
 from tests import agents
 from tests.agents import cartpole, cleanrl_env, pendulum
 from tests.fakes import Echo, plain_loop, records
@@ -182,11 +183,31 @@ def test_statistics_that_cannot_be_called_are_advised_a_function_that_works():
     assert_plain_loops_score(module, train(module, normalizer=lambda module: lambda obs: module.standardized(obs)))
 
 
+def test_a_suite_is_held_to_training_too():
+    module, tasks = built(agents.TD3), {"earth": pendulum, "moon": partial(pendulum, g=1.6)}
+    metrics = train(module, env=None, tasks=tasks).result.metrics
+    assert metrics["moon/avg_reward"] == pytest.approx(np.mean(plain_loop(tasks["moon"], module.play, 3), 0)[0])
+    with pytest.raises(EvalError, match=ACTS):
+        train(built(partial(agents.Averaged, 0.2)), env=None, tasks=tasks)
+
+
 def test_a_skipped_check_lets_the_set_up_be_scored_as_it_is():
     module = built(partial(agents.Averaged, 0.2))
     evaluation = train(module, policy="ema", skip_checks=[ACTS])
     module.scale = 1
     assert_plain_loops_score(module, evaluation)
+
+
+@pytest.mark.parametrize("make", [partial(agents.Averaged, 0.2), behind(agents.Doubles)])
+def test_an_early_finding_still_refuses_if_the_first_score_arrives_late(make, monkeypatch):
+    after_batch = Listener.after_batch
+    monkeypatch.setattr(
+        Listener,
+        "after_batch",
+        lambda self, batches, ours, last: after_batch(self, batches, ours if last else None, last),
+    )
+    with pytest.raises(EvalError, match="skip_checks"):
+        train(built(make), env=pendulum)
 
 
 def test_a_check_that_first_fires_late_warns_once_and_training_goes_on():

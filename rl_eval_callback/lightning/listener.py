@@ -24,6 +24,7 @@ from rl_eval_callback.foreign import Env, is_env
 from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.rollout.observers import OutOfBounds
+from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.trees import Tree
 
 EARLY_BATCHES = 20
@@ -43,7 +44,7 @@ class Listener:
         self._patches = ExitStack()
         self._held: list[Env] = []
         self._env: Env = None
-        self._stepped: set[int] = set()
+        self._stepped: dict[int, Task] = {}
         self._wrappers: list[WrapperListener] = []
         self._layers: LayerListener | None = None
         self._bounds: ClippingEvidence | None = None
@@ -53,7 +54,7 @@ class Listener:
         self._steps_left = self._rehearsals_left = self._next_look = 0
         self._batches = self._batches_without_acting = self._first_step = self._last_step = 0
         self._first_acting: int | None = None
-        self._wants_match = self._may_have_acted = self._leaves_bounds = self._paused = False
+        self._wants_match = self._may_have_acted = self._waits_since_early = self._leaves_bounds = self._paused = False
         self._compared: tuple[Task, ...] = ()
         self._extras: list[InputWrapper] | None = None
         self.is_unheard = False
@@ -83,7 +84,10 @@ class Listener:
         self._batches, self._may_have_acted = batches, False
         if self._layers is not None and batches - self._last_step > EARLY_BATCHES:
             self._layers.switch(on=False)
-        checks = Checks(self._settings.skip_checks, refuses=since - self._batches_without_acting <= EARLY_BATCHES)
+        # In the background, a finding may have to wait for the first evaluation.
+        is_early = self._waits_since_early or since - self._batches_without_acting <= EARLY_BATCHES
+        self._waits_since_early = is_early and ours is None and bool(self._findings)
+        checks = Checks(self._settings.skip_checks, refuses=is_early)
         if ours is not None:
             self._judge(ours, checks, give_up=is_last or batches >= EARLY_BATCHES)
         if is_last and self._bounds is not None and self.clips is None:
@@ -177,9 +181,11 @@ class Listener:
                 self._findings["separate_env"], self.due = IS_TRAININGS, 0
             return False
         if id(env) not in self._stepped:
-            self._stepped.add(id(env))
-            self._wrappers = [*self._wrappers[: len(self._stepped) - 1], self._wrappers_of(env)]
-            self._wrappers[-1].listen(self._patches)
+            wrappers = self._wrappers_of(env)
+            if wrappers.task not in self._stepped.values():
+                self._wrappers = [*self._wrappers, wrappers] if self._stepped else [wrappers]
+                wrappers.listen(self._patches)
+            self._stepped[id(env)] = wrappers.task
         if self._env is not None:
             if self._layers is not None:
                 self._layers.other_steps += 1
@@ -228,9 +234,8 @@ class Listener:
             return
         if not self._compared and remote_envs(self._env) and same_task.lacking(ours, self._wrappers[0].task):
             self._wrappers[0].play_a_copy()
-        self._compare_tasks(
-            ours, Checks(checks.skipped, self._batches - self._first_step <= EARLY_BATCHES, checks.notes)
-        )
+        is_early = not self._compared or self._batches - self._first_step <= EARLY_BATCHES
+        self._compare_tasks(ours, Checks(checks.skipped, is_early, checks.notes))
         for name, message in findings.items():
             # A wrapper that only the evaluation env has may do what training does in its loop.
             if checks.wants(name) and not any(each.observes or name == "clipping" for each in self._only_ours(ours)):
@@ -241,8 +246,7 @@ class Listener:
         names = same_task.lacking(self._wrappers[0].task, ours)
         if self._extras is None:
             self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
-            if not all(each.certain for each in self._extras):
-                source = EnvSource.of(self._view.config.env, self._settings)
+            if not all(each.certain for each in self._extras) and (source := self._source()).owned:
                 with suppress(Exception), ExitStack() as stack:
                     heard = WrapperListener(env := source.build(self._settings.seed), ours)
                     stack.callback(source.close, env)
@@ -250,12 +254,15 @@ class Listener:
                     self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
         return self._extras
 
+    def _source(self) -> EnvSource:
+        """In a suite, that of the first task, which is the one that we are told of."""
+        return next(iter(Suite.of(self._view.config.env, self._settings).sources.values()))
+
     def _compare_tasks(self, ours: Task, checks: Checks) -> None:
         tasks, view = tuple(each.task for each in self._wrappers), self._view
         if tasks != self._compared:
             self._compared, view.training = tasks, replace(view.training, tasks=tasks)
-            source = EnvSource.of(view.config.env, self._settings)
-            ours = same_task.with_chosen_arguments(ours, source, self._wrappers[0].env)
+            ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
             same_task.check_training_task(ours, tasks, view.config.normalizer is not None, checks)
 
     def _judge_unheard(self, ours: Task, checks: Checks) -> None:
