@@ -37,6 +37,7 @@ bench: .venv-ecosystem/installed
 	.venv/bin/python -m pip install -q -c constraints.txt -e ".[dev]"
 	touch $@
 
-.venv-ecosystem/installed: pyproject.toml constraints.txt tests/ecosystem/requirements.txt | .venv-ecosystem/bin/python
+.venv-ecosystem/installed: pyproject.toml constraints.txt $(wildcard tests/ecosystem/requirements*.txt) | .venv-ecosystem/bin/python
 	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt -e ".[ray,video]" -r tests/ecosystem/requirements.txt
+	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt --no-deps -r tests/ecosystem/requirements-no-deps.txt
 	touch $@
