@@ -58,7 +58,7 @@ MUTANTS = [
         (7, "isolation/tracing.py", "self._journal.before_write(target)", "pass", "names"),
         (7, "policies/resetting.py", "raise _ReachedAnEnv(path)", "pass", "memory"),
         (8, "lightning/monitors.py", "private.switch_off_ranking(saver, stack)", "pass", "monitors"),
-        (8, "lightning/backlog.py", "staged = background and", "staged = False and", "monitors -k top_k"),
+        (8, "lightning/monitors.py", "if self._staged is None else", "if True else", "monitors -k top_k"),
         # A blank memory at each episode's start.
         (9, "checks/actor.py", "self.pipeline.reset()", "pass", "memory"),
         (9, "rollout/loop.py", "not actor.in_rounds", "True", "memory"),

@@ -103,6 +103,7 @@ def scores(obs):
         (lambda obs, mask: scores(obs) + mask.log().clamp(min=-1e9), 1),
         (lambda obs, mask=None: scores(obs) if mask is None else scores(obs) - 1e9 * (1 - mask), 1),
         (lambda obs, mask=None: scores(obs) if mask is None else scores(obs).masked_fill(mask, 0), 2),
+        (lambda obs, mask=None: scores(obs) if mask is None else scores(obs).masked_fill(mask, 9), 2),
         (lambda obs, mask=None: scores(obs if mask is None else obs * mask.reshape(obs.shape)), 2),
     ],
 )
