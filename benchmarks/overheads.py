@@ -19,7 +19,8 @@ from benchmarks.peers import acting, env_steps_alone, maker, on_arrays
 from benchmarks.policies import QUIET, trained
 from benchmarks.timing import in_turns, ms, ratio, with_threads
 from examples.ppo import mlp
-from rl_eval_callback import Episode, EvalResult, Evaluator, RLEvalCallback
+from rl_eval_callback import Episode, Evaluator, RLEvalCallback
+from rl_eval_callback.metrics import summarize
 
 
 class Free(gym.Env):
@@ -174,7 +175,7 @@ def scaling(rounds):
 
 def metrics():
     episodes = [Episode(index, index, index**1.5, 9, "terminated", index > 9, {}, True) for index in range(32)]
-    seconds = min(timeit.repeat(partial(EvalResult.of, episodes, 0.0), number=100)) / 100
+    seconds = min(timeit.repeat(partial(summarize, episodes), number=100)) / 100
     print(f"  All metrics and intervals of 32 episodes: {1000 * seconds:.2f} ms")
 
 

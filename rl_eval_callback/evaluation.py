@@ -71,7 +71,7 @@ class Evaluation:
         self._settings = settings
         self._group = group
         self.ranks = group.size
-        self.only_checks = job.only_checks
+        self.only_checks, self.plays_meanwhile = job.only_checks, runner.plays_meanwhile
         self.replayable: set[str | None] = set()
         self._scores: EvalResult | None = None
         self.recognised: Recognised | None = None

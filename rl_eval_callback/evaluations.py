@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
@@ -15,8 +16,9 @@ from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings, usable_cores
-from rl_eval_callback.workers import open_runner
+from rl_eval_callback.workers.configuration import EnvConfiguration
 from rl_eval_callback.workers.protocol import Runner
+from rl_eval_callback.workers.runners import depends_on_policy, open_runner
 
 SLOW_S = 10
 
@@ -32,7 +34,10 @@ class Evaluations:
         self._told: set[str] = set()
         self._tried_clipping = False
         self._runner: Runner | None = None
-        self._opened()
+        self._configured: list[bytes] = []
+        self._configuration = EnvConfiguration(each for each in self._suite.sources.values() if each.owned)
+        if not depends_on_policy(settings):
+            self._opened(None)
 
     def run(
         self, subject: Callable[[], Subject], on_step: OnStep | None = None, film: Sequence[int] = ()
@@ -41,7 +46,7 @@ class Evaluations:
         job = self._with_clipping(Job())
         with progress_bar(self.settings.total_episodes) as on_progress:
             try:
-                evaluation = Evaluation(self._opened(), self.settings, subject, Alone(), job, on_step, film)
+                evaluation = Evaluation(self._opened(subject), self.settings, subject, Alone(), job, on_step, film)
                 while (result := self.advance(evaluation, on_progress)) is None:
                     pass
             except BaseException as error:
@@ -52,10 +57,12 @@ class Evaluations:
 
     def start(self, subject: Callable[[], Subject], group: Group, job: Job) -> Evaluation:
         """The job's `clips` is what training is seen to do; None where there is no training to listen to."""
-        return Evaluation(self._opened(), self.settings, subject, group, self._with_clipping(job))
+        return Evaluation(self._opened(subject), self.settings, subject, group, self._with_clipping(job))
 
     def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
+        if not self.settings.workers:  # What our own envs have written is no new configuration.
+            self._configured = self._configuration.fingerprint()
         self._tried_clipping |= evaluation.tried_clipping
         if result is not None and self._would_gain_from_workers(evaluation, result):
             self.tell(
@@ -87,9 +94,16 @@ class Evaluations:
         divisible = settings.total_episodes > (1 if evaluation.replayable and settings.deterministic else seen.rows)
         return divisible and usable_cores() > evaluation.ranks
 
-    def _opened(self) -> Runner:
+    def _opened(self, subject: Callable[[], Subject] | None) -> Runner:
+        configured = self._configuration.fingerprint()
+        if self._runner is not None and configured != self._configured:
+            self._runner.reconfigure()
+        self._configured = configured
         if self._runner is None:
-            self._runner = open_runner(self._suite, self.settings)
+            known = None
+            with suppress(EvalError):  # The evaluation reports it, and on every rank.
+                known = subject() if subject and depends_on_policy(self.settings) else None
+            self._runner = open_runner(self._suite, self.settings, self._configuration, known)
             # Also when a spawned rank exits on an error: it would wait for its workers forever.
             self._release = Finalize(self, self._runner.close, exitpriority=100)
         return self._runner

@@ -39,6 +39,8 @@ class Evaluator:
         skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
         info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
         num_workers: Processes that play episodes; "auto" is the usable cores.
+        policy_in_workers: False keeps the policy in this process, and the workers only step envs. By default it is
+            False for a policy on an accelerator.
         backend: "ray" puts the workers on a Ray cluster.
         worker_timeout: Seconds that a worker may go without a step before it is stopped.
         num_videos: Episodes to film: the worst, the best, the median.
@@ -66,6 +68,7 @@ class Evaluator:
         skip_checks: Sequence[str] | None = None,
         info_keys: InfoKeys | None = None,
         num_workers: int | Literal["auto"] = 0,
+        policy_in_workers: bool | None = None,
         backend: Literal["local", "ray"] = "local",
         worker_timeout: int = Settings.worker_timeout,
         num_videos: int = 0,
@@ -113,6 +116,7 @@ def evaluate(
     skip_checks: Sequence[str] | None = None,
     info_keys: InfoKeys | None = None,
     num_workers: int | Literal["auto"] = 0,
+    policy_in_workers: bool | None = None,
     backend: Literal["local", "ray"] = "local",
     worker_timeout: int = Settings.worker_timeout,
     num_videos: int = 0,

@@ -1,5 +1,6 @@
 """What the core may ask about another library's objects. The answers are in `integrations/`, one file a library."""
 
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from importlib import import_module
@@ -121,6 +122,11 @@ def integration_of_class(cls: type) -> Integration:
 def integration_of(value: object) -> Integration:
     cls: type = type(value)
     return integration_of_class(cls)
+
+
+def has_single_use_simulator() -> bool:
+    """Whether this process has imported one."""
+    return any(each.one_env_per_process and not sys.modules.keys().isdisjoint(each.packages) for each in integrations())
 
 
 def is_listed(cls: type, names: tuple[str, ...]) -> bool:

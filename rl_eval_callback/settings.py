@@ -127,6 +127,7 @@ PARSERS: dict[str, Parser] = {
     "skip_checks": _check_names,
     "info_keys": _info_keys,
     "num_workers": _workers,
+    "policy_in_workers": flag,
     "backend": partial(choice, choices=("local", "ray")),
     "worker_timeout": partial(whole_number, low=1, high=10**6),
     "num_videos": partial(whole_number, low=0, high=16),
@@ -155,6 +156,7 @@ class Settings:
     skip_checks: list[str] = field(default_factory=list)
     info_keys: dict[str, str] = field(default_factory=dict)
     num_workers: int = 0
+    policy_in_workers: bool | None = None
     backend: str = "local"
     worker_timeout: int = 300
     num_videos: int = 0
@@ -197,7 +199,3 @@ class Settings:
     def step_cap(self, env_limit: int | None) -> int:
         # A declared limit can be out of date, so only the env itself ends an episode by it.
         return self.max_episode_steps or max(env_limit or 0, FALLBACK_STEP_CAP)
-
-    def default_rows(self, observation_size: int = 0) -> int:
-        """Small policies cost the same for any batch; image policies pay for every idle row."""
-        return self.num_envs or min(self.num_episodes, 4 if observation_size >= 4096 else 32)

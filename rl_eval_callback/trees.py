@@ -85,7 +85,7 @@ def to_numpy(leaf: Array) -> Array:
 
 def moved(tree: Tree, device: torch.device | None) -> Tree:
     """Tensors on that device; for None, NumPy arrays."""
-    return map_leaves(to_numpy if device is None else lambda leaf: leaf.to(device), tree)
+    return map_leaves(to_numpy if device is None else lambda leaf: torch.as_tensor(leaf, device=device), tree)
 
 
 def same_leaf(one: Array, other: Array) -> bool:
@@ -122,7 +122,18 @@ def map_together(function: Callable[..., Any], first: Tree, *others: Tree) -> Tr
     return function(first, *others)
 
 
-def take(batch: Tree, rows: int | list[int]) -> Tree:
+def concatenate(batches: list[Tree]) -> Tree:
+    def join(*leaves: Array) -> Array:
+        if isinstance(leaves[0], torch.Tensor):
+            return torch.cat(leaves)
+        if isinstance(leaves[0], np.ndarray):
+            return np.concatenate(leaves)
+        return leaves[0] and [each for leaf in leaves for each in leaf]
+
+    return batches[0] if len(batches) == 1 else map_together(join, *batches)
+
+
+def take(batch: Tree, rows: int | list[int] | Array) -> Tree:
     """One row without the batch axis, or a batch of these rows."""
     if isinstance(batch, Mapping) and not is_tensordict(batch):
         return {key: take(value, rows) for key, value in batch.items()}

@@ -11,6 +11,7 @@ from rl_eval_callback import Episode
 from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.keeper import LocalKeeper
 from rl_eval_callback.rollout.outcome import merge
 from rl_eval_callback.rollout.plan import Job, Share
 from rl_eval_callback.rollout.player import Player
@@ -69,7 +70,10 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
     # The CPU stands in for an accelerator, whose accounts are kept in tensors.
     with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
         outcome = merge(
-            [Player(EnvSource.of(env, settings), None).play(Subject.of(zeros), Job(share)) for share in shares]
+            [
+                Player(LocalKeeper(EnvSource.of(env, settings)), settings, None).play(Subject.of(zeros), Job(share))
+                for share in shares
+            ]
         )
     assert [each for _, each in sorted(outcome.episodes.items())] == [
         expected_episode(index, seed, lengths, info, cap) for index in range(episodes)

@@ -1,5 +1,6 @@
 """The actor that the loop plays: a pipeline that is tried out on the first observations, and watched as it plays."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies import resetting
+from rl_eval_callback.policies.batching import CALLS_TO_TIME, WORTH_PLANNING_S, Batcher, KnownPlans
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.shortcuts import take_shortcuts
 from rl_eval_callback.policies.trials import Trials, agree
@@ -35,11 +37,12 @@ class Findings:
     remembering: set[tuple[str, str]] = field(default_factory=set)
     """The path and the class of each object whose `reset()` was needed."""
     one_at_a_time: bool = False
+    plans: KnownPlans = field(default_factory=KnownPlans)
 
 
 class CheckedActor:
     def __init__(self, pipeline: Pipeline, envs: EnvBatch, checks: Checks, findings: Findings, threads: int) -> None:
-        """`threads` is how many the shortcuts may use."""
+        """`threads` is how many the policy may use, where that changes no bit."""
         self.pipeline, self._journal = pipeline, pipeline.journal
         self._envs, self._checks, self._findings, self._threads = envs, checks, findings, threads
         self._trials: Trials | None = None
@@ -49,12 +52,17 @@ class CheckedActor:
         self.in_rounds = False
         """Whether a row that has finished must wait for the others, since the policy has a memory."""
         self.rows_at_once = 1 if findings.one_at_a_time else envs.rows
-        self.act: Act = self._act
         self.steps_between_calls = pipeline.reader.n_action_steps or 1
-        if pipeline.reader.n_action_steps:
-            self.act = Chunks(self.act, pipeline.reader.n_action_steps)
-        if pipeline.reader.n_obs_steps:
-            self.act = History(self.act, pipeline.reader.n_obs_steps)
+        self.is_stateless = False
+        """Whether a row's action is known to depend on that row's input alone."""
+        self._call: Act = pipeline.act
+
+    def acting(self) -> Act:
+        """What one loop calls at each step."""
+        act: Act = self._act
+        reader = self.pipeline.reader
+        act = Chunks(act, reader.n_action_steps) if reader.n_action_steps else act
+        return History(act, reader.n_obs_steps) if reader.n_obs_steps else act
 
     def begin_round(self, step: Step, seed: int) -> None:
         self._journal.before_call()
@@ -81,7 +89,7 @@ class CheckedActor:
             if self._looks_closer or self._calls == self._next_look:
                 actions = self._act_with_second_opinions(step)
             else:
-                actions = self.pipeline.act(step)
+                actions = self._call(step)
         except (EvalError, StartOver):
             raise
         except Exception as error:
@@ -128,9 +136,25 @@ class CheckedActor:
         self.in_rounds = pipeline.remembers or not is_blankable
         if not self.in_rounds and memory.unpinned(trials) and checks.wants("memory"):
             self._next_look = 2
+        has_state = self.in_rounds or bool(memory.unpinned(trials)) or self._checks_sampling
+        self.is_stateless = not has_state and not draws and checks.wants("row_mixing") and checks.wants("memory")
+        if not has_state and not pipeline.reader.unbatched and not pipeline.subject.is_on_accelerator:
+            self._call = self._timed
         self._journal.rewind()
         self._journal.disclaim()
         self._journal.start_watching()
+
+    def _timed(self, step: Step) -> Actions:
+        """The first few calls show whether the policy is costly enough to plan its calls."""
+        started = time.perf_counter()
+        actions = self.pipeline.act(step)
+        if time.perf_counter() - started < WORTH_PLANNING_S:
+            self._call = self.pipeline.act
+        elif self._calls >= CALLS_TO_TIME and self._trials is not None:
+            # An idle row of a batched env is stepped on, and its actions may move the others' generator.
+            drops_rows = self.is_stateless and self._envs.independent
+            self._call = Batcher(self.pipeline, self._trials.first, self._findings.plans, self._threads, drops_rows).act
+        return actions
 
     def _take_shortcuts(self, trials: Trials) -> None:
         """They stay only if they change nothing: a policy may hook or swap its layers as it runs."""
@@ -156,7 +180,7 @@ class CheckedActor:
             )
         redrawn = self._aside(step, lambda: pipeline.seed(self._calls)) if self._checks_sampling else None
         blank = self._aside(step, self._journal.rewind) if self._calls == self._next_look else None
-        actions = pipeline.act(step)
+        actions = self._call(step)
         if redrawn is not None and not agree(redrawn, actions):
             raise sampling.samples(pipeline)
         if blank is not None:
@@ -196,6 +220,7 @@ class CheckedActor:
         trials, owner = self._trials, self.pipeline.subject.owner
         assert trials is not None
         self._refuse_moved_statistics(places)
+        self._call = self.pipeline.act
         self._journal.tallies.update(filter(memory.may_be_a_tally, () if self.pipeline.resets else places))
         if self.in_rounds:
             return

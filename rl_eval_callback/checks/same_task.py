@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_envs, sub_envs
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
@@ -95,7 +95,7 @@ def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     )
 
 
-def check_row_tasks(envs: EnvBatch, episodes: int, checks: Checks) -> None:
+def check_row_tasks(envs: LocalEnvs, episodes: int, checks: Checks) -> None:
     """Rows that are different tasks must be played equally often."""
     if episodes % envs.rows == 0 or not checks.wants("row_tasks"):
         return

@@ -6,11 +6,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.copies import Copies, Prepare
 from rl_eval_callback.envs.info import Column
+from rl_eval_callback.envs.layers import core_of, sub_envs
+from rl_eval_callback.envs.reward import Tap
 from rl_eval_callback.envs.starts import Starts
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env
@@ -21,6 +24,8 @@ class Actions(NamedTuple):
     values: Tree
     floats: Array | None
     """What they were made from, before any clipping or argmax. A row that is not finite here is unsound."""
+    ahead: tuple["Actions", ...] = ()
+    """The actions of the next steps, where the policy has chosen those already."""
 
 
 class EnvBatch(ABC):
@@ -34,30 +39,21 @@ class EnvBatch(ABC):
     independent: bool
     """Whether a row can start an episode while the others play on."""
 
-    def __init__(self, copies: Copies, seed: int) -> None:
-        self.copies, self.seed = copies, seed
+    seed: int
+    can_build: bool
+    is_seeded: bool
+    is_remote = False
+    waited_s = 0.0
+    """For workers to step."""
 
-    @property
-    @abstractmethod
-    def env(self) -> Env:
-        """The env, or one of the envs, for looking at its wrappers."""
+    cap: int
+    wants_masks = films = False
+    """These three are the player's to set."""
 
     @property
     def replayable(self) -> bool:
         """Whether one episode can be played again on its own."""
-        return self.independent and self.copies.starts is not Starts.CHANCE
-
-    @contextmanager
-    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
-        """Surrounds one evaluation, in which `info_keys` are read at every step."""
-        self.info_keys = info_keys
-        with ExitStack() as stack:
-            self.enter(prepare, stack)
-            stack.enter_context(self.copies.ready(prepare, checks, first))
-            yield
-
-    @abstractmethod
-    def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
+        return self.independent and self.is_seeded
 
     @abstractmethod
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
@@ -69,6 +65,10 @@ class EnvBatch(ABC):
     @abstractmethod
     def masks(self, step: Step) -> Array | None:
         """Each row's legal actions, or None if the env offers no mask."""
+
+    def send(self, actions: Actions, step: Step) -> bool:
+        """Comes before `step`. True if workers have begun on it, so that there is time for something else."""
+        return False
 
     @abstractmethod
     def step(self, actions: Actions, step: Step) -> None:
@@ -92,19 +92,72 @@ class EnvBatch(ABC):
         """The length at which the loop must truncate this row's episode, since its env is not left to."""
         return math.inf
 
+    @abstractmethod
     def own_record(self, row: int) -> tuple[float | None, int | None]:
         """Call it when the row's episode has ended. See `Adapter.own_record`."""
-        return self.copies[row if self.independent else 0].own_record(row)
 
-    def env_of(self, row: int) -> Env:
-        return self.copies[row if self.independent else 0].env
+    @abstractmethod
+    def time_next_step(self, row: int) -> None: ...
 
-    def close(self) -> None:
-        self.copies.close()
+    @abstractmethod
+    def steps_per_second(self, row: int) -> float:
+        """Of a film in real time, by the step that was timed. A wrapper that repeats actions makes it fewer."""
 
     def locate(self, step: Step, row: int) -> str:
         index = step.playing[row]
         return f"episode {index} (seed {self.seed + index}), step {step.time[row] + 1}"
+
+
+class LocalEnvs(EnvBatch):
+    """Envs in this process."""
+
+    def __init__(self, copies: Copies, seed: int) -> None:
+        self.copies, self.seed, self.can_build = copies, seed, copies.can_build
+        self._timers: dict[int, tuple[Tap, ExitStack]] = {}
+
+    @property
+    @abstractmethod
+    def env(self) -> Env:
+        """The env, or one of the envs, for looking at its wrappers."""
+
+    @property
+    def is_seeded(self) -> bool:  # type: ignore[override]
+        return self.copies.starts is not Starts.CHANCE
+
+    @contextmanager
+    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
+        """Surrounds one evaluation, in which `info_keys` are read at every step."""
+        self.info_keys = info_keys
+        with ExitStack() as stack:
+            self.enter(prepare, stack)
+            stack.enter_context(self.copies.ready(prepare, checks, first))
+            self._patches = stack
+            yield
+
+    @abstractmethod
+    def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
+
+    def own_record(self, row: int) -> tuple[float | None, int | None]:
+        return self.copies[row if self.independent else 0].own_record(row)
+
+    def time_next_step(self, row: int) -> None:
+        if isinstance(core := self._core(row), gym.Env):
+            timer = self._patches.enter_context(ExitStack())
+            self._timers[row] = Tap(core, timer), timer
+
+    def steps_per_second(self, row: int) -> float:
+        tap, timer = self._timers.pop(row, (None, ExitStack()))
+        with timer:
+            frames = max(len(tap.rewards), 1) if tap else 1
+        metadata = getattr(self._core(row), "metadata", None) or getattr(self.env, "metadata", {})
+        return float(metadata.get("render_fps") or 30) / frames
+
+    def close(self) -> None:
+        self.copies.close()
+
+    def _core(self, row: int) -> Env:
+        env = self.copies[row if self.independent else 0].env
+        return core_of(env if self.independent else (sub_envs(env)[row : row + 1] or [env])[0])
 
     def refuse_non_finite_actions(self, step: Step) -> None:
         for row in non_finite_rows(step.unclipped, step):

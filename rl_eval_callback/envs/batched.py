@@ -10,7 +10,7 @@ import torch
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.envs.batch import Actions, EnvBatch, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
 from rl_eval_callback.envs.copies import Copies, Prepare
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import declared_limit, env_name
@@ -21,7 +21,7 @@ from rl_eval_callback.trees import Array, Tree
 HOST_DEVICES = ("cpu",)
 
 
-class BatchedEnv(EnvBatch):
+class BatchedEnv(LocalEnvs):
     """There is no loop over the rows, and one read from an accelerator for each step."""
 
     independent = False

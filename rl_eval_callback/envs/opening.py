@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium import vector, wrappers
 
 from rl_eval_callback.envs.adapter import SingleAdapter, uses_box2d
-from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.batched import BatchedEnv
 from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_envs
@@ -30,7 +30,7 @@ IS_TRAININGS = (
 _STEPS_TO_LISTEN = 200
 
 
-def open_envs(source: EnvSource, checks: Checks) -> EnvBatch:
+def open_envs(source: EnvSource, checks: Checks) -> LocalEnvs:
     env = source.build(source.settings.seed)
     if source.is_trainings(env):
         checks.fail("separate_env", IS_TRAININGS, always_refuses=True)
@@ -43,18 +43,18 @@ def open_envs(source: EnvSource, checks: Checks) -> EnvBatch:
         raise
 
 
-def _open_singles(env: Env, source: EnvSource) -> EnvBatch:
+def _open_singles(env: Env, source: EnvSource) -> LocalEnvs:
     settings, from_id = source.settings, source.spec is not None
     if not source.owned:
         return SingleEnvs(Copies([SingleAdapter(env, used=True)], None, source), 1, settings)
-    rows = settings.default_rows(_size(env.observation_space)) if settings.batched else settings.num_envs or 1
+    rows = source.default_rows(_size(env.observation_space)) if settings.batched else settings.num_envs or 1
     adapters = [SingleAdapter(env, from_id), *[None] * (rows - 1)]
     return SingleEnvs(
         Copies(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
     )
 
 
-def _open_batched(env: Env, source: EnvSource) -> EnvBatch:
+def _open_batched(env: Env, source: EnvSource) -> LocalEnvs:
     adapt = integration_of(env).adapter(env) or integration_of(core_of(env)).adapter(env) or VectorAdapter
     from_id = source.spec is not None
     build = (lambda _, seed: adapt(source.build(seed), from_id)) if source.owned else None
@@ -69,7 +69,7 @@ def _open_batched(env: Env, source: EnvSource) -> EnvBatch:
     return BatchedEnv(Copies([adapt(env, from_id)], build, source), source.settings.seed)
 
 
-def _open_sub_envs(env: Env, source: EnvSource) -> EnvBatch | None:
+def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     """Those of a SyncVectorEnv, whose wrappers are functions of a batch; of an AsyncVectorEnv only if we must."""
     *outer, core = layers(env)
     is_remote = isinstance(core, vector.AsyncVectorEnv)

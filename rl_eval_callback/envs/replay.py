@@ -25,7 +25,7 @@ class Copy:
     resets: int = 0
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
-    pulse: Callable[[], None] = lambda: None
+    pulse: Callable[[], object] = tuple
 
     def step(self, action: Tree) -> Transition:
         self.pulse()

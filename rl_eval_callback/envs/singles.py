@@ -10,7 +10,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.batch import Actions, EnvBatch, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
 from rl_eval_callback.envs.copies import Copies, Prepare
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
@@ -22,7 +22,7 @@ from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
 
 
-class SingleEnvs(EnvBatch):
+class SingleEnvs(LocalEnvs):
     """If they came out of `vector`, what its wrappers do to a batch of observations or actions is done here."""
 
     independent = True
@@ -76,7 +76,7 @@ class SingleEnvs(EnvBatch):
         if type(batch) is list:
             if not self._stacks and not self._observation_transforms:
                 return list(batch)
-            batch = _stacked(batch)
+            batch = stacked(batch)
         for transform in self._observation_transforms:
             batch = transform(trees.copied(batch))  # Some write into their input.
         return batch
@@ -93,7 +93,7 @@ class SingleEnvs(EnvBatch):
         return np.array([masks.get(row, mask) for row in range(self.rows)])
 
     def step(self, actions: Actions, step: Step) -> None:
-        values, floats = actions
+        values, floats, _ = actions
         batch = step.action = values if type(values) is np.ndarray else trees.map_leaves(trees.to_numpy, values)
         step.unclipped = batch if floats is values else trees.to_numpy(floats)
         if floats is not None and may_be_non_finite(step.unclipped):
@@ -147,7 +147,7 @@ def _fits_one_array(observation: object, env: Env) -> bool:
     return bool(observation.dtype.kind == "f" or observation.dtype == np.uint8)
 
 
-def _stacked(observations: list[Tree]) -> Tree:
+def stacked(observations: list[Tree]) -> Tree:
     try:
         if not isinstance(observations[0], gym.spaces.GraphInstance):
             return trees.stack(observations)

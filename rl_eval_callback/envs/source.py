@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
-from rl_eval_callback.envs.layers import cores
+from rl_eval_callback.envs.layers import cores, layers
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.foreign import Env, is_env, parameters_of
 from rl_eval_callback.isolation.generators import seed_generators
@@ -41,6 +42,8 @@ class EnvSource:
     must_split: bool = False
     """Whether a vector env's sub-envs may, or must, be played one by one."""
     split: bool = False
+    configure: Callable[[], bool] = bool
+    """In a worker, gives the user's run-time settings to the modules imported by now. True if that changed any."""
 
     @classmethod
     def of(cls, env: Any, settings: Settings) -> "EnvSource":
@@ -77,7 +80,21 @@ class EnvSource:
             return False
         return parameter.default is None or not env_follows_its_reset_seed
 
+    def default_rows(self, observation_size: int = 0) -> int:
+        """Image envs are costly to build and to hold. A sampling policy's rounds are the smallest unit of work."""
+        most = 4 if observation_size >= 4096 else 32 if self.settings.deterministic else 16
+        return self.settings.num_envs or min(self.settings.num_episodes, most)
+
     def build(self, seed: int) -> Env:
+        had_torch, env = "torch" in sys.modules, self._build(seed)
+        # It has imported something that we could not configure or seed beforehand.
+        is_stale = self.configure() | (had_torch != ("torch" in sys.modules))
+        if is_stale and not any(integration_of(layer).one_env_per_process for layer in layers(env)):
+            self.close(env)
+            return self._build(seed)
+        return env
+
+    def _build(self, seed: int) -> Env:
         env = self.given
         if self.owned:
             # A constructor that draws from a global generator then builds the same env everywhere.
@@ -127,13 +144,13 @@ class EnvSource:
         keywords: dict[str, Any] = {"render_mode": "rgb_array"} if self.settings.num_videos else {}
         keywords |= self.settings.env_kwargs
         if spec.entry_point is None:
-            keywords.setdefault("num_envs", self.settings.default_rows())
+            keywords.setdefault("num_envs", self.default_rows())
             return gym.make_vec(spec, **keywords)
         return gym.make(spec, **({"disable_env_checker": True} | keywords))
 
     def _call_factory(self, seed: int) -> Env:
         assert self.factory is not None
-        values = (self.settings.default_rows(), seed, "rgb_array" if self.settings.num_videos else None)
+        values = (self.default_rows(), seed, "rgb_array" if self.settings.num_videos else None)
         offered = {name: value for name, value in zip(_OFFERED, values, strict=True) if self.takes(name)}
         env = self.factory(**offered, **self.settings.env_kwargs)
         # CleanRL's `make_env` returns a function that builds the env.

@@ -73,7 +73,7 @@ class Backlog:
 
     def salvage(self) -> None:
         """After an error, publish what the workers have finished. Other ranks may be gone, so only when alone."""
-        while self._queue and self._config.settings.workers and self._ranks.size == 1:
+        while self._queue and self._queue[0][0].plays_meanwhile and self._ranks.size == 1:
             evaluation, taken = self._queue[0]
             if (result := evaluation.salvage()) is None:
                 break
@@ -95,7 +95,7 @@ class Backlog:
             if bar is not None and getattr(bar, "is_enabled", True) and trainer.is_global_zero:
                 show(min(finished * self._ranks.size, settings.total_episodes), step)
 
-        live = nullcontext() if settings.workers else self._view.scored_weights()
+        live = nullcontext() if evaluation.plays_meanwhile else self._view.scored_weights()
         with kept_generators():
             try:
                 with live, progress_bar(settings.total_episodes, self._config.prefix, bar) as show:

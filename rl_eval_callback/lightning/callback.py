@@ -59,6 +59,8 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
         info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
         num_workers: Processes that play episodes; "auto" is the usable cores.
+        policy_in_workers: False keeps the policy in this process, and the workers only step envs. By default it is
+            False for a policy on an accelerator.
         backend: "local", or "ray" to put the workers on a Ray cluster.
         worker_timeout: Seconds that a worker may go without a step. By default 300.
         num_videos: Episodes to film: the worst, the best, the median.
@@ -95,6 +97,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         skip_checks: list[str] | str | None = None,
         info_keys: list[str] | dict[str, str] | str | None = None,
         num_workers: Count | None = None,
+        policy_in_workers: bool | None = None,
         backend: str | None = None,
         worker_timeout: Count | None = None,
         num_videos: Count | None = None,

@@ -86,6 +86,8 @@ class Config:
             values["every_n_steps"] = DEFAULT_INTERVAL
         if values.get("background"):
             values["num_workers"] = values.get("num_workers") or 1
+            if not values.setdefault("policy_in_workers", True):
+                raise EvalError("`background` plays a copy of the policy, so it needs `policy_in_workers=True`.")
         return cls(
             prefix, Settings.parse({name: values.pop(name) for name in settings.PARSERS if name in values}), **values
         )

@@ -24,6 +24,13 @@ class Normalizer(ABC):
         return False
 
 
+class AppliedElsewhere(Normalizer):
+    """Tells a worker that only steps envs that there is a normalizer."""
+
+    def __call__(self, observations: Tree) -> Tree:
+        return observations
+
+
 class EnvStatistics(Normalizer):
     """A frozen copy of an env's statistics. It can be pickled, and training's later updates do not reach it."""
 

@@ -135,7 +135,7 @@ class Reader:
         start = getattr(space, "start", 0)
 
         def read(distribution: Any) -> Actions:
-            values, floats = inner.read(choose(distribution))
+            values, floats, _ = inner.read(choose(distribution))
             base = distribution.base_dist if isinstance(distribution, D.Independent) else distribution
             if isinstance(base, D.Categorical | D.Bernoulli):
                 # The choice among NaNs looks like any other.

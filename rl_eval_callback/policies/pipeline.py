@@ -59,7 +59,7 @@ class Pipeline(Actor):
         answers = {row: trees.copied(self.reading.read(self.output(row_of(step, row)))) for row in step.playing}
         idle = next(iter(answers.values()))
         rows = [answers.get(row, idle) for row in range(len(step.time))]
-        values, floats = ([trees.take(part, 0) for part in parts] for parts in zip(*rows, strict=True))
+        values, floats = ([trees.take(each[part], 0) for each in rows] for part in range(2))
         return Actions(trees.stack(values), None if idle.floats is None else trees.stack(floats))
 
     def output(self, step: Step) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from rl_eval_callback.envs.task import Training
@@ -60,6 +61,10 @@ class Subject:
     @cached_property
     def functions_structure(self) -> Structure:
         return Structure({"function": (self.success, *self.episode_metrics.values())})
+
+    @property
+    def is_on_accelerator(self) -> bool:
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.structure.arrays())
 
     @property
     def has_functions(self) -> bool:

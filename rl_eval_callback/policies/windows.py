@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
-import numpy as np
 import torch
 
 from rl_eval_callback import trees
@@ -42,15 +42,16 @@ class Chunks:
     def __call__(self, step: Step) -> Actions:
         phase = step.time.item(next(iter(step.playing))) % self._length
         if phase == 0:
-            self._chunk = trees.copied(self._act(step))
-        return trees.map_leaves(lambda leaf: leaf[:, phase], self._chunk)  # type: ignore[no-any-return]
+            chunk = trees.copied(self._act(step))
+            self._steps = [trees.map_leaves(itemgetter((slice(None), at)), chunk) for at in range(self._length)]
+        return self._steps[phase]._replace(ahead=tuple(self._steps[phase + 1 :]))  # type: ignore[no-any-return]
 
 
 def over_time(prepare: Callable[[Tree], Tree], frames: list[Tree], batched: bool) -> Tree:
     """Leaves of shape `[rows, len(frames), ...]`. One call prepares all frames, so all meet the same statistics."""
     if not batched:
         return prepare(trees.stack(frames))
-    return trees.map_together(partial(_by_row, len(frames)), prepare(trees.map_together(_joined, *frames)))
+    return trees.map_together(partial(_by_row, len(frames)), prepare(trees.concatenate(frames)))
 
 
 def _own(leaf: Array) -> Array:
@@ -62,12 +63,6 @@ def _with_rows(rows: list[int], old: Array, new: Array) -> Array:
     for row in rows:
         merged[row] = new[row]
     return merged
-
-
-def _joined(*frames: Array) -> Array:
-    if isinstance(frames[0], torch.Tensor):
-        return torch.cat(frames)
-    return np.concatenate(frames) if isinstance(frames[0], np.ndarray) else [each for frame in frames for each in frame]
 
 
 def _by_row(length: int, leaf: Array) -> Array:

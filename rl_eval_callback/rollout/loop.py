@@ -1,6 +1,8 @@
 """The one loop: reset, act, step, observe."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +12,33 @@ from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.rollout.observers import Observer
 
 
-def play(
-    envs: EnvBatch, actor: CheckedActor, episodes: range, observers: Sequence[Observer], cap: int, task: str | None
-) -> int:
-    """Play one round of `episodes`, or all of them if rows can go on to their next. Gives how many were played."""
+class Lane(NamedTuple):
+    """Episodes that one loop plays, in the rows that they fall on."""
+
+    episodes: range
+    observers: Sequence[Observer]
+
+
+def take_turns(loops: Sequence[Iterator[None]]) -> None:
+    """While one loop waits for its workers, the other calls the policy."""
+    for _ in zip_longest(*loops):
+        pass
+
+
+def play(envs: EnvBatch, actor: CheckedActor, lane: Lane, task: str | None) -> Iterator[None]:
+    episodes = lane.episodes
+    while episodes:
+        played = yield from play_round(envs, actor, lane._replace(episodes=episodes), task)
+        episodes = episodes[played:]
+
+
+def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane, task: str | None) -> Generator[None, None, int]:
+    """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
+    episodes, observers, act = lane.episodes, lane.observers, actor.acting()
     step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [task] * envs.rows)
-    limits, played = TimeLimits(envs, cap), 0
+    limits, played = TimeLimits(envs, envs.cap), 0
     onlookers = [observer for observer in observers if type(observer).before_act is not Observer.before_act]
-    waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once]}
+    waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once // episodes.step]}
     while waiting or step.playing:
         starting = {}
         if waiting and _between_chunks(step, actor.steps_between_calls):
@@ -33,7 +54,10 @@ def play(
         for observer in onlookers:
             observer.before_act(step)
 
-        envs.step(actor.act(step), step)
+        actions = act(step)
+        if envs.send(actions, step):
+            yield
+        envs.step(actions, step)
         limits.tick(step)
         for observer in observers:
             observer.observe(step)

@@ -66,6 +66,7 @@ class Failure:
     message: str
     trace: str
     kind: type[EvalError] = EvalError
+    needs_new_process: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

@@ -2,29 +2,24 @@
 
 import math
 import time
+from collections import ChainMap
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from rl_eval_callback.checks import env_statistics, same_task
 from rl_eval_callback.checks.actor import CheckedActor, Findings
 from rl_eval_callback.envs.batch import EnvBatch
-from rl_eval_callback.envs.opening import open_envs
-from rl_eval_callback.envs.source import EnvSource, Reopen
-from rl_eval_callback.envs.starts import Starts
-from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, StartOver, blamed_on
 from rl_eval_callback.isolation import isolated
-from rl_eval_callback.isolation.generators import kept_generators
-from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
-from rl_eval_callback.rollout.loop import play
+from rl_eval_callback.rollout.keeper import Keeper, Request
+from rl_eval_callback.rollout.loop import Lane, play, take_turns
 from rl_eval_callback.rollout.observers import (
     Observer,
     OnProgress,
@@ -35,10 +30,11 @@ from rl_eval_callback.rollout.observers import (
     Scores,
     StepHook,
 )
-from rl_eval_callback.rollout.outcome import Outcome, Recognised
+from rl_eval_callback.rollout.outcome import Outcome, Recognised, merge
 from rl_eval_callback.rollout.plan import Job, plan
 from rl_eval_callback.rollout.tracks import Path
 from rl_eval_callback.rollout.video import MAX_FRAMES, Camera
+from rl_eval_callback.settings import Settings
 
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
@@ -58,14 +54,30 @@ class Attempt(NamedTuple):
     """Whether it replays scored episodes for a check."""
 
 
+class Team:
+    """The observers of one loop."""
+
+    def __init__(self, envs: EnvBatch, settings: Settings, subject: Subject) -> None:
+        self.scores, self._repetition = Scores(envs), Repetition()
+        self._values = InfoValues(envs, settings, subject, self.scores.episodes)
+        self._bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
+        self.all: list[Observer] = [self.scores, self._values, self._repetition, *filter(None, [self._bounds])]
+
+    def outcome(self, task: str | None) -> Outcome:
+        self._values.refuse_misspelt()
+        return Outcome(
+            self.scores.episodes,
+            out_of_bounds=self._bounds.counts if self._bounds else {},
+            steps=self.scores.steps,
+            paths={(task, self._repetition.path)} if self.scores.episodes else set(),
+        )
+
+
 class Player:
-    def __init__(self, source: EnvSource, name: str | None) -> None:
-        self._source, self._name = source, name
-        self._settings = source.settings
-        self._envs: EnvBatch | None = None
-        self._task: Task | None = None
+    def __init__(self, keeper: Keeper, settings: Settings, name: str | None) -> None:
+        self._keeper, self._settings, self._name = keeper, settings, name
         self._findings = Findings()
-        self._renderer_works = False
+        self._renderer_works = self._overlaps = False
         self._read_by_functions: set[Path] = set()
 
     def play(
@@ -85,109 +97,70 @@ class Player:
                 if job.clips is None and left_bounds and not job.replay:
                     self._check_clipping(attempt, outcome)
                 # An episode that a check has cut short would be a poor proof that the envs may be reused.
-                if self._envs and self._envs.copies.can_build and (job.only_checks or not self._settings.keep_envs):
-                    self.close()
+                if self._envs.can_build and (job.only_checks or not self._settings.keep_envs):
+                    self._keeper.close()
             except BaseException:
-                with suppress(Exception):  # An env that has raised may be unusable, and may fail to close too.
-                    self.close()
+                self._keeper.abandon()
                 raise
         outcome.notes, outcome.duration_s = checks.notes, time.perf_counter() - started
         return outcome
 
-    def close(self) -> None:
-        envs, self._envs, self._task = self._envs, None, None
-        if envs is not None:
-            with kept_generators():
-                envs.close()
-
     def _settle(self, attempt: Attempt) -> Outcome:
         """Each start over has learned something that holds from then on, so there are few."""
         while True:
-            try:
-                with ExitStack() as stack:
-                    return self._play(attempt, stack)
-            except Reopen as reopen:
-                self.close()
-                self._source = reopen.source
-            except StartOver:
-                pass
+            with suppress(StartOver), ExitStack() as stack:
+                return self._play(attempt, stack)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, (subject, job, checks, threads, *_) = self._settings, attempt
-        is_new = self._envs is None
-        envs = self._envs = self._envs or open_envs(replace(self._source, off_limits=subject.training.cores), checks)
-        normalizer = self._prepare(envs, attempt, stack)
-        if is_new:
-            same_task.check_row_tasks(envs, settings.num_episodes, checks)
-        reader = Reader.of(settings, envs.rows, bool(job.clips))
-        pipeline = Pipeline(subject, normalizer, reader, envs.action_space, stack)
+        first = job.share.of(settings.num_episodes).start
+        request = Request(subject.normalizer, subject.training, keys_of_every_step(settings, subject), first)
+        envs, task, normalizes = self._keeper.open(request, checks, stack)
+        self._envs, reader = envs, Reader.of(settings, envs.rows, bool(job.clips))
+        pipeline = Pipeline(subject, None if normalizes else subject.normalizer, reader, envs.action_space, stack)
         actor = CheckedActor(pipeline, envs, checks, self._findings, threads)
+        cap = settings.step_cap(envs.step_limit)
+        envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, pipeline.may_take_mask
         outcome = self._roll_out(envs, actor, attempt, stack)
         if not outcome.episodes or job.replay:
             return outcome
         actor.finish()
-        if is_new:
-            env_statistics.check_other_wrappers(envs.env, checks)
-        envs.copies.prove_reuse(outcome.steps // (1 if envs.independent else envs.rows))
-        envs.copies.compare_held_out_starts()
+        self._keeper.finish(outcome.steps, checks)
         outcome.replayable = {self._name} if envs.replayable else set()
-        assert self._task is not None
-        outcome.recognised = Recognised(
-            actor.describe_policy(),
-            actor.describe_normalizer(),
-            envs.kind,
-            envs.rows,
-            envs.step_limit,
-            self._task,
-        )
+        descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
+        outcome.recognised = Recognised(*descriptions, envs.rows, envs.step_limit, task)
         return outcome
 
-    def _prepare(self, envs: EnvBatch, attempt: Attempt, stack: ExitStack) -> Normalizer | None:
-        """Make the envs ready. Gives the normalizer, unless their own wrapper now applies it."""
-        subject, checks, normalizer = attempt.subject, attempt.checks, attempt.subject.normalizer
-        first = attempt.job.share.of(self._settings.num_episodes).start if envs.independent else 0
-        self._task = self._task or same_task.evaluation_task(envs.env, self._source)
-        with ExitStack() as trial:
-            lent = normalizer is not None and normalizer.lend(envs.env, trial)
-        env_statistics.check_known_normalizers(envs.env, normalizer, lent)
-        same_task.check_training_task(self._task, subject.training.tasks, normalizer is not None, checks)
-        lend = normalizer.lend if normalizer is not None and lent else lambda env, stack: None
-        with blamed_on("The env's first reset"):
-            stack.enter_context(envs.ready(lend, checks, keys_of_every_step(self._settings, subject), first))
-        return None if lent else normalizer
-
     def _roll_out(self, envs: EnvBatch, actor: CheckedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
-        settings, scores, repetition = self._settings, Scores(envs), Repetition()
-        values = InfoValues(envs, settings, attempt.subject, scores.episodes)
-        bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
-        job, functions = attempt.job, None
-        if attempt.subject.has_functions and not job.replay and not job.only_checks:
-            # An env that we were handed cannot be rewound, so nothing may be left to a second try.
-            read = self._read_by_functions if envs.copies.can_build and attempt.on_step is None else None
-            functions = EpisodeFunctions(attempt.subject, scores.episodes, read)
+        settings, job = self._settings, attempt.job
         camera = None if attempt.is_recheck else self._camera(envs, attempt)
-        hook = attempt.on_step and StepHook(envs, attempt.on_step)
-        if progress := attempt.progress:
-            progress.finished = scores.episodes
-        observers: list[Observer] = [
-            each for each in (scores, values, functions, repetition, bounds, camera, hook, progress) if each
-        ]
+        envs.films = camera is not None
         if camera:
             stack.callback(camera.close)
-        cap = settings.step_cap(envs.step_limit)
-        cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
+        lanes = 2 if self._overlaps and not camera and not job.replay else 1
+        teams = [self._observers(envs, attempt, camera) for _ in range(lanes)]
+        if attempt.progress:
+            attempt.progress.finished = ChainMap(*(team.scores.episodes for team in teams))
+        started, waited = time.perf_counter(), envs.waited_s
         for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
-            while run:
-                run = run[play(envs, actor, run, observers, cap, self._name) :]
-        values.refuse_misspelt()
+            take_turns([play(envs, actor, Lane(run[at::lanes], teams[at].all), self._name) for at in range(lanes)])
+        if lanes == 2 and not actor.is_stateless:
+            self._overlaps = False
+            raise StartOver
+        # Two lanes call the policy twice as often, which pays only if the envs take much longer. No bit depends on it.
+        can_overlap = envs.is_remote and envs.independent and envs.rows % 2 == 0 and actor.is_stateless
+        self._overlaps |= can_overlap and envs.waited_s - waited > 0.7 * (time.perf_counter() - started)
         self._renderer_works |= bool(camera and camera.renderer_works)
-        return Outcome(
-            scores.episodes,
-            out_of_bounds=bounds.counts if bounds else {},
-            steps=scores.steps,
-            paths={(self._name, repetition.path)} if scores.episodes else set(),
-            videos=camera.videos if camera else {},
-        )
+        return replace(merge([team.outcome(self._name) for team in teams]), videos=camera.videos if camera else {})
+
+    def _observers(self, envs: EnvBatch, attempt: Attempt, camera: Camera | None) -> Team:
+        team, job = Team(envs, self._settings, attempt.subject), attempt.job
+        if attempt.subject.has_functions and not job.replay and not job.only_checks:
+            # An env that we were handed cannot be rewound, so nothing may be left to a second try.
+            read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
+            team.all.append(EpisodeFunctions(attempt.subject, team.scores.episodes, read))
+        team.all += filter(None, (camera, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
+        return team
 
     def _camera(self, envs: EnvBatch, attempt: Attempt) -> Camera | None:
         lengths = attempt.job.replay
@@ -214,7 +187,7 @@ class Player:
         advice = (
             "Pass `clip_actions=True` if training clips its actions to the bounds, and `clip_actions=False` if not."
         )
-        is_repeatable = self._envs is not None and self._envs.copies.starts is not Starts.CHANCE
+        is_repeatable = self._envs.is_seeded
         if is_repeatable and repeats(clips=True):
             return
         if is_repeatable and repeats(clips=False):

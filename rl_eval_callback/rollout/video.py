@@ -9,16 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
-from rl_eval_callback.envs.layers import all_layers
-from rl_eval_callback.envs.reward import Tap
 from rl_eval_callback.errors import Checks, EvalError, quote
-from rl_eval_callback.foreign import Env
 from rl_eval_callback.isolation.generators import kept_generators
 from rl_eval_callback.results import EvalResult, tasks_from_the_worst
 from rl_eval_callback.rollout.observers import Observer
@@ -53,22 +49,10 @@ class Reel:
     def __init__(self, length: int) -> None:
         self.stride = math.ceil((length + 1) / MAX_FRAMES)
         self.frames = 0
+        self.steps_per_second = 0.0
         self._first_frame: Any = None
         self._stack = ExitStack()
         self._writer: Any = None
-
-    def time_first_step(self, env: Env) -> None:
-        """A wrapper that repeats actions makes each of our steps several frames long."""
-        core = all_layers(env, rows=1)[-1]
-        self._fps = (getattr(core, "metadata", None) or getattr(env, "metadata", {})).get("render_fps") or 30
-        self._timing = self._stack.enter_context(ExitStack())
-        self._inner_steps: Tap | None = Tap(core, self._timing) if isinstance(core, gym.Env) else None
-
-    def after_step(self) -> None:
-        if self._inner_steps is not None:
-            self._fps /= max(len(self._inner_steps.rewards), 1)
-            self._inner_steps = None
-            self._timing.close()
 
     def add(self, frame: Any) -> None:
         """The first is held back until the speed is known."""
@@ -85,7 +69,7 @@ class Reel:
 
             self._path = Path(self._stack.enter_context(TemporaryDirectory(prefix="rl-eval-"))) / "episode.mp4"
             size = self._first_frame.shape[1], self._first_frame.shape[0]
-            fps = min(max(self._fps / self.stride, min(self._fps, SLOWEST_FPS)), FASTEST_FPS)
+            fps = min(max(self.steps_per_second / self.stride, min(self.steps_per_second, SLOWEST_FPS)), FASTEST_FPS)
             self._writer = imageio_ffmpeg.write_frames(
                 str(self._path), size, fps=fps, macro_block_size=2, ffmpeg_log_level="error"
             )
@@ -118,14 +102,15 @@ class Camera(Observer):
 
     def begin(self, step: Step, rows: Iterable[int]) -> None:
         for row in rows:
-            if reel := self._reels.get(step.playing[row]):
-                reel.time_first_step(self._envs.env_of(row))
+            if step.playing[row] in self._reels:
+                self._envs.time_next_step(row)
             self._film(step, row, over=False)
 
     def observe(self, step: Step) -> None:
         for index in list(self._reels):
             if step.playing.get(row := index % self._envs.rows) == index:
-                self._reels[index].after_step()
+                if step.time[row] == 1:
+                    self._reels[index].steps_per_second = self._envs.steps_per_second(row)
                 self._film(step, row, over=row in step.ended)
 
     def close(self) -> None:

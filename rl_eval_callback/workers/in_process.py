@@ -4,11 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.keeper import LocalKeeper
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.rollout.suite import Suite, SuitePlayer
+from rl_eval_callback.rollout.suite import KeeperOf, Suite, SuitePlayer
+from rl_eval_callback.settings import Settings
+from rl_eval_callback.workers.env_pool import Channel, EnvPool
 from rl_eval_callback.workers.protocol import Payload
+from rl_eval_callback.workers.remote_envs import RemoteKeeper
 from rl_eval_callback.workers.snapshot import opened
 
 
@@ -28,8 +32,10 @@ class Deferred:
 class InProcess:
     """Implements `Runner`."""
 
-    def __init__(self, suite: Suite) -> None:
-        self._player = SuitePlayer(suite)
+    plays_meanwhile = False
+
+    def __init__(self, suite: Suite, keeper_of: KeeperOf = lambda name, source: LocalKeeper(source)) -> None:
+        self._player = SuitePlayer(suite, keeper_of)
 
     def take(self, subject: Subject) -> Payload:
         return subject
@@ -38,6 +44,7 @@ class InProcess:
         def play(on_progress: OnProgress | None) -> Outcome:
             if isinstance(payload, Subject):
                 return self._player.play(payload, job, on_step, on_progress)
+            self._player.start_simulator(job)
             with opened(payload) as subject:
                 if on_progress is not None:  # Unpickling has done its imports, so silence counts from here.
                     on_progress(0, 0)
@@ -45,5 +52,28 @@ class InProcess:
 
         return Deferred(play)
 
+    def reconfigure(self) -> None:
+        self._player.close()
+
     def close(self) -> None:
         self._player.close()
+
+
+class WithEnvWorkers(InProcess):
+    """The policy plays in this process, on envs that live in workers."""
+
+    def __init__(
+        self, suite: Suite, settings: Settings, plans: Callable[[], bytes], connect: Callable[[], Channel]
+    ) -> None:
+        self._plans, self._pool = plans, EnvPool(plans(), settings, connect)
+        super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name, source.settings))
+
+    def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
+        self._pool.deaths = 0
+        return super().submit(payload, job, on_step)
+
+    def reconfigure(self) -> None:
+        self._pool.load(self._plans())
+
+    def close(self) -> None:
+        self._pool.close()

@@ -3,9 +3,6 @@
 import math
 import multiprocessing
 import os
-import signal
-import threading
-import time
 from concurrent import futures
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -14,26 +11,26 @@ import loky
 
 from rl_eval_callback.rollout.outcome import Failure, Outcome
 from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.workers.pool import CLOSE_PATIENCE_S, WorkerDied
-from rl_eval_callback.workers.worker import SINGLE_THREADED, Worker
+from rl_eval_callback.workers.process import CLOSE_PATIENCE_S, ENVIRONMENT, WorkerDied, settle_in
+from rl_eval_callback.workers.worker import Worker
 
 
 class LocalLink:
     """Implements `Link`. Each has an executor of its own, so that a worker keeps its share and its envs."""
 
-    def __init__(self, blueprint: bytes) -> None:
+    def __init__(self) -> None:
         self._pulses, self._workers_end = multiprocessing.Pipe(duplex=False)
         self._executor = loky.ProcessPoolExecutor(
             1,
             initializer=_start,
-            initargs=(blueprint, self._workers_end, os.getpid(), multiprocessing.get_start_method(allow_none=True)),
-            env=SINGLE_THREADED,
+            initargs=(self._workers_end, os.getpid(), multiprocessing.get_start_method(allow_none=True)),
+            env=ENVIRONMENT,
         )
         self._future: futures.Future[Outcome | Failure] = self._executor.submit(os.getpid)
 
-    def submit(self, payload: bytes, job: Job) -> None:
+    def submit(self, plans: bytes | None, payload: bytes, job: Job) -> None:
         try:
-            self._future = self._executor.submit(_run, payload, job)
+            self._future = self._executor.submit(_run, plans, payload, job)
         except futures.BrokenExecutor as error:
             raise WorkerDied(_one_line(error)) from None
 
@@ -68,24 +65,16 @@ _worker: Worker
 _pulses: Connection
 
 
-def _start(blueprint: bytes, pulses: Connection, parent: int, start_method: str | None) -> None:
+def _start(pulses: Connection, parent: int, start_method: str | None) -> None:
     global _worker, _pulses
-    multiprocessing.set_start_method(start_method, force=True)  # An AsyncVectorEnv cannot start under loky's own.
+    settle_in(parent, start_method)
     # loky restarts a worker that has grown by 300 MB, which imports and envs alone can do.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
-    _worker, _pulses = Worker(blueprint), pulses
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides.
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    _worker, _pulses = Worker(), pulses
 
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
-def _run(payload: bytes, job: Job) -> Outcome | Failure:
-    return _worker.run(payload, job, lambda finished, step: _pulses.send((finished, step)))
+def _run(plans: bytes | None, payload: bytes, job: Job) -> Outcome | Failure:
+    return _worker.run(plans, payload, job, lambda finished, step: _pulses.send((finished, step)))
 
 
 def _close() -> None:

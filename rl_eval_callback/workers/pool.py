@@ -14,21 +14,15 @@ from rl_eval_callback.rollout.observers import PROGRESS_INTERVAL_S, OnProgress, 
 from rl_eval_callback.rollout.outcome import Failure, Outcome, merge
 from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.settings import Settings
+from rl_eval_callback.workers.process import START_PATIENCE_S, WorkerDied, died_twice, stuck
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.snapshot import snapshot
-
-CLOSE_PATIENCE_S = 5
-START_PATIENCE_S = 120
-
-
-class WorkerDied(Exception):
-    pass
 
 
 class Link(Protocol):
     """One worker process. `submit`, `wait` and `pulse` raise `WorkerDied` once it is gone."""
 
-    def submit(self, payload: bytes, job: Job) -> None: ...
+    def submit(self, plans: bytes | None, payload: bytes, job: Job) -> None: ...
 
     def wait(self, timeout: float) -> Outcome | Failure | None: ...
 
@@ -46,13 +40,14 @@ class Supervisor:
         self._connect = connect
         self._silence_limit = silence_limit
         self._link: Link | None = None
+        self._plans: bytes | None = None
         self._closing = threading.Event()
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="rl-eval")
         self._thread.submit(self._linked)
         self.progress = (0, 0)
 
-    def submit(self, payload: bytes, job: Job) -> futures.Future[Outcome | Failure]:
-        return self._thread.submit(self._play, payload, job)
+    def submit(self, plans: bytes, payload: bytes, job: Job) -> futures.Future[Outcome | Failure]:
+        return self._thread.submit(self._play, plans, payload, job)
 
     def begin_closing(self) -> None:
         self._closing.set()
@@ -68,41 +63,37 @@ class Supervisor:
         return self._link
 
     def _drop(self, gently: bool = False) -> None:
-        link, self._link = self._link, None
+        link, self._link, self._plans = self._link, None, None
         if link is not None:
             link.stop(gently)
 
-    def _play(self, payload: bytes, job: Job) -> Outcome | Failure:
+    def _play(self, plans: bytes, payload: bytes, job: Job) -> Outcome | Failure:
         try:
-            return self._attempt(payload, job)
+            return self._attempt(plans, payload, job)
         except WorkerDied:
             self._drop()
         try:
-            return self._attempt(payload, job)  # The same seeds and rows, so the same bits.
+            return self._attempt(plans, payload, job)  # The same seeds and rows, so the same bits.
         except WorkerDied as death:
             self._drop()
-            raise EvalError(
-                "A worker died twice on the same episodes, so the env or the policy crashes it or memory runs out. "
-                f"Evaluate in-process to see the crash. ({death})"
-            ) from None
+            raise died_twice(death) from None
 
-    def _attempt(self, payload: bytes, job: Job) -> Outcome | Failure:
+    def _attempt(self, plans: bytes, payload: bytes, job: Job) -> Outcome | Failure:
         if self._is_abandoned():
             raise EvalError("The evaluator was closed.")
         link = self._linked()
-        link.submit(payload, job)
-        self.progress = (0, 0)
+        link.submit(None if plans is self._plans else plans, payload, job)
+        self._plans, self.progress = plans, (0, 0)
         deadline = time.monotonic() + max(self._silence_limit, START_PATIENCE_S)  # Importing torch takes a while.
         while (outcome := link.wait(PROGRESS_INTERVAL_S)) is None:
             if (pulse := link.pulse()) is not None:
                 self.progress, deadline = pulse, time.monotonic() + self._silence_limit
             if self._is_abandoned() or time.monotonic() > deadline:
                 self._drop()
-                raise EvalError(
-                    f"A worker took no step for {self._silence_limit} s and was stopped; its env or policy is stuck. "
-                    "If building the env or one step really takes that long, raise `worker_timeout`."
-                )
+                raise stuck(self._silence_limit)
         link.pulse()
+        if isinstance(outcome, Failure) and outcome.needs_new_process:
+            self._drop()
         self.progress = (len(outcome.episodes) if isinstance(outcome, Outcome) else 0, 0)
         return outcome
 
@@ -136,10 +127,14 @@ class Replies:
 class Pool:
     """Implements `Runner`."""
 
-    def __init__(self, blueprint: bytes, settings: Settings, connect: Callable[[bytes], Link]) -> None:
-        self._supervisors = [
-            Supervisor(lambda: connect(blueprint), settings.worker_timeout) for _ in range(settings.workers)
-        ]
+    plays_meanwhile = True
+
+    def __init__(self, plans: Callable[[], bytes], settings: Settings, connect: Callable[[], Link]) -> None:
+        self._draw_plans, self._plans = plans, plans()
+        self._supervisors = [Supervisor(connect, settings.worker_timeout) for _ in range(settings.workers)]
+
+    def reconfigure(self) -> None:
+        self._plans = self._draw_plans()
 
     def take(self, subject: Subject) -> Payload:
         return snapshot(subject)
@@ -147,7 +142,7 @@ class Pool:
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Replies:
         assert isinstance(payload, bytes)
         if on_step is not None:
-            raise EvalError("`on_step` runs in this process only. Leave it out, or pass `num_workers=0`.")
+            raise EvalError("`on_step` runs in this process only. Pass `policy_in_workers=False`, or `num_workers=0`.")
         count, replay = len(self._supervisors), list(job.replay.items())
         if replay:
             jobs = [replace(job, replay=dict(replay[position::count])) for position in range(min(count, len(replay)))]
@@ -155,7 +150,10 @@ class Pool:
             jobs = [replace(job, share=job.share.part(position, count)) for position in range(count)]
         return Replies(
             self._supervisors,
-            [supervisor.submit(payload, part) for supervisor, part in zip(self._supervisors, jobs, strict=False)],
+            [
+                supervisor.submit(self._plans, payload, part)
+                for supervisor, part in zip(self._supervisors, jobs, strict=False)
+            ],
         )
 
     def close(self) -> None:

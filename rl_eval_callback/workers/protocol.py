@@ -19,10 +19,16 @@ class Pending(Protocol):
 
 
 class Runner(Protocol):
+    plays_meanwhile: bool
+    """Whether a job runs without being waited for."""
+
     def take(self, subject: Subject) -> Payload:
         """What `submit` needs of the subject as it is now."""
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Pending: ...
+
+    def reconfigure(self) -> None:
+        """Values that the envs read have changed, so later jobs get new envs."""
 
     def close(self) -> None:
         """Ends promptly, whatever is being played."""

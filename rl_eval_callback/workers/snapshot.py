@@ -3,11 +3,13 @@
 import copyreg
 import io
 import pickle
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from types import FunctionType
+from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,7 +23,7 @@ from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.parsers import plain
 from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.workers.globals import Globals
+from rl_eval_callback.workers.configuration import globals_in
 from rl_eval_callback.workers.pruning import LeftOut, is_light, pruned, stand_in, without_training_hooks
 from rl_eval_callback.workers.reach import Reach
 
@@ -39,7 +41,7 @@ def snapshot(subject: Subject) -> bytes:
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:
         with isolated(subject.structures, module) if switches else nullcontext():
-            _Pickler(buffer, reach).dump((*parts, Globals.of(reach, _is_state)))
+            _Pickler(buffer, reach).dump((*parts, globals_in(reach, _is_state)))
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
@@ -56,15 +58,6 @@ def _is_state(module: str, name: str, value: object) -> bool:
 def reach_of(root: object, path: str = "", also: Iterable[str] = ()) -> Reach:
     """What a copy of it has to hold."""
     return Reach({path: root}, also)
-
-
-def configuration_of(builder: object) -> Globals:
-    """The user's own plain settings that an env reads. A simulator's "already started" must not travel."""
-
-    def is_configuration(module: str, name: str, value: object) -> bool:
-        return not name.startswith("_") and is_users(module) and is_light(value)
-
-    return Globals.of(reach_of(builder, also=("__init__", "reset", "step")), is_configuration)
 
 
 @contextmanager
@@ -98,7 +91,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.jit.ScriptModule):
             script = io.BytesIO()
             torch.jit.save(value, script)
-            return torch.jit.load, (io.BytesIO(script.getvalue()),)
+            devices = (str(each.device) for each in (*value.parameters(), *value.buffers()))
+            return _load_script, (script.getvalue(), next(devices, "cpu"))
+        if isinstance(value, torch.device) and value.type != "cpu":  # As in a LightningModule's `self.device`.
+            return _local_device, (str(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return import_module, (value.__name__,)
         if id(value) in self._unused_methods:
             return LeftOut, (value.__qualname__,)
         if isinstance(value, type | FunctionType | LeftOut):
@@ -138,6 +136,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 _NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
 
 
+def _local_device(name: str) -> torch.device:
+    """Each rank uses its own GPU. A Ray node may have none."""
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _load_script(script: bytes, device: str) -> Any:
+    return torch.jit.load(io.BytesIO(script), _local_device(device))
+
+
 def _new_lock() -> Any:
     return threading.RLock()
 
@@ -172,9 +182,7 @@ def _rebuild_tensor(
     device: str,
     trainable: bool | None,
 ) -> torch.Tensor:
-    # "cuda" is this process's current GPU, so each rank uses its own. A Ray node may have none.
-    device = "cpu" if device == "cuda" and not torch.cuda.is_available() else device
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_local_device(device))
     if data:
         tensor.copy_(torch.frombuffer(data, dtype=dtype).reshape(shape))
     return tensor if trainable is None else nn.Parameter(tensor, requires_grad=trainable)

@@ -1,0 +1,104 @@
+"""Keeps one task's envs between evaluations, makes them ready for each, and runs the checks that need only them."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from rl_eval_callback.checks import env_statistics, same_task
+from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
+from rl_eval_callback.envs.opening import open_envs
+from rl_eval_callback.envs.source import EnvSource, Reopen
+from rl_eval_callback.envs.task import Task, Training
+from rl_eval_callback.errors import Checks, blamed_on
+from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.normalizers.protocol import Normalizer
+
+
+class Request(NamedTuple):
+    """What one evaluation asks of the envs."""
+
+    normalizer: Normalizer | None
+    training: Training
+    info_keys: list[str]
+    """Those that are read at every step."""
+    first_episode: int
+
+
+class Ready(NamedTuple):
+    envs: EnvBatch
+    task: Task
+    normalizes: bool
+    """Whether the envs' own wrapper now applies the normalizer's statistics."""
+
+
+class Keeper(Protocol):
+    def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
+        """Until the stack closes."""
+
+    def finish(self, steps: int, checks: Checks) -> None:
+        """After so many steps have been scored. Raises `StartOver` if the envs turn out to have been worn."""
+
+    def close(self) -> None: ...
+
+    def abandon(self) -> None:
+        """After an error, when the envs may be unusable."""
+
+
+class LocalKeeper:
+    """Implements `Keeper`."""
+
+    def __init__(self, source: EnvSource) -> None:
+        self._source = source
+        self._envs: LocalEnvs | None = None
+        self._task: Task | None = None
+        self._is_checked = self.has_started = False
+
+    def build(self, checks: Checks, off_limits: frozenset[int] = frozenset()) -> LocalEnvs:
+        self._envs = self._envs or open_envs(replace(self._source, off_limits=off_limits), checks)
+        self.has_started = True
+        return self._envs
+
+    def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
+        while True:
+            try:
+                with ExitStack() as attempt:
+                    ready = self._open(request, checks, attempt)
+                    stack.enter_context(attempt.pop_all())
+                    return ready
+            except Reopen as reopen:
+                self.close()
+                self._source = reopen.source
+
+    def finish(self, steps: int, checks: Checks) -> None:
+        envs = self._envs
+        assert envs is not None
+        if not self._is_checked:
+            env_statistics.check_other_wrappers(envs.env, checks)
+        self._is_checked = True
+        envs.copies.prove_reuse(steps // (1 if envs.independent else envs.rows))
+        envs.copies.compare_held_out_starts()
+
+    def close(self) -> None:
+        envs, self._envs, self._task, self._is_checked = self._envs, None, None, False
+        if envs is not None:
+            with kept_generators():
+                envs.close()
+
+    def abandon(self) -> None:
+        with suppress(Exception):
+            self.close()
+
+    def _open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
+        envs, normalizer, is_new = self.build(checks, request.training.cores), request.normalizer, self._task is None
+        task = self._task = self._task or same_task.evaluation_task(envs.env, self._source)
+        with ExitStack() as trial:
+            lent = normalizer is not None and normalizer.lend(envs.env, trial)
+        env_statistics.check_known_normalizers(envs.env, normalizer, lent)
+        same_task.check_training_task(task, request.training.tasks, normalizer is not None, checks)
+        lend = normalizer.lend if normalizer is not None and lent else lambda env, stack: None
+        first = request.first_episode if envs.independent else 0
+        with blamed_on("The env's first reset"):
+            stack.enter_context(envs.ready(lend, checks, request.info_keys, first))
+        if is_new:
+            same_task.check_row_tasks(envs, self._source.settings.num_episodes, checks)
+        return Ready(envs, task, lent)

@@ -1,0 +1,146 @@
+"""A worker that only steps envs. It holds some of the batch's rows, and answers the requests of `RemoteEnvs`."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions, LocalEnvs
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.errors import Checks, StartOver
+from rl_eval_callback.results import Ending
+from rl_eval_callback.rollout.keeper import LocalKeeper, Request
+from rl_eval_callback.rollout.outcome import Failure
+from rl_eval_callback.trees import Tree
+from rl_eval_callback.workers import blueprint
+
+FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded")
+
+
+class Opened(NamedTuple):
+    facts: dict[str, Any]
+    task: Task
+    normalizes: bool
+    numbers_its_rows: bool
+    """Whether each row has an env of its own kind, so that the worker must keep the batch's numbering."""
+
+
+class Frame(NamedTuple):
+    """The state of some rows after a reset or a step. For single envs each part is a dict by row."""
+
+    observations: Any
+    infos: Any
+    masks: Any
+    rewards: dict[int, float]
+    ended: dict[int, Ending]
+    records: dict[int, tuple[float | None, int | None]]
+
+
+class HostedEnvs:
+    """One task's envs."""
+
+    def __init__(self, keeper: LocalKeeper, pulse: Callable[[], None]) -> None:
+        self._keeper, self._pulse, self._stack = keeper, pulse, ExitStack()
+
+    def open(self, request: Request, checks: Checks) -> Opened:
+        self._checks, checks.pulse = checks, self._pulse
+        envs, task, normalizes = self._keeper.open(request, checks, self._stack)
+        assert isinstance(envs, LocalEnvs)
+        self._envs, self._step = envs, Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None)
+        self._time_limits: dict[int, float] = {}
+        facts = {name: getattr(envs, name) for name in FACTS}
+        return Opened(facts, task, normalizes, getattr(envs, "vector", envs) is not None)
+
+    def reset(self, episodes: dict[int, int], masks: bool) -> tuple[Frame, dict[int, float]]:
+        """Also gives each row's time limit."""
+        self._envs.reset(episodes, self._step)
+        self._step.playing, self._step.ended = episodes, {}
+        self._step.time[list(episodes)] = 0
+        self._time_limits |= {row: self._envs.time_limit(row) for row in episodes}
+        return self._frame(masks, []), {row: self._time_limits[row] for row in episodes}
+
+    def step(self, playing: dict[int, int], chunk: list[Actions], cap: int, masks: bool) -> list[Frame]:
+        """One frame for each of the actions, until no row is playing."""
+        step, frames = self._step, []
+        step.playing = playing
+        for actions in chunk:
+            self._envs.step(actions, step)
+            step.time[list(playing)] += 1
+            over = [row for row in playing if row in step.ended or step.time[row] >= min(self._time_limits[row], cap)]
+            frames.append(self._frame(masks, over))
+            for row in over:
+                del playing[row]
+            if not playing:
+                break
+            self._pulse()
+        return frames
+
+    def ask(self, method: str, row: int) -> Any:
+        return getattr(self._envs, method)(row)
+
+    def finish(self, steps: int) -> tuple[dict[str, str], bool]:
+        """The notes of its checks, and whether the env has turned out to be seeded."""
+        self._keeper.finish(steps, self._checks)
+        return self._checks.notes, self._envs.is_seeded
+
+    def release(self) -> None:
+        self._stack.close()
+
+    def close(self) -> None:
+        self._stack.close()
+        self._keeper.close()
+
+    def _frame(self, wants_masks: bool, over: list[int]) -> Frame:
+        envs, step = self._envs, self._step
+        parts: list[Any] = [envs.observe(), step.info, envs.masks(step) if wants_masks else None]
+        if envs.independent:
+            parts = [None if part is None else {row: trees.take(part, row) for row in step.playing} for part in parts]
+        observations, infos, masks = trees.copied(tuple(parts))  # An env may write into them at its next step.
+        infos = list(map(trees.copied, infos)) if isinstance(infos, list) else infos
+        rewards = dict(zip(step.playing, step.reward[list(step.playing)].tolist(), strict=True))
+        return Frame(observations, infos, masks, rewards, dict(step.ended), {row: envs.own_record(row) for row in over})
+
+
+class EnvHost:
+    def __init__(self, pulse: Callable[[], None]) -> None:
+        self._pulse = pulse
+        self._tasks: dict[str | None, HostedEnvs] = {}
+
+    def answer(self, message: bytes) -> bytes:
+        """To a pickled (task, method, arguments). Never raises."""
+        try:
+            task, method, arguments = pickle.loads(message)
+            answer = getattr(self if method in ("load", "close_all") else self._tasks[task], method)(*arguments)
+        except StartOver:
+            answer = StartOver()
+        except Exception as error:
+            answer = Failure.of(error)
+        try:
+            return pickle.dumps(answer)
+        except Exception:  # An info may hold a simulator's own objects.
+            return pickle.dumps(_plain(answer))
+
+    def load(self, plans: bytes) -> None:
+        self.close_all()
+        sources = blueprint.load(plans)
+        self._tasks = {name: HostedEnvs(LocalKeeper(source), self._pulse) for name, source in sources.items()}
+
+    def close_all(self) -> None:
+        for hosted in self._tasks.values():
+            hosted.close()
+
+
+def _plain(value: Any) -> Tree:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(*map(_plain, value)) if hasattr(value, "_fields") else type(value)(map(_plain, value))
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return None
+    return value
