@@ -114,6 +114,10 @@ class Evaluation:
             self._pending = Deferred(lambda _: Outcome())
         return None
 
+    @property
+    def has_scores(self) -> bool:
+        return self._scores is not None
+
     def salvage(self) -> EvalResult | None:
         """The scores, if they are there without waiting."""
         return (self.advance() if self.ready() else None) or self._scores
@@ -129,7 +133,8 @@ class Evaluation:
             self._note(ONE_EPISODE_MANY_TIMES)
         for key in settings.info_keys:
             if f"metrics/{key}" not in metrics:
-                self._note(f"`info_keys` names {key!r}, but no episode has reported it.")
+                how = "a finite value for it" if any(key in each.info for each in episodes) else "it"
+                self._note(f"`info_keys` names {key!r}, but no episode has reported {how}.")
         if settings.success_key and "success_rate" not in metrics:
             self._note(f"`success` names {settings.success_key!r}, but no episode has reported it.")
         return EvalResult(tuple(episodes), metrics, outcome.videos)

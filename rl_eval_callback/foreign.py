@@ -89,7 +89,11 @@ def is_required(parameter: inspect.Parameter) -> bool:
 
 def has_forward(module: object) -> bool:
     owner = defining_class(type(module), "forward")
-    return "forward" in vars(module) or (owner is not None and owner.__name__ not in ("Module", "LightningModule"))
+    return "forward" in vars(module) or (owner is not None and not _is_abstract_module(owner))
+
+
+def _is_abstract_module(cls: type) -> bool:
+    return cls.__name__ in ("Module", "LightningModule") and is_library(cls.__module__)
 
 
 def uncompiled(value: Any) -> Any:

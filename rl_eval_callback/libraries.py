@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rl_eval_callback.foreign import Env, Policy, package_of
+from rl_eval_callback.lazy_torch import has_torch
 
 if TYPE_CHECKING:
     from rl_eval_callback.envs.adapter import BatchAdapter
@@ -107,10 +108,14 @@ class Integration:
         return None
 
 
-@lru_cache(maxsize=1)
 def integrations() -> tuple[Integration, ...]:
+    return _integrations(has_torch())
+
+
+@lru_cache(maxsize=2)
+def _integrations(with_torch: bool) -> tuple[Integration, ...]:
     # By name, since they are built on the core.
-    return tuple(import_module("rl_eval_callback.integrations").INTEGRATIONS)
+    return tuple(import_module("rl_eval_callback.integrations").load(with_torch))
 
 
 @lru_cache(maxsize=1024)

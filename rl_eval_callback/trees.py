@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
-ARRAYS = (np.ndarray, torch.Tensor)
+from rl_eval_callback.lazy_torch import Tensor, torch
+
+ARRAYS = (np.ndarray, Tensor)
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor."""
@@ -65,7 +66,7 @@ def is_lazy(leaf: Array) -> bool:
 
 
 def copy_leaf(leaf: Array) -> Array:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf.copy()
 
 
 def is_text(tree: Tree) -> bool:
@@ -78,19 +79,19 @@ def copied(tree: Tree) -> Tree:
 
 
 def to_numpy(leaf: Array) -> Array:
-    if not isinstance(leaf, torch.Tensor):
+    if not isinstance(leaf, Tensor):
         return leaf
     return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
 
 
-def moved(tree: Tree, device: torch.device | None) -> Tree:
+def moved(tree: Tree, device: "torch.device | None") -> Tree:
     """Tensors on that device; for None, NumPy arrays."""
     return map_leaves(to_numpy if device is None else lambda leaf: torch.as_tensor(leaf, device=device), tree)
 
 
 def same_leaf(one: Array, other: Array) -> bool:
     """Equal in shape and value, with NaN equal to NaN."""
-    if type(one) is not type(other) and not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+    if type(one) is not type(other) and not (isinstance(one, Tensor) and isinstance(other, Tensor)):
         return False
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
@@ -107,7 +108,7 @@ def stack(items: list[Tree]) -> Tree:
         return {key: stack([item[key] for item in items]) for key in first}
     if isinstance(first, tuple):
         return tuple(stack(list(parts)) for parts in zip(*items, strict=True))
-    if isinstance(first, torch.Tensor):
+    if isinstance(first, Tensor):
         return torch.stack(items)
     return list(items) if isinstance(first, str) else np.array(items)
 
@@ -124,7 +125,7 @@ def map_together(function: Callable[..., Any], first: Tree, *others: Tree) -> Tr
 
 def concatenate(batches: list[Tree]) -> Tree:
     def join(*leaves: Array) -> Array:
-        if isinstance(leaves[0], torch.Tensor):
+        if isinstance(leaves[0], Tensor):
             return torch.cat(leaves)
         if isinstance(leaves[0], np.ndarray):
             return np.concatenate(leaves)
@@ -147,7 +148,7 @@ def take(batch: Tree, rows: int | list[int] | Array) -> Tree:
 
 
 def is_float(leaf: Array) -> bool:
-    return bool(leaf.is_floating_point() if isinstance(leaf, torch.Tensor) else leaf.dtype.kind == "f")
+    return bool(leaf.is_floating_point() if isinstance(leaf, Tensor) else leaf.dtype.kind == "f")
 
 
 def flat_values(tree: Tree) -> Array:

@@ -43,7 +43,7 @@ MUTANTS = [
         (6, "policies/normalizing.py", "if not shared and", "if True or", "normalizers"),
         (6, "checks/statistics.py", "if moved:", "if False:", "normalizers"),
         (6, "envs/reward.py", "for depth in self._reshapers:", "for depth in ():", "raw_reward"),
-        (7, "isolation/generators.py", "_set_state(generator, state)", "pass", "isolation"),
+        (7, "generators.py", "_set_state(generator, state)", "pass", "isolation"),
         (7, "isolation/__init__.py", "stack.callback(_set_modes, modes)", "pass", "isolation"),
         (7, "isolation/__init__.py", "fromkeys(modes, False)", "fromkeys(modes, True)", "isolation"),
         # The journal.

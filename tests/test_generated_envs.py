@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_eval_callback import EvalError, Evaluator
@@ -159,8 +159,6 @@ def repeats_no_marker(layers):
 def test_the_plain_loops_score_or_a_refusal(starts, wear, period, layers, form, rows, episodes):
     core = partial(Generated, starts, wear, period)
     walks = starts not in ("seed", "fixed")
-    # Not yet met: wear within the trial resets, and wear from steps in an env that has a sequence of its own.
-    assume((wear, period) != ("resets", 2) and not (walks and wear == "steps"))
     expected = expected_records(core, layers, walks, episodes)
     env = FORMS[form](partial(wrapped, core, layers), rows)
     try:

@@ -27,6 +27,12 @@ def test_a_flag_keeps_its_value_whatever_it_is_called(name, value):
     assert evaluate(robot, Echo, num_episodes=1).metrics["avg_reward"] == (2 if value else 3)
 
 
+@pytest.mark.parametrize("name", ["Module", "LightningModule"])
+def test_the_users_own_class_may_have_the_name_of_its_base(name):
+    policy = type(name, (nn.Module,), {"forward": lambda self, obs: obs * 2})()
+    assert evaluate(policy, Echo, num_episodes=1).metrics["avg_reward"] == 2
+
+
 @pytest.mark.parametrize("name", ["ActionScaler", "RunningMeanStd", "ObsNormalizer", "Filter"])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_smoothing_layer_is_memory_whatever_its_class_is_called(name, rows):
@@ -239,6 +245,11 @@ def test_the_max_of_an_info_key_that_holds_a_nan_is_nan_in_any_env(at):
         info_keys={"speed": "max"},
     )
     assert [np.isnan(episode.info["speed"]) for episode in episodes] == [True, True]
+
+
+def test_an_info_key_that_is_always_nan_is_not_called_unreported():
+    with pytest.warns(UserWarning, match="no episode has reported a finite value for it"):
+        evaluate(zeros, partial(Corridor, info=lambda *_: {"speed": np.nan}), num_episodes=1, info_keys=["speed"])
 
 
 def test_success_may_change_its_key_within_an_episode_in_any_env():

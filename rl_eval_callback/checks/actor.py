@@ -15,7 +15,7 @@ from rl_eval_callback.checks.two_ways import choose_way
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.envs.batch import Actions, EnvBatch
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.structure import Structure

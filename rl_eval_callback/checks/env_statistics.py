@@ -5,14 +5,13 @@ import re
 from contextlib import ExitStack, suppress
 from itertools import cycle, pairwise
 
+import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers, sub_envs
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env, is_library, patched
-from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 
@@ -50,6 +49,12 @@ def check_other_wrappers(env: Env, checks: Checks) -> None:
 
 def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     """Feed the wrapper one start twice, with other observations in between. Gives the array that made them differ."""
+    if all(isinstance(each, int | float | str | gym.Space | gym.Env | None) for each in vars(wrapper).values()):
+        return None
+    # These import torch.
+    from rl_eval_callback.isolation.journal import Journal
+    from rl_eval_callback.isolation.structure import Structure
+
     structure = Structure({type(wrapper).__name__: vars(wrapper)}, through_code=False)
     if not any(array.ndim and trees.is_float(array) for array in structure.arrays()):
         return None

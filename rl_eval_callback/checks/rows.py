@@ -10,7 +10,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import patched
-from rl_eval_callback.isolation.generators import generator_fingerprint
+from rl_eval_callback.generators import generator_fingerprint
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 

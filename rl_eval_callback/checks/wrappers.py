@@ -13,7 +13,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import core_of, layers, remote_envs, sub_envs
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.foreign import Env, patched
-from rl_eval_callback.isolation.generators import kept_generators, seed_generators
+from rl_eval_callback.generators import kept_generators, seed_generators
 
 _STEPS_OF_A_COPY = 64
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
@@ -16,6 +15,7 @@ from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import declared_limit, env_name
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.foreign import Env
+from rl_eval_callback.lazy_torch import Tensor, torch
 from rl_eval_callback.trees import Array, Tree
 
 HOST_DEVICES = ("cpu",)
@@ -51,7 +51,7 @@ class BatchedEnv(LocalEnvs):
             raise EvalError(f"The env's reset with seed {seed} raised {quote(error)}") from error
         self._step = recording.recorded(self._adapter.step) if recording else self._adapter.step
         leaf = trees.first_leaf(self._observations)
-        self._device = leaf.device if isinstance(leaf, torch.Tensor) else None
+        self._device = leaf.device if isinstance(leaf, Tensor) else None
         self._unfinished = np.zeros(self.rows, bool)
         self._unfinished[list(episodes)] = True
 
@@ -68,7 +68,8 @@ class BatchedEnv(LocalEnvs):
         if mask is None:
             return None
         # A row that has finished may have no legal action left, which a masked policy cannot bear.
-        mask = torch.as_tensor(mask)
+        if not isinstance(mask, Tensor):
+            return np.where(self._unfinished.reshape(-1, *[1] * (np.ndim(mask) - 1)), mask, np.ones_like(mask))
         idle = torch.as_tensor(~self._unfinished, device=mask.device)
         return mask.masked_fill(idle.reshape(-1, *[1] * (mask.ndim - 1)), 1)
 
@@ -123,7 +124,7 @@ class BatchedEnv(LocalEnvs):
         """All that this step needs from the device, in one transfer, by the `id` of each tensor."""
         infos = (info, look_up(info, "final_info")[0])
         wanted = [*parts, *(part for each in infos for key in self.info_keys for part in look_up(each, key))]
-        tensors = [part for part in wanted if isinstance(part, torch.Tensor) and part.device == self._device]
+        tensors = [part for part in wanted if isinstance(part, Tensor) and part.device == self._device]
         dtype = torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
         flat = torch.cat([each.reshape(-1).to(dtype) for each in tensors]).numpy(force=True)
         pieces = np.split(flat, np.cumsum([each.numel() for each in tensors])[:-1])

@@ -43,6 +43,7 @@ class Copies:
         self._skipped = 0 if source.settings.held_out_from is None else self._count
         """How many starts of the env's own sequence are passed over."""
         self._sequence: list[int] = []
+        self._counters: list[list[object]] = []
         self._recording: Recording | None = None
         self._wears = first.wears
         self._needs_proof = not first.stays_fresh
@@ -83,6 +84,7 @@ class Copies:
         else:
             copy = self._ready(slot) if self._can_start(slot, seed) else self._renew(slot, seed)
             observation, info = copy.reset(seed)
+        copy.has_played = True
         if self._recording is not None:
             return observation, info, None
         longest = LONGEST_RECORDING_OF_A_BATCH if self._is_batch else LONGEST_RECORDING
@@ -109,7 +111,7 @@ class Copies:
         if self.starts is not Starts.RESET_SEED or self._wears or not self._needs_proof:
             return
         trusted = self._proofs >= REPLAYS_BEFORE_TRUST
-        used = [(copy.resets, slot) for slot, copy in enumerate(self._slots) if copy and copy.resets]
+        used = [(copy.resets, slot) for slot, copy in enumerate(self._slots) if copy and copy.has_played]
         alike = [each for each in used if trusted or not self._differs_by_seed(self._ready(each[1]), recording)]
         if alike:
             self._replay(max(alike)[1], recording, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE)))
@@ -149,6 +151,8 @@ class Copies:
                 raise Reopen(source, overrides_seed=True)
             self._renew(0, self._seed)
         if follows:
+            if first.were_counted and self[0] is copy.adapter and not copy.adapter.stays_fresh:
+                self._set_aside(copy)
             return Starts.RESET_SEED
         starts = find_starts(first, lambda seed: self._renew(0, seed), self._seed, source.takes("seed"))
         if starts is Starts.SEQUENCE and self._is_batch and first.rows_walk_in_step():
@@ -159,18 +163,26 @@ class Copies:
             self._checks.note(UNSEEDED if starts is Starts.CHANCE else SEED_IS_FIXED)
         if starts is Starts.SEQUENCE and (self._skipped or self._count > len(self._slots)):
             walker, numbers = self._renew(0, self._seed), range(self._skipped + self._count)
-            self._sequence = [walker.start(self._seed_of(number)) for number in numbers]
+            walk = [(walker.start(self._seed_of(number)), counters_of(walker.adapter.env)) for number in numbers]
+            self._sequence, self._counters = [start for start, _ in walk], [counters for _, counters in walk]
         self._renew(0, self._seed)
         return starts
+
+    def _set_aside(self, tried: Copy) -> None:
+        """The first episode is recorded on a new env. The tried one takes the next slot, and is held to that."""
+        if self._slots[1:2] == [None] and not self._source.split and not self._source.holds_some_rows:
+            self._slots[:2] = None, tried
+        self._renew(0, tried.built_with)
 
     def _advance(self, slot: int, number: int) -> tuple[Copy, tuple[Tree, object]]:
         """To the start that a new env's reset number `number + 1` gives."""
         copy = self._slots[slot]
         if copy is not None and 0 < copy.resets <= number < len(self._sequence) and not self._wears:
             start = self._walk(self._ready(slot), number)
-            if trees.digest(start[0]) == self._sequence[number]:
+            is_as_new = counters_of(copy.adapter.env) == self._counters[number]
+            if is_as_new and trees.digest(start[0]) == self._sequence[number]:
                 return copy, start
-            self._wears = True  # Its steps move the sequence on.
+            self._wears = True  # Its steps move the sequence on, or are counted.
         copy = self._ready(slot) if copy is not None and not copy.resets else self._renew(slot, self._seed)
         return copy, self._walk(copy, number)
 

@@ -20,7 +20,7 @@ from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.envs.wrappers import hiding_depth, is_statistics, keeps_reward, reshapes_reward
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env
-from rl_eval_callback.isolation.generators import seed_generators
+from rl_eval_callback.generators import seed_generators
 from rl_eval_callback.libraries import integration_of
 
 IS_TRAININGS = (

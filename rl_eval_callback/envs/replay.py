@@ -10,7 +10,7 @@ from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.foreign import Env, is_library
-from rl_eval_callback.isolation.generators import seed_generators
+from rl_eval_callback.generators import seed_generators
 from rl_eval_callback.trees import Tree
 
 
@@ -23,6 +23,7 @@ class Copy:
     options: Callable[[int], dict[str, Any]]
     """Gives the other arguments of a reset with this seed."""
     resets: int = 0
+    has_played: bool = False
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
     pulse: Callable[[], object] = tuple

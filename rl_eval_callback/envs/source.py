@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,7 +14,8 @@ from gymnasium.envs import registration
 from rl_eval_callback.envs.layers import cores, layers
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.foreign import Env, is_env, parameters_of
-from rl_eval_callback.isolation.generators import seed_generators
+from rl_eval_callback.generators import seed_generators
+from rl_eval_callback.lazy_torch import has_torch
 from rl_eval_callback.libraries import integration_of, integrations
 from rl_eval_callback.settings import MAX_EPISODES, Settings
 
@@ -42,6 +42,8 @@ class EnvSource:
     must_split: bool = False
     """Whether a vector env's sub-envs may, or must, be played one by one."""
     split: bool = False
+    holds_some_rows: bool = False
+    """Whether other processes hold the rest of the batch."""
     configure: Callable[[], bool] = bool
     """In a worker, gives the user's run-time settings to the modules imported by now. True if that changed any."""
 
@@ -86,9 +88,9 @@ class EnvSource:
         return self.settings.num_envs or min(self.settings.num_episodes, most)
 
     def build(self, seed: int) -> Env:
-        had_torch, env = "torch" in sys.modules, self._build(seed)
+        had_torch, env = has_torch(), self._build(seed)
         # It has imported something that we could not configure or seed beforehand.
-        is_stale = self.configure() | (had_torch != ("torch" in sys.modules))
+        is_stale = self.configure() | (had_torch != has_torch())
         if is_stale and not any(integration_of(layer).one_env_per_process for layer in layers(env)):
             self.close(env)
             return self._build(seed)

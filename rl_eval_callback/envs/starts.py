@@ -6,7 +6,7 @@ from enum import Enum, auto
 import numpy as np
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.replay import Copy
+from rl_eval_callback.envs.replay import Copy, counters_of
 
 UNSEEDED = (
     "The env ignores its reset seed, so evaluations do not share start states and their scores are noisier. Seed it "
@@ -31,7 +31,11 @@ class TwoStarts:
 
     def __init__(self, copy: Copy, seed: int) -> None:
         self.seed = seed
-        (first, first_info), (second, second_info) = (trees.copied(copy.reset(seed)) for _ in range(2))
+        first, first_info = trees.copied(copy.reset(seed))
+        counters = counters_of(copy.adapter.env)
+        second, second_info = trees.copied(copy.reset(seed))
+        self.were_counted = counters != counters_of(copy.adapter.env)
+        """Whether the env counts its resets, so that these two may have worn it."""
         self.observations = [trees.digest(first), trees.digest(second)]
         # A goal or a task may show only there. A batch's info may be left over from its last step.
         self.infos = [trees.digest(first_info), trees.digest(second_info)] if copy.adapter.rows == 1 else [0, 0]

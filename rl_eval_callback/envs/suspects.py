@@ -9,8 +9,7 @@ from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.replay import Copy, Recording
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.errors import Checks, EvalError, quote
-from rl_eval_callback.isolation.generators import generator_state, kept_generators
-from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.generators import generator_state, kept_generators
 from rl_eval_callback.trees import Tree
 
 ONE_ENV_FOR_EACH_PROCESS = (
@@ -45,6 +44,8 @@ def refuse_shared_world(recording: Recording, new_copy: Callable[[], Copy], othe
 
 
 def generators_after_reset(copy: Copy, seed: int) -> list[bytes]:
+    from rl_eval_callback.isolation.structure import Structure  # It imports torch.
+
     copy.reset(seed)
     attributes = [
         value

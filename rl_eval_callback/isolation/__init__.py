@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from rl_eval_callback.isolation.generators import kept_generators, seed_generators
+from rl_eval_callback.generators import kept_generators, seed_generators
 from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.isolation.structure import Structure, is_unbuilt
 

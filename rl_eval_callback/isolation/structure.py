@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from rl_eval_callback.foreign import is_a, is_env, is_library, is_users, package_of, uncompiled
-from rl_eval_callback.isolation.generators import is_generator
+from rl_eval_callback.generators import is_generator
 from rl_eval_callback.isolation.holders import Holder, View
 from rl_eval_callback.trees import ARRAYS, Array
 

@@ -1,5 +1,6 @@
 """The evaluations that have been started, seen through in order. Without `background` there is at most one."""
 
+import time
 from collections import deque
 from contextlib import nullcontext, suppress
 
@@ -9,7 +10,7 @@ from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluation import Evaluation
 from rl_eval_callback.evaluations import Evaluations
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
 from rl_eval_callback.lightning.publisher import Publisher, Taken
@@ -71,16 +72,21 @@ class Backlog:
     def awaits_current_weights(self) -> bool:
         return bool(self._queue) and self._queue[-1][1].trainer.global_step == self._trainer.global_step
 
-    def salvage(self) -> None:
-        """After an error, publish what the workers have finished. Other ranks may be gone, so only when alone."""
+    def pending_steps(self) -> list[int]:
+        return [taken.counter for evaluation, taken in self._queue if not evaluation.only_checks]
+
+    def salvage(self, seconds: float) -> None:
+        """After an error, publish what the workers finish in that time. Other ranks may be gone, so only when alone."""
+        deadline = time.monotonic() + seconds
         while self._queue and self._queue[0][0].plays_meanwhile and self._ranks.size == 1:
             evaluation, taken = self._queue[0]
+            while not evaluation.ready() and not evaluation.has_scores and time.monotonic() < deadline:
+                time.sleep(0.02)
             if (result := evaluation.salvage()) is None:
                 break
             self._queue.popleft()
             if not evaluation.only_checks:
                 self.publisher.publish(result, taken)
-        with suppress(Exception):
             self.publisher.conclude(refresh_last=False)
         self.publisher.reports.finish()
 

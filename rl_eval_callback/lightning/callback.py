@@ -137,6 +137,11 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             self._scoring = Scoring(trainer, pl_module, resolved, known, held_out=stage == "test")
         timing.move_behind_other_callbacks(trainer, self)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """The first batch is fetched before `on_train_start`, and may already step the training env."""
+        assert self._session is not None
+        timing.AfterHook(pl_module, "on_fit_start", self._session.view.restore_statistics)
+
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         assert self._session is not None
         self._late_batch_end = timing.overrides(pl_module, "on_train_batch_end")
@@ -187,7 +192,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         timing.remove_stand_ins(pl_module)
         if self._session is not None and self._is_fitting:
-            self._session.close(salvage=True)
+            self._session.close(exception)
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if self._session is not None and self._is_fitting:

@@ -12,7 +12,7 @@ from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.foreign import is_env
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config

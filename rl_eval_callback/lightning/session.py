@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from rl_eval_callback.checkpoints import samples_seen
+from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluations import Evaluations
-from rl_eval_callback.foreign import patched
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
@@ -23,6 +23,10 @@ from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
 from rl_eval_callback.lightning.view import Known, ModuleView
 from rl_eval_callback.normalizers.protocol import EnvStatistics
+
+
+GRACE_S = 20
+"""How long pending evaluations may take after SIGTERM. SLURM and Kubernetes kill after 30 s by default."""
 
 
 class News(NamedTuple):
@@ -54,7 +58,7 @@ class Session:
         self._is_unheard = self._played_clipped = False
         self._cost = Cost()
         self._evaluated: list[int] | None = None
-        self._resumed_samples = 0.0
+        self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
         self.known: Known | None = None
         """What goes with the weights at the end."""
@@ -65,7 +69,9 @@ class Session:
         self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
         if state["owed"]:  # It was saved while its own weights awaited their score.
             self.schedule.mark = None
-        self._resumed_samples = samples_seen(state["normalizer"])
+        self._resumed = state
+        self.view.owed_statistics = state["normalizer"] and stored_statistics(state["normalizer"])
+        self.view.restore_statistics()
         self._clips = state["clips"]
 
     def start(self) -> None:
@@ -79,11 +85,10 @@ class Session:
         self._stuck_at: int | None = self.view.checked_counter()
         publisher = Publisher(self.trainer, self.config, self.record, self._stack)
         self.backlog = Backlog(self.view, self._evaluations, self._ranks, publisher)
-        if self._resumed_samples and samples_seen(self.view.normalizer_state()) < 0.999 * self._resumed_samples:
+        if self._resumed and (lost := self._resumed["pending"]):
             self._warn(
-                "The training env's observation statistics were not restored with the checkpoint, so the policy now "
-                "sees other inputs than it learned on. Call `restore_normalizer(checkpoint, self.envs)` in the "
-                "module's `on_load_checkpoint`."
+                f"The checkpoint was saved while the evaluations of the steps {lost} were pending. Unless the earlier "
+                "run still logged them, they are lost, since it does not hold their weights."
             )
         self._check(self._counters.logger_step())
 
@@ -135,28 +140,31 @@ class Session:
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
         self.known = Known(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)
 
-    def close(self, salvage: bool = False) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         with self._stack:
             timing.remove_stand_ins(self.module)
-            if salvage and self.backlog is not None:
+            if error is not None and self.backlog is not None:
                 with suppress(Exception):  # The error that brought us here is the one to show.
-                    self.backlog.salvage()
+                    self.backlog.salvage(GRACE_S if is_a(error, "SIGTERMException") else 0)
 
     def progress(self) -> dict[str, Any]:
         """The part of our checkpoint state that says where the schedule stands."""
-        mark, step, owed = self.schedule.mark, self.trainer.global_step, False
+        mark, step, owed, pending = self.schedule.mark, self.trainer.global_step, False, []
         if self.backlog is not None:
             step, owed = self.view.counter(), self.backlog.awaits_current_weights()
+            pending = self.backlog.pending_steps()[: -1 if owed else None]
             # Another callback saves between this batch's end and our look at it. Its evaluation follows at once.
             imminent = self._checked_batches != self._counters.batches() and not self.trainer.interrupted
             if imminent and mark is not None and self.schedule.unit == "steps":
                 mark = max(mark, step)
         schedule = {"unit": self.schedule.unit, "mark": mark}
-        return {"step": step, "schedule": schedule, "owed": owed, "clips": self._clips, **vars(self.record)}
+        return {"step": step, "schedule": schedule, "owed": owed, "pending": pending, "clips": self._clips, **vars(self.record)}
 
     def _check(self, log_step: int) -> None:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
+        if self.view.owed_statistics is not None:
+            self.view.restore_statistics()
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)
         # Before the first evaluation that is played, a few steps check the set-up.

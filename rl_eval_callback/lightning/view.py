@@ -48,6 +48,20 @@ class ModuleView:
         self.in_validation = False
         """Whether Lightning's validation loop has swapped averaged weights in."""
         self.takes_average = True
+        self.owed_statistics: EnvStatistics | None = None
+        """Those of the checkpoint that is resumed, until the training env has them back."""
+
+    def restore_statistics(self) -> None:
+        """Once the env that `normalizer` names exists, and unless it has already seen as much."""
+        if (stored := self.owed_statistics) is None:
+            return
+        try:
+            named = select("normalizer", self.config.normalizer, self.module)
+        except EvalError:
+            return
+        own, self.owed_statistics = take_statistics(named), None
+        if own is not None and own is not named and (not stored.samples or own.samples < 0.999 * stored.samples):
+            stored.restore(named)
 
     def scored_weights(self) -> AbstractContextManager[None]:
         if not self.takes_average:
@@ -98,6 +112,8 @@ class ModuleView:
         return True
 
     def normalizer_state(self) -> dict[str, Any] | None:
+        if self.owed_statistics is not None:
+            return self.owed_statistics.state()
         if self.config.normalizer is not None:
             with suppress(EvalError), self.scored_weights():
                 return normalizer_state(select("normalizer", self.config.normalizer, self.module))

@@ -8,12 +8,13 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import Env, is_env
 from rl_eval_callback.libraries import integration_of, integrations
 from rl_eval_callback.normalizers import moments
-from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
 
 
 def normalizer_of(named: object) -> Normalizer | None:
     """For what the `normalizer` setting names."""
+    from rl_eval_callback.normalizers.called import CalledNormalizer  # It imports torch.
+
     if named is None or isinstance(named, Normalizer):
         return named
     statistics = take_statistics(named)

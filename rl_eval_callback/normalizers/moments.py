@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import RemoteEnvs, all_layers, remote_envs
 from rl_eval_callback.envs.wrappers import holds_moments, input_wrappers
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import Env, is_env, patched
+from rl_eval_callback.lazy_torch import Tensor, torch
 from rl_eval_callback.libraries import integration_of, is_listed
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.trees import Array, Tree
@@ -151,12 +151,12 @@ class FrozenNormalizer(EnvStatistics):
         if not isinstance(values, trees.ARRAYS) or tuple(values.shape[values.ndim - mean.ndim :]) != mean.shape:
             raise self._misfit(trees.describe_sizes(values))
         scale = np.sqrt(var + self.epsilon)
-        if isinstance(values, torch.Tensor):
+        if isinstance(values, Tensor):
             mean, scale = (torch.as_tensor(part, device=values.device) for part in (mean, scale))
         normalized = (values - mean) / scale
         if self.clip is not None:
             normalized = normalized.clip(-self.clip, self.clip)
-        return normalized.float() if isinstance(normalized, torch.Tensor) else normalized.astype(np.float32)
+        return normalized.float() if isinstance(normalized, Tensor) else normalized.astype(np.float32)
 
     def _misfit(self, found: str) -> EvalError:
         return EvalError(

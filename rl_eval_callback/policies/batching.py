@@ -21,7 +21,7 @@ from torch import nn
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.policies.outputs import Reading
 from rl_eval_callback.policies.pipeline import Pipeline, row_of
 from rl_eval_callback.policies.trials import Answer

@@ -9,8 +9,8 @@ from torch import nn
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Actor, Step
 from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.generators import Generator, seed_generators
 from rl_eval_callback.isolation import eval_mode
-from rl_eval_callback.isolation.generators import Generator, seed_generators
 from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.normalizers.protocol import Normalizer

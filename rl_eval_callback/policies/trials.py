@@ -11,7 +11,7 @@ import torch
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.isolation.generators import generator_fingerprint
+from rl_eval_callback.generators import generator_fingerprint
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.tracing import Choice, Trace
 from rl_eval_callback.policies.outputs import Reading

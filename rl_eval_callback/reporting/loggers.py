@@ -15,6 +15,15 @@ def film_name(episode: Episode) -> str:
     return f"{task}seed={episode.seed}.mp4"
 
 
+def _accepts(logger: Any, settings: dict[str, Any]) -> bool:
+    """No logger may end a run over them."""
+    try:
+        logger.log_hyperparams(dict(settings))
+    except Exception:
+        return False
+    return True
+
+
 class Reports:
     """For rank 0. It goes to the loggers directly, since `self.log` drops and repeats points."""
 
@@ -39,7 +48,10 @@ class Reports:
 
     def log_settings(self, settings: dict[str, Any]) -> None:
         for logger in self._loggers:
-            logger.log_hyperparams(dict(settings))
+            # MLflow refuses to change a parameter, and holds the module's `5e4` to differ from our `50000`.
+            if not _accepts(logger, settings):
+                for name, value in settings.items():
+                    _accepts(logger, {name: value})
 
     def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
         for report in self._wandb:

@@ -16,7 +16,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.checks.memory import may_be_a_tally
 from rl_eval_callback.errors import EvalError, StartOver, quote
-from rl_eval_callback.isolation.generators import kept_generators, seed_generators
+from rl_eval_callback.generators import kept_generators, seed_generators
 from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.results import Episode

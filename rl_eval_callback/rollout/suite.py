@@ -12,7 +12,7 @@ from typing import Self
 
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.keeper import Keeper, LocalKeeper
 from rl_eval_callback.rollout.observers import OnProgress, OnStep

@@ -15,7 +15,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.errors import Checks, EvalError, quote
-from rl_eval_callback.isolation.generators import kept_generators
+from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.results import EvalResult, tasks_from_the_worst
 from rl_eval_callback.rollout.observers import Observer
 

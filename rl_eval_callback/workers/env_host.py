@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,7 +128,8 @@ class EnvHost:
     def load(self, plans: bytes) -> None:
         self.close_all()
         sources = blueprint.load(plans)
-        self._tasks = {name: HostedEnvs(LocalKeeper(source), self._pulse) for name, source in sources.items()}
+        keepers = {name: LocalKeeper(replace(source, holds_some_rows=True)) for name, source in sources.items()}
+        self._tasks = {name: HostedEnvs(keeper, self._pulse) for name, keeper in keepers.items()}
 
     def close_all(self) -> None:
         for hosted in self._tasks.values():

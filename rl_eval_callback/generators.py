@@ -4,10 +4,12 @@ import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
+
+from rl_eval_callback.lazy_torch import Tensor, has_torch, torch
 
 Generator: TypeAlias = Any
 """One of Python's, NumPy's or torch's."""
@@ -25,8 +27,17 @@ def is_generator(value: object) -> bool:
 
 
 def _with_global(own: Sequence[Generator]) -> list[Generator]:
+    if not has_torch():
+        return [random, np.random, *own]
     # `default_generators` is empty until CUDA has started, so this never starts it.
-    return [random, np.random, torch.default_generator, *torch.cuda.default_generators, *own]
+    return [random, np.random, torch.default_generator, *torch.cuda.default_generators, *_mps_generators(), *own]
+
+
+def _mps_generators() -> list[Generator]:
+    if not torch.backends.mps.is_available():
+        return []
+    mps = torch.mps
+    return [SimpleNamespace(get_state=mps.get_rng_state, set_state=mps.set_rng_state, manual_seed=mps.manual_seed)]
 
 
 def _get_state(generator: Generator) -> Any:
@@ -46,7 +57,7 @@ def _set_state(generator: Generator, state: Any) -> None:
 
 def seed_generators(seed: int, own: Sequence[Generator] = ()) -> None:
     for generator in _with_global(own):
-        if isinstance(generator, torch.Generator):
+        if hasattr(generator, "manual_seed"):
             generator.manual_seed(seed)
         elif isinstance(generator, np.random.Generator):
             _set_state(generator, type(generator.bit_generator)(seed).state)
@@ -56,7 +67,7 @@ def seed_generators(seed: int, own: Sequence[Generator] = ()) -> None:
 
 def generator_state(generator: Generator) -> bytes:
     state = _get_state(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    return state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
 
 
 def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:

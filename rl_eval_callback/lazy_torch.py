@@ -1,0 +1,29 @@
+"""torch, for the modules that a worker needs to step envs. Such a worker is spared the seconds of its import."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Tensor", "has_torch", "torch"]
+
+
+def has_torch() -> bool:
+    """Until torch is imported, there is no tensor, no torch generator and no object of a library built on it."""
+    return "torch" in sys.modules
+
+
+class _OnFirstUse:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("torch"), name)
+
+
+class _TensorType(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return has_torch() and isinstance(value, torch.Tensor)
+
+
+if TYPE_CHECKING or has_torch():
+    import torch
+    from torch import Tensor
+else:
+    torch, Tensor = _OnFirstUse(), _TensorType("Tensor", (), {})

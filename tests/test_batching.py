@@ -1,0 +1,103 @@
+"""A costly policy is called on fewer rows or more threads only where no bit changes."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from rl_eval_callback import Evaluator, evaluate
+from rl_eval_callback.checks import actor
+from tests.fakes import Opaque, Spy, mlp, sync
+from tests.test_windows import Drift
+
+
+class Long(Drift):
+    """One episode in four goes on for 60 steps."""
+
+    def reset(self, *, seed=None, options=None):
+        start = super().reset(seed=seed)
+        self.left = 60 if (seed or 0) % 4 == 0 else self.left
+        return start
+
+
+def play(monkeypatch, plans, policy, env=Long, **settings):
+    monkeypatch.setattr(actor, "WORTH_PLANNING_S", 0 if plans else float("inf"))
+    with Evaluator(env, **settings) as evaluator:
+        first, second = evaluator.evaluate(policy), evaluator.evaluate(policy)
+    assert first.episodes == second.episodes
+    return first.episodes
+
+
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(2, 4 * 32), nn.Linear(32, 2)
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+
+    def forward(self, obs):
+        return self.head(self.layer(self.embed(obs).unflatten(1, (4, 32))).mean(1))
+
+
+@pytest.mark.parametrize("make", [partial(mlp, 2, 2, 512), Attends])
+@pytest.mark.parametrize("num_envs", [32, 30, 7])
+def test_the_bits_are_those_of_the_whole_batch_on_one_thread(monkeypatch, make, num_envs):
+    policy = make()
+    assert play(monkeypatch, True, policy, num_envs=num_envs) == play(monkeypatch, False, policy, num_envs=num_envs)
+
+
+class Clock:
+    """Each row of a call costs a second, less on more threads."""
+
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+
+@pytest.fixture
+def costly(monkeypatch):
+    clock, spy, threads = Clock(), Spy(), torch.get_num_threads()
+    clock.__class__ = type("Outside", (Clock, Spy), {})
+    monkeypatch.setattr("rl_eval_callback.policies.batching.time", clock)
+
+    def charge(obs):
+        clock.now += len(obs) / torch.get_num_threads()
+        spy((len(obs), torch.get_num_threads()))
+        return obs
+
+    torch.set_num_threads(2)
+    yield charge, spy.seen
+    torch.set_num_threads(threads)
+
+
+def test_idle_rows_are_dropped_and_threads_are_used(monkeypatch, costly):
+    charge, calls = costly
+    play(monkeypatch, True, lambda obs: charge(obs) * -0.1)
+    assert calls[-20:] == [(8, 2)] * 20
+    assert torch.get_num_threads() == 2
+
+
+def test_but_not_where_the_last_bit_would_follow_the_size_or_the_threads(monkeypatch, costly):
+    charge, calls = costly
+
+    def touchy(obs):
+        return charge(obs) * (-0.1 - 1e-8 * (len(obs) != 32) - 1e-8 * (torch.get_num_threads() > 1))
+
+    assert play(monkeypatch, True, touchy) == play(monkeypatch, False, touchy)
+    calls.clear()
+    play(monkeypatch, True, touchy)
+    assert calls[-20:] == [(32, 1)] * 20
+
+
+def test_a_sampling_policy_and_a_batched_env_keep_their_rows_but_get_the_threads(monkeypatch, costly):
+    charge, calls = costly
+
+    def samples(obs):
+        return charge(obs) * -0.1 + torch.randn_like(obs)
+
+    expected = play(monkeypatch, False, samples, deterministic=False)
+    assert play(monkeypatch, True, samples, deterministic=False) == expected
+    assert calls[-20:] == [(16, 2)] * 20
+    evaluate(lambda obs: charge(obs) * -0.1, lambda: Opaque(sync(Long, 32)))
+    assert calls[-20:] == [(32, 2)] * 20
