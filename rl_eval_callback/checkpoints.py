@@ -26,8 +26,10 @@ def state_key(prefix: str) -> str:
 
 def migrated(state: State) -> State:
     """In today's format."""
-    if state.get("format") == 1:  # It never clipped actions.
-        state = {**state, "format": 2, "clips": False, "best_success": None}
+    if state.get("format") == 1:  # It never clipped actions, and it played sampling policies 32 rows at a time.
+        if not (settings := state["settings"])["deterministic"] and settings["num_envs"] is None:
+            state = {**state, "settings": {**settings, "num_envs": min(settings["num_episodes"], 32)}}
+        state = {**state, "format": 2, "clips": False, "best_success": None, "pending": []}
     if state.get("format") != FORMAT:
         raise EvalError(
             f"The checkpoint's evaluation state has format {state.get('format')!r}, and this release reads up to "
@@ -48,12 +50,6 @@ def normalizer_state(named: object) -> dict[str, Any] | None:
     if isinstance(normalizer, EnvStatistics):
         return normalizer.state()
     return None if normalizer is None else {"kind": CALLED, "values": stored_values.values_of(normalizer.live)}
-
-
-def samples_seen(state: State | None) -> float:
-    """How many observations an env's statistics have counted; 0 for other kinds of normalizer."""
-    statistics = stored_statistics(state) if state else None
-    return 0.0 if statistics is None else statistics.samples
 
 
 def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatistics:

@@ -74,8 +74,11 @@ HOVERS = """
     import sys, time
     from pathlib import Path
     from lightning.pytorch.loggers import CSVLogger
+    from rl_eval_callback.lightning import backlog
     from tests.fakes import Echo
     from tests.training import Climber, callback, fit
+
+    backlog.GRACE_S = 1
 
     class Hovers(Echo):
         def step(self, action):

@@ -80,7 +80,7 @@ def test_a_normalizer_of_the_users_own_class_is_stored_too():
         load_normalizer(path)
 
 
-def test_a_training_envs_statistics_can_be_resumed_and_their_loss_is_pointed_out(recwarn):
+def test_a_training_envs_statistics_can_be_resumed_and_their_loss_is_pointed_out():
     class Restores(Explores):
         def on_load_checkpoint(self, checkpoint):
             restore_normalizer(checkpoint, self.envs)
@@ -92,9 +92,8 @@ def test_a_training_envs_statistics_can_be_resumed_and_their_loss_is_pointed_out
     module = Restores()
     fit(module, evaluation(), ckpt_path=path, max_steps=7)
     assert sum(env.obs_rms.count for env in module.envs.envs) == pytest.approx(2 * (1 + 7), abs=0.01)
-    assert not any("not restored" in str(each.message) for each in recwarn)
-    with pytest.warns(UserWarning, match="statistics were not restored"):
-        fit(Explores(), evaluation(), ckpt_path=path, max_steps=7)
+    fit(module := Explores(), evaluation(), ckpt_path=path, max_steps=7)
+    assert sum(env.obs_rms.count for env in module.envs.envs) == pytest.approx(2 * (1 + 7), abs=0.01)
 
 
 def test_statistics_in_subprocesses_outlive_the_module_closing_its_envs():

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -20,6 +20,8 @@ from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.rollout.plan import Job
 
 LONGEST = 2
+GRACE_S = 20
+"""How long pending evaluations may take after SIGTERM. SLURM and Kubernetes kill after 30 s by default."""
 
 
 class Backlog:
@@ -70,14 +72,18 @@ class Backlog:
             self._advance()
 
     def awaits_current_weights(self) -> bool:
-        return bool(self._queue) and self._queue[-1][1].trainer.global_step == self._trainer.global_step
+        return any(
+            taken.trainer.global_step == self._trainer.global_step and not evaluation.only_checks
+            for evaluation, taken in self._queue
+        )
 
-    def pending_steps(self) -> list[int]:
-        return [taken.counter for evaluation, taken in self._queue if not evaluation.only_checks]
+    def earlier_pending_steps(self) -> list[int]:
+        earlier = (each for each in self._queue if each[1].trainer.global_step < self._trainer.global_step)
+        return [taken.counter for evaluation, taken in earlier if not evaluation.only_checks]
 
-    def salvage(self, seconds: float) -> None:
-        """After an error, publish what the workers finish in that time. Other ranks may be gone, so only when alone."""
-        deadline = time.monotonic() + seconds
+    def salvage(self, is_preempted: bool) -> None:
+        """After an error, publish what the workers have finished. Other ranks may be gone, so only when alone."""
+        deadline = time.monotonic() + GRACE_S * is_preempted
         while self._queue and self._queue[0][0].plays_meanwhile and self._ranks.size == 1:
             evaluation, taken = self._queue[0]
             while not evaluation.ready() and not evaluation.has_scores and time.monotonic() < deadline:
@@ -87,7 +93,8 @@ class Backlog:
             self._queue.popleft()
             if not evaluation.only_checks:
                 self.publisher.publish(result, taken)
-            self.publisher.conclude(refresh_last=False)
+            # After SIGTERM the state is sound, and `last.ckpt` must know of the new ranking.
+            self.publisher.conclude(refresh_last=is_preempted)
         self.publisher.reports.finish()
 
     def _advance(self) -> None:

@@ -133,7 +133,13 @@ class Publisher:
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
-            state = callback_states[key] = {**callback_states[key], **vars(record), "owed": False, "pending": [], "clips": taken.clips}
+            state = callback_states[key] = {
+                **callback_states[key],
+                **vars(record),
+                "owed": False,
+                "pending": [],
+                "clips": taken.clips,
+            }
             state["normalizer"] = taken.normalizer or state["normalizer"]
 
         monitors.judge(scores, taken.trainer, our_state)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.foreign import is_a, patched
@@ -22,11 +21,8 @@ from rl_eval_callback.lightning.publisher import Publisher, Record
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
 from rl_eval_callback.lightning.view import Known, ModuleView
+from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-
-
-GRACE_S = 20
-"""How long pending evaluations may take after SIGTERM. SLURM and Kubernetes kill after 30 s by default."""
 
 
 class News(NamedTuple):
@@ -145,26 +141,34 @@ class Session:
             timing.remove_stand_ins(self.module)
             if error is not None and self.backlog is not None:
                 with suppress(Exception):  # The error that brought us here is the one to show.
-                    self.backlog.salvage(GRACE_S if is_a(error, "SIGTERMException") else 0)
+                    self.backlog.salvage(is_preempted=is_a(error, "SIGTERMException"))
 
     def progress(self) -> dict[str, Any]:
         """The part of our checkpoint state that says where the schedule stands."""
         mark, step, owed, pending = self.schedule.mark, self.trainer.global_step, False, []
         if self.backlog is not None:
             step, owed = self.view.counter(), self.backlog.awaits_current_weights()
-            pending = self.backlog.pending_steps()[: -1 if owed else None]
+            pending = self.backlog.earlier_pending_steps()
             # Another callback saves between this batch's end and our look at it. Its evaluation follows at once.
             imminent = self._checked_batches != self._counters.batches() and not self.trainer.interrupted
             if imminent and mark is not None and self.schedule.unit == "steps":
+                owed |= self.config.background and step // self.schedule.interval > mark // self.schedule.interval
                 mark = max(mark, step)
         schedule = {"unit": self.schedule.unit, "mark": mark}
-        return {"step": step, "schedule": schedule, "owed": owed, "pending": pending, "clips": self._clips, **vars(self.record)}
+        return {
+            "step": step,
+            "schedule": schedule,
+            "owed": owed,
+            "pending": pending,
+            "clips": self._clips,
+            **vars(self.record),
+        }
 
     def _check(self, log_step: int) -> None:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
         if self.view.owed_statistics is not None:
-            self.view.restore_statistics()
+            self.view.restore_statistics(has_started=True)
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)
         # Before the first evaluation that is played, a few steps check the set-up.

@@ -51,15 +51,18 @@ class ModuleView:
         self.owed_statistics: EnvStatistics | None = None
         """Those of the checkpoint that is resumed, until the training env has them back."""
 
-    def restore_statistics(self) -> None:
-        """Once the env that `normalizer` names exists, and unless it has already seen as much."""
+    def restore_statistics(self, has_started: bool = False) -> None:
+        """Once the env that `normalizer` names exists, and unless it has already seen as much.
+
+        Until training has started, the module may still replace that env.
+        """
         if (stored := self.owed_statistics) is None:
             return
         try:
             named = select("normalizer", self.config.normalizer, self.module)
         except EvalError:
             return
-        own, self.owed_statistics = take_statistics(named), None
+        own, self.owed_statistics = take_statistics(named), None if has_started else stored
         if own is not None and own is not named and (not stored.samples or own.samples < 0.999 * stored.samples):
             stored.restore(named)
 
