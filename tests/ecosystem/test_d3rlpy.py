@@ -72,4 +72,5 @@ def test_the_decision_transformer_is_told_each_reward():
     actor = DecisionTransformer(algo, target_return=50)
     result = evaluate(actor, "Pendulum-v1", batched=False, num_episodes=EPISODES, max_episode_steps=STEPS)
     expected = own_returns(evaluate_transformer_with_environment, algo.as_stateful_wrapper(50), "Pendulum-v1")
-    assert_close(result.returns, expected)
+    # Untrained, it minds the rewards little: without them the returns move by less than 1e-4.
+    np.testing.assert_allclose(result.returns, expected, rtol=1e-6)
