@@ -87,7 +87,8 @@ def _tasks(name: str, value: Any) -> dict[str, dict[str, Any]]:
         if (label := str(key).strip(" /")) in ("", "metrics", *tasks):
             raise EvalError(f"`{name}` cannot have a task called {key!r}, since its metrics would clash. Rename it.")
         try:
-            tasks[label] = parse(task if isinstance(task, Mapping) else {"env": task}, known)
+            is_table = isinstance(task, Mapping) and "_target_" not in task
+            tasks[label] = parse(task if is_table else {"env": task}, known)
         except EvalError as error:
             raise EvalError(f"In `{name}[{key!r}]`: {error}") from None
     return tasks

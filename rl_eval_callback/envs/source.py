@@ -12,6 +12,7 @@ import gymnasium as gym
 from gymnasium.envs import registration
 
 from rl_eval_callback.envs.layers import cores, layers
+from rl_eval_callback.envs.target import Target, is_target
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.foreign import Env, is_env, parameters_of
 from rl_eval_callback.generators import seed_generators
@@ -49,6 +50,8 @@ class EnvSource:
 
     @classmethod
     def of(cls, env: Any, settings: Settings) -> "EnvSource":
+        if is_target(env):
+            return cls(settings, factory=Target(env, films=bool(settings.num_videos)))
         if isinstance(env, str):
             env = _look_up(env.strip())
         if isinstance(env, registration.EnvSpec):
