@@ -4,9 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from rl_eval_callback import stored_values
+from rl_eval_callback import checkpoint_files, stored_values
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers import normalizer_of, stored_statistics
 from rl_eval_callback.normalizers.called import entry_point
@@ -76,8 +74,7 @@ def restore_normalizer(checkpoint: Checkpoint, target: object, prefix: str = "ev
 
 
 def _stored_normalizer(checkpoint: Checkpoint, prefix: str) -> State:
-    loaded = checkpoint if isinstance(checkpoint, Mapping) else torch.load(checkpoint, "cpu", weights_only=True)
-    states = stored_states(loaded)
+    states = stored_states(checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint))
     if prefix not in states:
         found = f" It has {', '.join(map(repr, states))}." if states else " It was saved without RLEvalCallback."
         raise EvalError(f"The checkpoint has no evaluation state under the prefix {prefix!r}.{found}")
@@ -85,3 +82,11 @@ def _stored_normalizer(checkpoint: Checkpoint, prefix: str) -> State:
     if normalizer is None:
         raise EvalError("The checkpoint holds no normalizer, since the callback was given none.")
     return normalizer
+
+
+def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    advice = "If the file is your own, pass `torch.load(path, weights_only=False)` in place of its path."
+    try:
+        return checkpoint_files.read(path, advice)
+    except EvalError as error:
+        raise EvalError(f"{path} cannot be opened. {error}") from error.__cause__

@@ -1,5 +1,6 @@
-"""Settings as a checkpoint holds them: builtins, with a function as its import path and an array as a tagged list."""
+"""Settings as a checkpoint holds them: builtins, with a function as its import path, and arrays and paths tagged."""
 
+from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -8,25 +9,29 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rl_eval_callback.foreign import is_a
+from rl_eval_callback.parsers import plain
 
 _ARRAY = "__array__"
+_PATH = "__path__"
 
 
 def written(name: str, value: Any) -> Any:
-    """What has no such form is left as it is."""
+    """What has no such form is left as it is. An episode metric becomes None, so that the others are kept."""
     if name == "tasks":
         return {task: {key: written(key, each) for key, each in table.items()} for task, table in value.items()}
     if name == "episode_metrics":
-        return {key: _method_name(each) or _import_path(each) or each for key, each in value.items()}
+        return {key: _function_name(each) for key, each in value.items()}
     if name in ("env", "success", "reset_options") and (path := _import_path(value)):
         return path
-    return _tagged(value) if name in ("env_kwargs", "reset_options") else value
+    return _tagged(plain(value)) if name in ("env", "env_kwargs", "reset_options") else value
 
 
 def read(value: Any) -> Any:
-    """With its arrays back."""
+    """With its arrays and paths back."""
     if type(value) is dict and value.keys() == {_ARRAY, "dtype"}:
         return np.array(value[_ARRAY], str(value["dtype"]))[()]
+    if type(value) is dict and value.keys() == {_PATH}:
+        return Path(value[_PATH])
     return _within(read, value)
 
 
@@ -41,6 +46,8 @@ def is_builtin(value: Any) -> bool:
 def _tagged(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return {_ARRAY: value.tolist(), "dtype": value.dtype.name}
+    if isinstance(value, Path):
+        return {_PATH: str(value)}
     return _within(_tagged, value)
 
 
@@ -57,5 +64,7 @@ def _import_path(value: Any) -> str | None:
     return f"{value.__module__}:{name}" if "<" not in name and isinstance(value, type | FunctionType) else None
 
 
-def _method_name(value: Any) -> str | None:
-    return value.__name__ if isinstance(value, MethodType) and is_a(value.__self__, "LightningModule") else None
+def _function_name(value: Any) -> str | None:
+    if isinstance(value, MethodType) and is_a(value.__self__, "LightningModule"):
+        return value.__name__
+    return value if isinstance(value, str) else _import_path(value)

@@ -2,22 +2,41 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 DESCRIPTION = """\
 Score Lightning checkpoints with the evaluation settings and the frozen normalizer
 statistics that each one holds. A flag overrides what is stored."""
 
 EPILOG = """\
-In the table, * marks the best checkpoint, and ~ those that cannot be told from it:
-compared episode by episode, the 95% interval of the difference includes zero.
+A folder of checkpoints is a run. In the table, * marks a run's best checkpoint, and
+~ those that cannot be told from it: compared episode by episode, the 95% interval
+of the difference includes zero.
 
 The best of many scores is optimistic, since it was partly picked for its luck on
-these episodes. Before you report it, re-score it on unseen episodes with --seed.
+these episodes. Before you report it, score it on unseen ones with --held-out. Each
+PATH that holds several runs then gets a summary over them.
 
 A checkpoint is data. An import path in it is followed only if you also give it as
 --env or --trust. The exit status is 1 if any checkpoint could not be scored."""
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON ({error}). Put keys in double quotes.") from None
+
+
+def _json_or_text(text: str) -> Any:
+    return _json(text) if text.lstrip().startswith(("{", "[")) else text
+
+
+def _tasks(text: str) -> Any:
+    value = _json_or_text(text)
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def parser() -> argparse.ArgumentParser:
@@ -25,28 +44,41 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("rl-eval", description=DESCRIPTION, epilog=EPILOG, formatter_class=layout)
     top.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="checkpoints, or folders of *.ckpt files")
     top.add_argument("--module", required=True, help="the LightningModule's import path, as in my_project.PPO")
-    top.add_argument("--module-kwargs", type=json.loads, default={}, metavar="JSON", help="for its constructor")
+    top.add_argument("--module-kwargs", type=_json, default={}, metavar="JSON", help="for its constructor")
     top.add_argument("--prefix", help="which callback's settings to use, if there are several")
     top.add_argument("--trust", action="append", default=[], metavar="NAME", help="an import path that may be followed")
-    settings = top.add_argument_group("settings")
-    settings.add_argument("--env", help="a Gymnasium id, or a factory's import path")
-    settings.add_argument("--env-kwargs", type=json.loads, metavar="JSON", help="as in '{\"g\": 9.8}'")
-    settings.add_argument("--policy", metavar="PATH", help="an attribute path on the module")
-    settings.add_argument("--normalizer", metavar="PATH", help="an attribute path on the module")
-    for name in ("--num-episodes", "--num-envs", "--seed", "--max-episode-steps", "--worker-timeout"):
-        settings.add_argument(name, metavar="N")
-    settings.add_argument("--num-workers", metavar="N", help="or auto; by default 0")
-    settings.add_argument("--backend", choices=("local", "ray"))
-    for name in ("--deterministic", "--batched", "--clip-actions"):
-        settings.add_argument(name, action=argparse.BooleanOptionalAction)
-    settings.add_argument("--skip-checks", metavar="NAME,NAME")
-    settings.add_argument("--info-keys", metavar="KEY,KEY")
+    top.add_argument("--trust-all", action="store_true", help="load anything; the files can then run any code")
+    _add_settings(top.add_argument_group("settings").add_argument)
+    ranking = top.add_argument_group("ranking")
+    ranking.add_argument("--metric", metavar="NAME", help="by default what ModelCheckpoint monitored, else avg_reward")
+    ranking.add_argument("--mode", choices=("max", "min"), help="whether a higher or a lower metric is better")
+    ranking.add_argument("--held-out", action="store_true", help="score each run's best again, on unseen seeds")
     output = top.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print one object a line instead of the table")
-    output.add_argument("--plot", type=Path, metavar="FILE", help="draw the curve with its band; needs [plot]")
+    output.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves with their bands; needs [plot]")
     output.add_argument("--film", type=int, metavar="SEED", help="film that episode as MP4; needs [video]")
     output.add_argument("--film-dir", type=Path, default=Path(), metavar="DIR", help="by default the working folder")
     return top
+
+
+def _add_settings(add: Callable[..., object]) -> None:
+    add("--env", help="a Gymnasium id, or a factory's import path")
+    add("--env-kwargs", type=_json, metavar="JSON", help="as in '{\"g\": 9.8}'")
+    add("--tasks", type=_tasks, metavar="NAME,NAME", help="some of the stored tasks, Gymnasium ids, or JSON")
+    add("--reset-options", type=_json_or_text, metavar="JSON", help="or a function, as package.module:name")
+    add("--policy", metavar="PATH", help="an attribute path on the module")
+    add("--normalizer", metavar="PATH", help="an attribute path on the module")
+    for name in ("num-episodes", "num-envs", "seed", "max-episode-steps", "n-obs-steps", "n-action-steps"):
+        add(f"--{name}", metavar="N")
+    add("--num-workers", metavar="N", help="or auto; by default 0")
+    add("--worker-timeout", metavar="N")
+    add("--backend", choices=("local", "ray"))
+    for name in ("--deterministic", "--batched", "--clip-actions", "--keep-envs"):
+        add(name, action=argparse.BooleanOptionalAction)
+    add("--skip-checks", metavar="NAME,NAME")
+    add("--info-keys", metavar="KEY,KEY")
+    add("--success", metavar="KEY", help="a key of info, or a function as package.module:name")
+    add("--episode-metrics", type=_json, metavar="JSON", help='as in \'{"peak": "my_project:peak"}\'')
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

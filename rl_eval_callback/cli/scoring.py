@@ -1,0 +1,100 @@
+"""Score and film one checkpoint after another."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from pprint import pformat
+from typing import Any
+
+from tqdm import tqdm
+
+from rl_eval_callback import stored_settings
+from rl_eval_callback.cli.loading import Loaded, Loader
+from rl_eval_callback.cli.runs import Scored
+from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.evaluations import Evaluations
+from rl_eval_callback.lightning import survey
+from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.reporting.loggers import film_name
+from rl_eval_callback.results import EvalResult
+from rl_eval_callback.settings import Settings
+
+_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps")
+
+
+class Scorer:
+    """Keeps envs and workers for as long as the checkpoints agree on the task."""
+
+    def __init__(self, loader: Loader, metric: str | None, film_seed: int | None) -> None:
+        self._loader, self._metric, self._film_seed = loader, metric, film_seed
+        self._stack = ExitStack()
+        self._task = ""
+        self._evaluations: dict[str, Evaluations] = {}
+
+    def score(self, path: Path, film_dir: Path) -> Scored:
+        with self._loaded(path) as loaded:
+            result = self._evaluate(loaded, loaded.config.settings)
+            if self._metric is not None and self._metric not in result.metrics:
+                hint = did_you_mean(self._metric, result.metrics, 0.8) or f" It has {', '.join(result.metrics)}."
+                raise EvalError(f"Its scores have no {self._metric!r} for `--metric` to rank by.{hint}")
+            if self._film_seed is not None:
+                self._film(loaded, self._film_seed, film_dir, path.stem)
+        return Scored(path, loaded.step, loaded.global_step, self._task, loaded.monitored, result)
+
+    def score_held_out(self, path: Path) -> EvalResult:
+        with self._loaded(path) as loaded:
+            return self._evaluate(loaded, loaded.config.settings.held_out())
+
+    def close(self) -> None:
+        self._evaluations.clear()
+        self._stack.close()
+
+    @contextmanager
+    def _loaded(self, path: Path) -> Iterator[Loaded]:
+        loaded = self._loader.load(path)
+        if (task := _task_of(loaded.config)) != self._task:
+            self.close()
+            self._task = task
+        try:
+            yield loaded
+        finally:
+            for _, env in survey.held_envs(loaded.module):
+                env.close()
+
+    def _film(self, loaded: Loaded, seed: int, folder: Path, stem: str) -> None:
+        settings = replace(loaded.config.settings, num_videos=1)
+        if not _positions(settings, seed):
+            tasks = {name: task | {"num_episodes": 1} for name, task in settings.tasks.items()}
+            settings = replace(settings, seed=seed, num_episodes=1, tasks=tasks)
+        result = self._evaluate(loaded, settings, _positions(settings, seed))
+        for position, video in result.videos.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            target = folder / f"{stem}-{film_name(result.episodes[position])}"
+            target.write_bytes(video)
+            tqdm.write(f"Filmed {target}")
+
+    def _evaluate(self, loaded: Loaded, settings: Settings, film: Sequence[int] = ()) -> EvalResult:
+        key = repr(settings)
+        if key not in self._evaluations:
+            self._evaluations[key] = self._stack.enter_context(closing(Evaluations(loaded.config.env, settings)))
+        return self._evaluations[key].run(loaded.subject, film=film)
+
+
+def _positions(settings: Settings, seed: int) -> list[int]:
+    """Of the episodes that start from this seed: at most one in each task."""
+    counts = [settings.of_task(name).num_episodes for name in settings.tasks] or [settings.num_episodes]
+    index = seed - settings.seed
+    return [sum(counts[:task]) + index for task, count in enumerate(counts) if 0 <= index < count]
+
+
+def _task_of(config: Config) -> str:
+    """Seeds and episode counts only sample a task, so they are no part of it."""
+    values: dict[str, Any] = {"env": config.env} | {name: getattr(config.settings, name) for name in _MAKE_THE_TASK}
+    values["tasks"] = {
+        name: {key: each for key, each in task.items() if key != "num_episodes"}
+        for name, task in values["tasks"].items()
+    }
+    written = {name: stored_settings.written(name, value) for name, value in values.items() if value}
+    return ", ".join(f"{name}={pformat(value, width=sys.maxsize)}" for name, value in written.items())
