@@ -1,5 +1,6 @@
 """`rl-eval` honours every setting that a checkpoint stores, and follows its import paths only with trust."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,23 @@ def test_a_success_function_that_cannot_be_stored_is_asked_for():
     train(callback(success=lambda _: True))
     assert "Pass `--success`" in command("saved", *TRUST_ECHO, status=1).err
     assert json_of("saved", *TRUST_ECHO, "--success", f"{HERE}:is_high")[0]["metrics"]["success_rate"] == 0
+
+
+class Stays(Climber):
+    """Scores 1 in the process that built it, and 0 elsewhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.process = os.getpid()
+
+    def forward(self, obs):
+        return obs * (os.getpid() == self.process)
+
+
+def test_a_policy_that_training_kept_from_the_workers_is_kept_from_them():
+    train(callback(policy_in_workers=False), module=Stays())
+    flags = ["saved", "--module", f"{HERE}.Stays", "--env", "tests.fakes.Echo", "--num-workers", 1]
+    assert rewards(*json_of(*flags)) == [1, 1]
 
 
 class Plans(Climber):

@@ -73,7 +73,7 @@ def _add_settings(add: Callable[..., object]) -> None:
     add("--num-workers", metavar="N", help="or auto; by default 0")
     add("--worker-timeout", metavar="N")
     add("--backend", choices=("local", "ray"))
-    for name in ("--deterministic", "--batched", "--clip-actions", "--keep-envs"):
+    for name in ("--deterministic", "--batched", "--clip-actions", "--keep-envs", "--policy-in-workers"):
         add(name, action=argparse.BooleanOptionalAction)
     add("--skip-checks", metavar="NAME,NAME")
     add("--info-keys", metavar="KEY,KEY")

@@ -14,7 +14,7 @@ from rl_eval_callback.lightning.config import parse
 
 # Not how many workers or videos: those belong to the machine and the occasion.
 _FROM_THE_CHECKPOINT = (
-    *("env", "env_kwargs", "tasks", "reset_options", "keep_envs", "policy", "normalizer"),
+    *("env", "env_kwargs", "tasks", "reset_options", "keep_envs", "policy", "normalizer", "policy_in_workers"),
     *("num_episodes", "num_envs", "seed", "max_episode_steps", "deterministic", "batched", "clip_actions"),
     *("n_obs_steps", "n_action_steps", "success", "episode_metrics", "info_keys", "skip_checks"),
 )
