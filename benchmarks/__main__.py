@@ -7,11 +7,17 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
 def main():
-    from benchmarks import overheads, peers, soak, untuned
+    from benchmarks import costly, overheads, peers, soak, untuned
 
-    sections = {"peers": peers.run, "overheads": overheads.run, "untuned": untuned.run, "soak": soak.run}
+    sections = {
+        "peers": peers.run,
+        "costly": costly.run,
+        "overheads": overheads.run,
+        "untuned": untuned.run,
+        "soak": soak.run,
+    }
     parser = argparse.ArgumentParser("python -m benchmarks")
-    parser.add_argument("sections", nargs="*", default=["peers", "overheads"], help=", ".join(sections))
+    parser.add_argument("sections", nargs="*", default=["peers", "costly", "overheads"], help=", ".join(sections))
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -113,8 +113,14 @@ class Copies:
         trusted = self._proofs >= REPLAYS_BEFORE_TRUST
         used = [(copy.resets, slot) for slot, copy in enumerate(self._slots) if copy and copy.has_played]
         alike = [each for each in used if trusted or not self._differs_by_seed(self._ready(each[1]), recording)]
-        if alike:
-            self._replay(max(alike)[1], recording, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE)))
+        if not alike:
+            return
+        self._replay(most_reset := max(alike)[1], recording, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE)))
+        counters = {slot: counters_of(self[slot].env) for _, slot in alike if recording.counted}
+        # Wear may follow anything that the env counts, so the copy that leads each count is held to it as well.
+        leaders = {max(counters, key=lambda slot: counters[slot][at : at + 1]) for at in recording.counted}
+        for slot in leaders - {most_reset} if self._needs_proof and not self._wears else ():
+            self._replay(slot, recording)
 
     def compare_held_out_starts(self) -> None:
         """After the episodes, so that its resets shift nothing."""

@@ -55,10 +55,12 @@ class Recording:
     built_with: int
     earlier_resets: int
     start: int
-    counters: list[object]
+    counters: list[Any]
     longest: int
     actions: list[Tree] = field(default_factory=list)
     outcomes: list[int] = field(default_factory=list)
+    counted: list[int] = field(default_factory=list)
+    """The positions of the counters that a reset of the last replayed env did not bring back."""
 
     def recorded(self, step: Callable[[Tree], Transition]) -> Callable[[Tree], Transition]:
         """The env's `step`, taking notes."""
@@ -87,12 +89,14 @@ class Recording:
         """Only the first `steps` are played, unless the env has counted something since it was new."""
         if copy.start(self.seed) != self.start:
             return False
-        if steps is None or counters_of(copy.adapter.env) != self.counters:
+        counters = counters_of(copy.adapter.env)
+        self.counted = [at for at, (new, now) in enumerate(zip(self.counters, counters, strict=False)) if new != now]
+        if steps is None or counters != self.counters:
             steps = self.longest
         return self.transcript(copy, steps) == self.outcomes[:steps]
 
 
-def counters_of(env: Env) -> list[object]:
+def counters_of(env: Env) -> list[Any]:
     """The numbers and the lengths in the env's attributes, and in those of the objects among them."""
     values = [
         value

@@ -1,0 +1,138 @@
+"""Where evaluation hurts: costly policies, slow envs and suites, each beside the peers at their best."""
+
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+
+import gymnasium as gym
+import torch
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from torch import nn
+
+from benchmarks.peers import SEED, fastest, lockstep, maker, on_arrays, sb3
+from benchmarks.timing import in_turns, ms, ratio
+from benchmarks.workloads import Uneven, meta_world
+from rl_eval_callback import Evaluator
+from rl_eval_callback.settings import usable_cores
+
+EPISODES = 32
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(16, 128), nn.Linear(128, 4)
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True) for _ in range(2)))
+
+    def forward(self, obs):
+        return self.head(self.layers(self.embed(obs)).mean(1)).tanh()
+
+
+class Cnn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        convolutions = (nn.Conv2d(3, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3))
+        layers = (each for convolution in convolutions for each in (convolution, nn.ReLU()))
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 4))
+
+    def forward(self, obs):
+        return self.layers(obs / 255).tanh()
+
+
+def wide_mlp(inputs, outputs, width):
+    hidden = (each for size in (inputs, width, width) for each in (nn.Linear(size, width), nn.ReLU()))
+    return nn.Sequential(*hidden, nn.Linear(width, outputs), nn.Tanh())
+
+
+def race(title, peers, ours, rounds):
+    seconds = in_turns(peers | ours, rounds, warm_up=2)
+    best = seconds[min(peers, key=lambda name: ms(seconds[name]))]
+    print(f"\n{title}")
+    for name, each in seconds.items():
+        print(f"  {name:46} {ms(each):7.0f} ms  {ratio(best, each):5.2f}x the fastest peer")
+
+
+def costly_policy(title, make, policy, rounds, **settings):
+    act = on_arrays(lambda obs: policy(obs.float() if obs.is_floating_point() else obs))
+    with ExitStack() as stack:
+        options = {"SB3": {}, "lockstep": {}}
+        for rows in (32, 16, 8, 4):
+            dummy = stack.enter_context(closing(DummyVecEnv([make] * rows)))
+            options["SB3"][f"{rows} rows"] = partial(sb3, dummy, act, EPISODES)
+            envs = stack.enter_context(closing(gym.vector.SyncVectorEnv([make] * rows, copy=False)))
+            options["lockstep"][f"{rows} rows"] = partial(lockstep, envs, act, EPISODES)
+        ours = {
+            f"ours, num_workers={workers}": partial(
+                stack.enter_context(Evaluator(make, num_workers=workers, **settings)).evaluate, policy
+            )
+            for workers in (0, usable_cores())
+        }
+        race(title, dict(fastest(*each) for each in options.items()), ours, rounds)
+
+
+class Samples(Transformer):
+    def forward(self, obs):
+        return (super().forward(obs) + 0.1 * torch.randn(len(obs), 4)).clamp(-1, 1)
+
+
+def costly_policies(rounds):
+    costly_policy("A transformer, uneven episodes", Uneven, Transformer().eval(), rounds)
+    costly_policy("A CNN on 64x64 pixels, uneven episodes", partial(Uneven, pixels=True), Cnn(), rounds)
+    costly_policy("A transformer that samples, uneven episodes", Uneven, Samples().eval(), rounds, deterministic=False)
+    cheetah = partial(maker("HalfCheetah-v5"), max_episode_steps=300)
+    costly_policy("A 3x1024 MLP on HalfCheetah, equal lengths", cheetah, wide_mlp(17, 6, 1024), rounds)
+
+
+def slow_envs(rounds):
+    def waits_as_for_a_gpu(obs):
+        time.sleep(0.005)
+        return obs[:, 0, :4] * 0.5
+
+    make, act = partial(Uneven, step_s=0.002, longest=100), on_arrays(waits_as_for_a_gpu)
+    with ExitStack() as stack:
+        options = {"SB3": {}, "lockstep": {}}
+        for rows in (32, 8, 4):
+            subprocesses = stack.enter_context(closing(SubprocVecEnv([make] * rows, "fork")))
+            options["SB3"][f"SubprocVecEnv({rows})"] = partial(sb3, subprocesses, act, EPISODES)
+            envs = stack.enter_context(closing(gym.vector.AsyncVectorEnv([make] * rows, context="fork")))
+            options["lockstep"][f"AsyncVectorEnv({rows})"] = partial(lockstep, envs, act, EPISODES)
+        settings, started = {"num_workers": usable_cores(), "policy_in_workers": False}, time.perf_counter()
+        with Evaluator(Uneven, num_episodes=2, max_episode_steps=1, **settings) as evaluator:
+            evaluator.evaluate(waits_as_for_a_gpu)
+            start_s = time.perf_counter() - started
+        ours = {"ours": partial(stack.enter_context(Evaluator(make, **settings)).evaluate, waits_as_for_a_gpu)}
+        title = "Envs of 2 ms a step, a policy that sleeps 5 ms a call, uneven episodes"
+        race(title, dict(fastest(*each) for each in options.items()), ours, rounds)
+    print(f"  Workers that only step envs start, and play their first step, in {start_s:.2f} s")
+
+
+@torch.no_grad()
+def one_task_after_another(vector_envs, act):
+    for envs in vector_envs:
+        lockstep(envs, act, envs.num_envs)
+
+
+def suite(rounds, episodes=5):
+    from metaworld.env_dict import MT10_V3
+
+    tasks, policy = {name: partial(meta_world, name) for name in MT10_V3}, wide_mlp(39, 4, 256)
+    act = on_arrays(lambda obs: policy(obs.float()))
+    with ExitStack() as stack:
+        peers = {}
+        for cls in (gym.vector.SyncVectorEnv, partial(gym.vector.AsyncVectorEnv, context="fork")):
+            envs = [stack.enter_context(closing(cls([make] * episodes))) for make in tasks.values()]
+            peers[f"lockstep, {type(envs[0]).__name__}"] = partial(one_task_after_another, envs, act)
+        ours = {
+            f"ours, num_workers={workers}": partial(
+                stack.enter_context(Evaluator(tasks=tasks, num_episodes=episodes, num_workers=workers)).evaluate, policy
+            )
+            for workers in (0, usable_cores())
+        }
+        race(f"Meta-World MT10, {episodes} episodes of 150 steps for each task", peers, ours, rounds)
+
+
+def run(rounds):
+    torch.manual_seed(SEED)
+    costly_policies(rounds)
+    slow_envs(min(rounds, 5))
+    suite(min(rounds, 3))
