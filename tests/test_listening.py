@@ -24,7 +24,7 @@ from tests import agents
 from tests.agents import cartpole, cleanrl_env, pendulum
 from tests.fakes import Echo, plain_loop, records
 from tests.processes import ROOT, run_script
-from tests.training import callback, fit
+from tests.training import Climber, callback, fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
 
@@ -293,6 +293,32 @@ def test_a_compiled_actor_is_heard_and_not_compiled_again():
     with torch.compiler.set_stance("fail_on_recompile"):
         evaluation = train(module)
     assert_plain_loops_score(module, evaluation)
+
+
+class CachesItsMean:
+    """As d3rlpy's scalers do."""
+
+    def __init__(self):
+        self.mean, self.tensor = np.array([0.1, 0.2, 0.3]), None
+
+    def centred(self, obs):
+        if self.tensor is None:
+            self.tensor = torch.tensor(self.mean, dtype=torch.float32)
+        return obs - self.tensor
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_mean_that_the_policy_applies_through_a_cached_copy_is_in_use(is_cached):
+    module = Climber()
+    module.scaler = CachesItsMean()
+    if is_cached:
+        module.scaler.centred(0)
+    evaluation = callback(pendulum, policy=lambda module: lambda obs: module.scaler.centred(obs)[:, :1])
+    fit(module, evaluation, max_steps=1)
+    expected = plain_loop(pendulum, lambda obs: obs[:1] - np.float32(0.1), 2)
+    np.testing.assert_allclose(records(evaluation.result), expected)
+    with pytest.raises(EvalError, match="unused_normalizer"):
+        fit(module, callback(pendulum, policy=lambda _: lambda obs: obs[:, :1]), max_steps=1)
 
 
 def test_a_module_that_is_compiled_as_a_whole_is_scored():

@@ -1,6 +1,7 @@
 """Policies that remember: blank at each episode's start, or refused."""
 
 from collections import defaultdict, deque
+from enum import Enum
 from functools import partial
 
 import numpy as np
@@ -540,3 +541,26 @@ def test_a_training_run_keeps_its_memory_across_evaluations():
     trainer = fit(module, callback(Digits, policy="history", num_episodes=EPISODES, every_n_steps=2), max_steps=4)
     assert trainer.logger.column("eval/avg_reward") == pytest.approx([expected] * 3, rel=1e-5)
     assert [obs.tolist() for obs in module.history.past] == [[[t, t]] for t in range(4)]
+
+
+ACTION = "action"
+
+
+class Feature(Enum):
+    ACTION = 1
+
+
+class QueuesByKey(Remembers):
+    """As in LeRobot, a name in `reset` is also that of an enum's member."""
+
+    def reset(self):
+        self.queues = {ACTION: deque([0.0], maxlen=2)}
+
+    def forward(self, obs):
+        self.queues[ACTION].append(self.net(obs) * Feature.ACTION.value)
+        return sum(self.queues[ACTION])
+
+
+def test_an_enum_that_the_policy_names_is_not_taken_for_its_memory():
+    policy = QueuesByKey()
+    assert played(lambda obs: policy(obs)) == close_to(alone_on_a_copy(policy))

@@ -142,6 +142,34 @@ def test_an_envs_own_sequence_is_played_in_order_each_time(make, expected, form)
     assert twice(wrap(make), **settings) == expected
 
 
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_rows_with_different_sequences_each_play_their_own(num_workers):
+    def make():
+        return SyncVectorEnv([partial(OwnGenerator, seed) for seed in (1, 2, 1)])
+
+    one, two = (np.random.default_rng(seed).random(4).tolist() for seed in (1, 2))
+    assert twice(make, 6, num_workers=num_workers) == [one[0], two[0], one[1], one[2], two[1], one[3]]
+
+
+def test_rows_with_different_sequences_are_built_once_and_reset_once_for_each_episode():
+    calls = []
+
+    class Counted(OwnGenerator):
+        def __init__(self, seed):
+            super().__init__(seed)
+            calls.append("build")
+
+        def draw(self):
+            calls.append("reset")
+            return super().draw()
+
+    with Evaluator(lambda: SyncVectorEnv([partial(Counted, seed) for seed in range(5)]), num_episodes=50) as evaluator:
+        evaluator.evaluate(zeros)
+        calls.clear()
+        evaluator.evaluate(zeros)
+    assert (calls.count("build"), calls.count("reset")) == (5, 50)
+
+
 def test_workers_play_their_own_part_of_the_sequence():
     assert twice(OwnGenerator, num_workers=2, num_envs=2) == np.random.default_rng(42).random(8).tolist()
 

@@ -12,7 +12,7 @@ from rl_eval_callback.envs import held_out, suspects
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
 from rl_eval_callback.envs.replay import Copy, Recording, counters_of
 from rl_eval_callback.envs.source import EnvSource, Reopen
-from rl_eval_callback.envs.starts import SEED_IS_FIXED, UNSEEDED, Starts, TwoStarts, find_starts
+from rl_eval_callback.envs.starts import SEED_IS_FIXED, UNSEEDED, Starts, TwoStarts, Walk, find_starts
 from rl_eval_callback.errors import Checks, EvalError, StartOver
 from rl_eval_callback.foreign import Env
 from rl_eval_callback.trees import Tree
@@ -40,10 +40,8 @@ class Copies:
         self._rows = first.rows
         self._is_batch = isinstance(first, BatchAdapter)
         self._count = -(-source.settings.num_episodes // self._rows)
-        self._skipped = 0 if source.settings.held_out_from is None else self._count
-        """How many starts of the env's own sequence are passed over."""
-        self._sequence: list[int] = []
-        self._counters: list[list[object]] = []
+        self._walks: dict[int, Walk] = {}
+        """By slot, if the envs have sequences of their own."""
         self._recording: Recording | None = None
         self._wears = first.wears
         self._needs_proof = not first.stays_fresh
@@ -80,7 +78,7 @@ class Copies:
         """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
         seed = self._seed_of(number)
         if self.starts is Starts.SEQUENCE:
-            copy, (observation, info) = self._advance(slot, self._skipped + number)
+            copy, (observation, info) = self._advance(slot, number)
         else:
             copy = self._ready(slot) if self._can_start(slot, seed) else self._renew(slot, seed)
             observation, info = copy.reset(seed)
@@ -126,7 +124,10 @@ class Copies:
         """After the episodes, so that its resets shift nothing."""
         usual, span = self._source.settings.held_out_from, self._count * self._rows
         if usual is not None and self.starts is Starts.SEQUENCE:
-            held_out.compare_sequence(self._sequence[: self._skipped], self._sequence[self._skipped :], self._checks)
+            walks = dict.fromkeys(self._walks.values())
+            skipped = [start for walk in walks for start in walk.starts[: walk.skipped]]
+            played = [start for walk in walks for start in walk.starts[walk.skipped :]]
+            held_out.compare_sequence(skipped, played, self._checks)
         elif usual is not None and self.starts is Starts.RESET_SEED:
             seeds = (range(first, first + span, self._rows) for first in (usual, self._seed))
             held_out.compare_seeds(self._ready(self._recorded_in), next(seeds), next(seeds), self._checks)
@@ -138,7 +139,6 @@ class Copies:
                 stack.callback(self._source.close, copy.adapter.env)
 
     def _seed_of(self, number: int) -> int:
-        """The skipped starts of a sequence borrow the seeds of the others."""
         return self._seed + number % self._count * self._rows
 
     def _copy(self, adapter: Adapter, seed: int) -> Copy:
@@ -167,12 +167,30 @@ class Copies:
             raise Reopen(source, may_split=False)  # Only the factory can seed it, a whole round at a time.
         if starts is Starts.CHANCE or copy.adapter.ignores_seed:
             self._checks.note(UNSEEDED if starts is Starts.CHANCE else SEED_IS_FIXED)
-        if starts is Starts.SEQUENCE and (self._skipped or self._count > len(self._slots)):
-            walker, numbers = self._renew(0, self._seed), range(self._skipped + self._count)
-            walk = [(walker.start(self._seed_of(number)), counters_of(walker.adapter.env)) for number in numbers]
-            self._sequence, self._counters = [start for start, _ in walk], [counters for _, counters in walk]
+        if starts is Starts.SEQUENCE:
+            for slots in self._slots_that_start_alike(first):
+                self._walks |= dict.fromkeys(slots, self._survey(slots))
         self._renew(0, self._seed)
         return starts
+
+    def _slots_that_start_alike(self, first: TwoStarts) -> list[list[int]]:
+        """A vector env's rows may be different tasks, or seeded differently. Each then has a sequence of its own."""
+        groups = {first.observations[0]: [0]}
+        for slot in range(1, len(self._slots)):
+            start = self._unused(slot).start(first.seed) if self._source.split else first.observations[0]
+            groups.setdefault(start, []).append(slot)
+        return list(groups.values())
+
+    def _survey(self, slots: list[int]) -> Walk:
+        """If a copy is to give several starts, a new one shows what they should be."""
+        numbers = [number for number in range(self._count) if number % len(self._slots) in slots]
+        walk = Walk(numbers, skipped=0 if self._source.settings.held_out_from is None else len(numbers))
+        if walk.skipped or len(numbers) > len(slots):
+            walker = self._renew(slots[0], self._seed)
+            for position in range(walk.skipped + len(numbers)):
+                walk.starts.append(walker.start(self._seed_of(walk.number_at(position))))
+                walk.counters.append(counters_of(walker.adapter.env))
+        return walk
 
     def _set_aside(self, tried: Copy) -> None:
         """The first episode is recorded on a new env. The tried one takes the next slot, and is held to that."""
@@ -181,21 +199,26 @@ class Copies:
         self._renew(0, tried.built_with)
 
     def _advance(self, slot: int, number: int) -> tuple[Copy, tuple[Tree, object]]:
-        """To the start that a new env's reset number `number + 1` gives."""
-        copy = self._slots[slot]
-        if copy is not None and 0 < copy.resets <= number < len(self._sequence) and not self._wears:
-            start = self._walk(self._ready(slot), number)
-            is_as_new = counters_of(copy.adapter.env) == self._counters[number]
-            if is_as_new and trees.digest(start[0]) == self._sequence[number]:
+        """To the start that a new env gives at this number's position in its sequence."""
+        copy, walk = self._slots[slot], self._walks[slot]
+        position = walk.position_of(number)
+        if copy is not None and 0 < copy.resets <= position < len(walk.starts) and not self._wears:
+            start = self._reset_until(self._ready(slot), walk, position)
+            is_as_new = counters_of(copy.adapter.env) == walk.counters[position]
+            if is_as_new and trees.digest(start[0]) == walk.starts[position]:
                 return copy, start
             self._wears = True  # Its steps move the sequence on, or are counted.
-        copy = self._ready(slot) if copy is not None and not copy.resets else self._renew(slot, self._seed)
-        return copy, self._walk(copy, number)
+        copy = self._unused(slot)
+        return copy, self._reset_until(copy, walk, position)
 
-    def _walk(self, copy: Copy, number: int) -> tuple[Tree, object]:
-        while copy.resets < number:
-            copy.reset(self._seed_of(copy.resets))
-        return copy.reset(self._seed_of(number))
+    def _reset_until(self, copy: Copy, walk: Walk, position: int) -> tuple[Tree, object]:
+        while copy.resets < position:
+            copy.reset(self._seed_of(walk.number_at(copy.resets)))
+        return copy.reset(self._seed_of(walk.number_at(position)))
+
+    def _unused(self, slot: int) -> Copy:
+        copy = self._slots[slot]
+        return self._ready(slot) if copy is not None and not copy.resets else self._renew(slot, self._seed)
 
     def _can_start(self, slot: int, seed: int) -> bool:
         copy, recording = self._slots[slot], self._recording
@@ -237,8 +260,8 @@ class Copies:
     def _as_recorded(self, slot: int, recording: Recording) -> Copy:
         """A new env, in the state in which the recorded one was before its episode."""
         copy = self._renew(slot, recording.built_with)
-        for number in range(recording.earlier_resets):
-            copy.reset(self._seed_of(number if self.starts is Starts.SEQUENCE else 0))
+        for position in range(recording.earlier_resets):
+            copy.reset(self._seed_of(self._walks[slot].number_at(position) if self.starts is Starts.SEQUENCE else 0))
         return copy
 
     def _refuse_shared_world(self, recording: Recording, slot: int) -> None:

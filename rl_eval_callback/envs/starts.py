@@ -1,6 +1,8 @@
 """Where an env's start states come from, found by resetting new copies of it."""
 
+from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -24,6 +26,26 @@ class Starts(Enum):
     SEQUENCE = auto()
     """The env walks through starts of its own, the same for each new copy: a list, a counter or a generator."""
     CHANCE = auto()
+
+
+@dataclass(eq=False)
+class Walk:
+    """One sequence of starts. Copies that go through the same one share it out, so that they play no start twice."""
+
+    numbers: list[int]
+    """The start numbers that they play, in order."""
+    skipped: int
+    """How many of its starts are passed over."""
+    starts: list[int] = field(default_factory=list)
+    """A digest of each observation that a new env gives. Empty if no copy is used twice."""
+    counters: list[list[object]] = field(default_factory=list)
+
+    def position_of(self, number: int) -> int:
+        return self.skipped + bisect_left(self.numbers, number)
+
+    def number_at(self, position: int) -> int:
+        """The skipped starts borrow the numbers, and so the seeds, of the others."""
+        return self.numbers[position % len(self.numbers)]
 
 
 class TwoStarts:

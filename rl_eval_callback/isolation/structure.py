@@ -161,6 +161,8 @@ class Structure:
         if is_library(cls.__module__) or not self._through_code:
             return
         names = [name for name in vars(cls) if not name.startswith(("__", "_abc_")) or name in _CALLED_BY_PYTHON]
+        if issubclass(cls, Enum):  # Its members never change, and it refuses to have one written.
+            names = [name for name in names if name not in cls.__members__]
         view = View.of_class(cls, names)
         self._visit_view(view, path, owner, count, with_code=self._only is not None or is_users(cls.__module__))
         self._waiting.extend((base, path, owner, count) for base in cls.__bases__)

@@ -12,6 +12,7 @@ from d3rlpy.preprocessing import MinMaxActionScaler, StandardObservationScaler
 from rl_eval_callback import Actor, evaluate
 from tests.ecosystem.oracles import assert_close
 from tests.fakes import SEED
+from tests.training import Climber, callback, fit
 
 EPISODES, STEPS = 4, 30
 
@@ -54,6 +55,15 @@ def test_predict_scores_as_in_its_own_evaluation(config, env_id, form):
     algo = built(config, env_id)
     result = evaluate(form(algo), env_id, num_episodes=EPISODES, max_episode_steps=STEPS)
     assert_close(result.returns, own_returns(evaluate_qlearning_with_environment, algo, env_id))
+
+
+def test_the_callback_sees_that_predict_applies_its_scaler():
+    module = Climber()
+    module.algo = built(algos.IQLConfig(**SCALERS), "Pendulum-v1")
+    expected = own_returns(evaluate_qlearning_with_environment, module.algo, "Pendulum-v1")
+    evaluation = callback("Pendulum-v1", policy="algo", num_episodes=EPISODES, max_episode_steps=STEPS)
+    fit(module, evaluation, max_steps=1)
+    assert_close(evaluation.result.returns, expected)
 
 
 class DecisionTransformer(Actor):

@@ -52,6 +52,18 @@ def test_mt10_by_task_has_the_returns_and_successes_of_its_own_evaluation():
     assert len(set(successes.values())) > 2
 
 
+def test_mt10_as_one_vector_env_plays_the_episodes_of_its_own_evaluation():
+    (success, _, _, returns), tasks = own_evaluation()
+
+    def policy(observations):
+        return ExpertsByRow().eval_action(observations.numpy())
+
+    keywords, settings = {**MT10, "terminate_on_success": True}, {"num_episodes": 10 * EPISODES}
+    result = evaluate(policy, "Meta-World/MT10", env_kwargs=keywords, **settings)
+    np.testing.assert_allclose(result.returns.reshape(EPISODES, 10).T, [returns[task] for task in tasks])
+    assert result.metrics["success_rate"] == pytest.approx(success)
+
+
 def test_a_task_by_its_id_plays_on_and_its_own_success_is_success_once():
     keywords = {"env_name": "reach-v3", "seed": 0, "max_episode_steps": 60}
     result = evaluate(
