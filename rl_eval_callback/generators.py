@@ -55,6 +55,10 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
+def copy_state(source: Generator, target: Generator) -> None:
+    _set_state(target, _get_state(source))
+
+
 def seed_generators(seed: int, own: Sequence[Generator] = ()) -> None:
     for generator in _with_global(own):
         if hasattr(generator, "manual_seed"):

@@ -151,7 +151,7 @@ def test_rows_with_different_sequences_each_play_their_own(num_workers):
     assert twice(make, 6, num_workers=num_workers) == [one[0], two[0], one[1], one[2], two[1], one[3]]
 
 
-def test_rows_with_different_sequences_are_built_once_and_reset_once_for_each_episode():
+def test_rows_with_different_sequences_are_kept_and_reset_once_for_each_episode():
     calls = []
 
     class Counted(OwnGenerator):
@@ -167,7 +167,7 @@ def test_rows_with_different_sequences_are_built_once_and_reset_once_for_each_ep
         evaluator.evaluate(zeros)
         calls.clear()
         evaluator.evaluate(zeros)
-    assert (calls.count("build"), calls.count("reset")) == (5, 50)
+    assert (calls.count("build"), calls.count("reset")) == (0, 50 + 1)  # One replay.
 
 
 def test_workers_play_their_own_part_of_the_sequence():
@@ -256,3 +256,32 @@ def test_rows_that_are_different_tasks_must_be_played_equally_often(vector):
     with pytest.raises(EvalError, match="Pass `num_episodes=6`"):
         evaluate(zeros, make, num_episodes=4)
     assert records(evaluate(zeros, make, num_episodes=6)) == [(1, 2), (0, 2), (0, 2)] * 2
+
+
+class Draws(gym.Env):
+    """Observes a draw from its constructor's generator, and pays that and the next of three hidden goals."""
+
+    observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+    def __init__(self, built, goals):
+        built.append(1)
+        self.generator, self.goals = np.random.default_rng(0), itertools.cycle(goals)
+
+    def reset(self, *, seed=None, options=None):
+        self.start, self.goal = self.generator.random(1, np.float32), np.array(next(self.goals))
+        return self.start, {}
+
+    def step(self, action):
+        return self.start, float(self.start[0] + self.goal), True, False, {}
+
+
+@pytest.mark.parametrize(("goals", "is_reused"), [([0], True), ([0, 0, 5], False)])
+def test_a_used_env_jumps_back_in_its_sequence_unless_some_of_that_is_hidden(goals, is_reused):
+    built = []
+    expected = np.random.default_rng(0).random(6, np.float32) + np.resize(goals, 6)
+    with Evaluator(lambda: Draws(built, goals), num_episodes=6, num_envs=3) as evaluator:
+        first = evaluator.evaluate(lambda obs: obs)
+        built.clear()
+        second = evaluator.evaluate(lambda obs: obs)
+    np.testing.assert_allclose([first.returns, second.returns], [expected] * 2, rtol=1e-6)
+    assert (not built) == is_reused

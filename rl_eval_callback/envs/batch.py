@@ -10,10 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import Column
 from rl_eval_callback.envs.layers import core_of, sub_envs
 from rl_eval_callback.envs.reward import Tap
+from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.envs.starts import Starts
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env
@@ -112,7 +113,7 @@ class LocalEnvs(EnvBatch):
     """Envs in this process."""
 
     def __init__(self, copies: Copies, seed: int) -> None:
-        self.copies, self.seed, self.can_build = copies, seed, copies.can_build
+        self.copies, self.seed, self.can_build = copies, seed, copies.slots.can_build
         self._timers: dict[int, tuple[Tap, ExitStack]] = {}
 
     @property
@@ -153,7 +154,7 @@ class LocalEnvs(EnvBatch):
         return float(metadata.get("render_fps") or 30) / frames
 
     def close(self) -> None:
-        self.copies.close()
+        self.copies.slots.close()
 
     def _core(self, row: int) -> Env:
         env = self.copies[row if self.independent else 0].env

@@ -10,9 +10,10 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
-from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import declared_limit, env_name
+from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.foreign import Env
 from rl_eval_callback.lazy_torch import Tensor, torch

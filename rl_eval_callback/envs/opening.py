@@ -95,7 +95,7 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
         envs = SingleEnvs(
             Copies([build(0, 0), *[None] * (core.num_envs - 1)], build, split), core.num_envs, source.settings, env
         )
-        envs.copies.also_close = lambda: source.close(env)
+        envs.copies.slots.also_close = lambda: source.close(env)
         return envs
     # Sub-envs that came from a generator can be built again only by the factory.
     can_build = source.owned and isinstance(core.env_fns, Sequence)

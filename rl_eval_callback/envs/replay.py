@@ -23,7 +23,7 @@ class Copy:
     options: Callable[[int], dict[str, Any]]
     """Gives the other arguments of a reset with this seed."""
     resets: int = 0
-    has_played: bool = False
+    plays: int = 0
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
     pulse: Callable[[], object] = tuple

@@ -11,10 +11,11 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
-from rl_eval_callback.envs.copies import Copies, Prepare
+from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
+from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.foreign import Env
 from rl_eval_callback.results import Ending
@@ -33,7 +34,9 @@ class SingleEnvs(LocalEnvs):
         self.rows, self.vector, self._stacks = rows, vector, settings.batched
         self.kind = f"{env_name(first.env)} as single envs" + ", raw reward" * first.reward_layers.is_reshaped
         self.action_space = first.action_space if vector is None else vector.single_action_space
-        self.step_limit = max(filter(None, (declared_limit(copy.adapter.env) for copy in copies.held())), default=None)
+        self.step_limit = max(
+            filter(None, (declared_limit(copy.adapter.env) for copy in copies.slots.held())), default=None
+        )
         wrappers = [] if vector is None else layers(vector)[:-1]
         observers = (each for each in reversed(wrappers) if isinstance(each, gym.vector.VectorObservationWrapper))
         self._observation_transforms = [wrapper.observations for wrapper in observers]
@@ -43,7 +46,7 @@ class SingleEnvs(LocalEnvs):
 
     @property
     def env(self) -> Env:
-        return self.copies.held()[0].adapter.env if self.vector is None else self.vector
+        return self.copies.slots.held()[0].adapter.env if self.vector is None else self.vector
 
     def enter(self, prepare: Prepare, stack: ExitStack) -> None:
         if self.vector is not None:

@@ -1,8 +1,6 @@
 """Where an env's start states come from, found by resetting new copies of it."""
 
-from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -28,31 +26,11 @@ class Starts(Enum):
     CHANCE = auto()
 
 
-@dataclass(eq=False)
-class Walk:
-    """One sequence of starts. Copies that go through the same one share it out, so that they play no start twice."""
-
-    numbers: list[int]
-    """The start numbers that they play, in order."""
-    skipped: int
-    """How many of its starts are passed over."""
-    starts: list[int] = field(default_factory=list)
-    """A digest of each observation that a new env gives. Empty if no copy is used twice."""
-    counters: list[list[object]] = field(default_factory=list)
-
-    def position_of(self, number: int) -> int:
-        return self.skipped + bisect_left(self.numbers, number)
-
-    def number_at(self, position: int) -> int:
-        """The skipped starts borrow the numbers, and so the seeds, of the others."""
-        return self.numbers[position % len(self.numbers)]
-
-
 class TwoStarts:
     """A new env's first two resets with one seed."""
 
     def __init__(self, copy: Copy, seed: int) -> None:
-        self.seed = seed
+        self.seed, self.info_repeats = seed, False
         first, first_info = trees.copied(copy.reset(seed))
         counters = counters_of(copy.adapter.env)
         second, second_info = trees.copied(copy.reset(seed))
@@ -86,6 +64,7 @@ class TwoStarts:
 def find_starts(first: TwoStarts, build: Callable[[int], Copy], seed: int, factory_takes_seed: bool) -> Starts:
     """For an env that is not known to follow its reset seed. `build(seed)` replaces the env that was tried."""
     again = TwoStarts(build(seed), first.seed)
+    first.info_repeats = first.infos == again.infos
     if first.observations[0] == first.observations[1] and first.infos != again.infos:
         return Starts.RESET_SEED  # Its info only tells the time.
     if first.observations[0] != again.observations[0]:

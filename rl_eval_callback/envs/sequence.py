@@ -1,0 +1,160 @@
+"""Envs that walk through starts of their own: a list, a counter or a generator that the constructor seeds.
+
+Start `n` is what a new env's reset number `n + 1` gives. Building an env and resetting it that often is always right,
+but slow. So one new env is walked through the sequence, and a bookmark is taken before each reset. A used env may jump
+to a bookmark, or walk on, for as long as it then starts as the new one did.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rl_eval_callback import trees
+from rl_eval_callback.envs.layers import layers
+from rl_eval_callback.envs.replay import Copy, Recording, counters_of
+from rl_eval_callback.envs.slots import Slots
+from rl_eval_callback.envs.starts import TwoStarts
+from rl_eval_callback.errors import StartOver
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.generators import copy_state, is_generator
+from rl_eval_callback.trees import Tree
+
+
+class Bookmark:
+    """The numbers and the generators in the attributes of an env's layers."""
+
+    def __init__(self, env: Env) -> None:
+        self._layers = [
+            {
+                name: copy.deepcopy(each)
+                for name, each in vars(layer).items()
+                if type(each) in _NUMBERS or is_generator(each)
+            }
+            for layer in layers(env)
+        ]
+
+    def open_in(self, env: Env) -> None:
+        for layer, values in zip(layers(env), self._layers, strict=False):
+            for name, value in values.items():
+                if is_generator(value) and type(vars(layer).get(name)) is type(value):
+                    copy_state(value, vars(layer)[name])  # Others may hold it too.
+                else:
+                    vars(layer)[name] = copy.deepcopy(value)
+
+
+_NUMBERS = (bool, int, float)
+
+
+class Start(NamedTuple):
+    """One reset of a new env."""
+
+    before: Bookmark
+    observation: int
+    info: int
+    counters: list[Any]
+
+    @classmethod
+    def of(cls, before: Bookmark, start: tuple[Tree, object], env: Copy) -> "Start":
+        return cls(before, trees.digest(start[0]), trees.digest(start[1]), counters_of(env.adapter.env))
+
+
+@dataclass(eq=False)
+class Walk:
+    """The sequence that some slots share."""
+
+    numbers: list[int]
+    """The start numbers that fall on those slots."""
+    skipped: int
+    """How many starts a held-out evaluation passes over. They borrow the seeds of the others."""
+    starts: list[Start] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.positions = {number: self.skipped + position for position, number in enumerate(self.numbers)}
+
+    def number_at(self, position: int) -> int:
+        return self.numbers[position % len(self.numbers)]
+
+
+class OwnSequence:
+    def __init__(self, slots: Slots, first: TwoStarts, wears: bool) -> None:
+        self._slots, self._walks_on = slots, not wears
+        self.jumps = not wears and not slots.is_batch
+        self._compares_info = first.info_repeats and not slots.is_batch
+        self._walks: dict[int, Walk] = {}
+        for group in self._slots_that_start_alike(first):
+            self._walks |= dict.fromkeys(group, self._survey(group))
+
+    def start(self, slot: int, number: int, needs_new_env: bool) -> tuple[Copy, tuple[Tree, object]]:
+        walk, held = self._walks[slot], self._slots.copies[slot]
+        position = walk.positions[number]
+        if self.jumps and not needs_new_env:
+            used = self.jump(slot, position)
+            start = used.reset(self._slots.seed_of(number))
+            if self._is_as_new(used, start, walk.starts[position]):
+                return used, start
+            self.give_up_jumping()
+        elif self._walks_on and not needs_new_env and held and 0 < held.resets <= position < len(walk.starts):
+            used = self.walk(self._slots.ready(slot), slot, position)
+            start = used.reset(self._slots.seed_of(number))
+            if self._is_as_new(used, start, walk.starts[position]):
+                return used, start
+            self._walks_on = False  # Its steps move the sequence on, or are counted.
+        new = self.walk(self._slots.unused(slot), slot, position)
+        return new, new.reset(self._slots.seed_of(number))
+
+    def walk(self, copy: Copy, slot: int, position: int) -> Copy:
+        """Until just before that reset."""
+        while copy.resets < position:
+            copy.reset(self._slots.seed_of(self._walks[slot].number_at(copy.resets)))
+        return copy
+
+    def jump(self, slot: int, position: int) -> Copy:
+        used = self._slots.ready(slot)
+        self._walks[slot].starts[position].before.open_in(used.adapter.env)
+        used.resets = len(self._walks[slot].starts)  # It can no longer walk to any start.
+        return used
+
+    def repeats(self, recording: Recording, slot: int, steps: int | None) -> bool:
+        """Whether the most used copy of that slot's sequence can jump back to the recorded episode, and replay it."""
+        held = enumerate(self._slots.copies)
+        alike = [(each.plays, at) for at, each in held if each and self._walks[at] is self._walks[slot]]
+        return recording.repeats_on(self.jump(max(alike)[1], recording.earlier_resets), steps)
+
+    def give_up_jumping(self) -> None:
+        """Some of its state is not in a bookmark, so the episodes so far may have been others."""
+        self.jumps = False
+        raise StartOver
+
+    def seen_before(self) -> tuple[int, int]:
+        """How many of how many held-out starts are among those that were passed over."""
+        walks = dict.fromkeys(self._walks.values())
+        usual = {self._identity(start) for walk in walks for start in walk.starts[: walk.skipped]}
+        played = [self._identity(start) in usual for walk in walks for start in walk.starts[walk.skipped :]]
+        return sum(played), len(played)
+
+    def _identity(self, start: Start) -> tuple[int, int]:
+        return start.observation, start.info * self._compares_info
+
+    def _is_as_new(self, used: Copy, start: tuple[Tree, object], expected: Start) -> bool:
+        found = Start.of(expected.before, start, used)
+        return self._identity(found) == self._identity(expected) and found.counters == expected.counters
+
+    def _slots_that_start_alike(self, first: TwoStarts) -> list[list[int]]:
+        """A vector env's rows may be different tasks, or seeded differently. Each then has a sequence of its own."""
+        slots, groups = self._slots, {first.observations[0]: [0]}
+        for slot in range(1, len(slots.copies)):
+            start = slots.unused(slot).start(first.seed) if slots.source.split else first.observations[0]
+            groups.setdefault(start, []).append(slot)
+        return list(groups.values())
+
+    def _survey(self, group: list[int]) -> Walk:
+        slots = self._slots
+        numbers = [number for number in range(slots.start_count) if number % len(slots.copies) in group]
+        walk = Walk(numbers, skipped=0 if slots.source.settings.held_out_from is None else len(numbers))
+        if numbers and (self.jumps or walk.skipped or len(numbers) > len(group)):
+            walker = slots.renew(group[0], slots.seed)
+            for position in range(walk.skipped + len(numbers)):
+                before = Bookmark(walker.adapter.env)
+                start = walker.reset(slots.seed_of(walk.number_at(position)))
+                walk.starts.append(Start.of(before, start, walker))
+        return walk

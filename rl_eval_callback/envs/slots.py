@@ -1,0 +1,117 @@
+"""The copies of an env that we hold: one in each slot, built when it is first needed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from rl_eval_callback.envs import suspects
+from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
+from rl_eval_callback.envs.replay import Copy
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env
+
+Prepare = Callable[[Env, ExitStack], object]
+"""Called with each env before it is played. What it puts on the stack is undone after the evaluation."""
+Build = Callable[[int, int], Adapter]
+"""Given a slot and a seed."""
+
+
+class Slots:
+    """Start number `n` is episode `n` of a single env, or round `n` of a batched one."""
+
+    def __init__(self, adapters: Sequence[Adapter | None], build: Build | None, source: EnvSource) -> None:
+        """`adapters` holds None for each slot that has yet to be filled."""
+        first = adapters[0]
+        assert first is not None
+        self.source, self.seed, self.rows = source, source.settings.seed, first.rows
+        self._build = build if first.can_be_built_again else None
+        self.can_build, self.is_batch = self._build is not None, isinstance(first, BatchAdapter)
+        self.copies = [None if each is None else Copy(each, self.seed, source.reset_arguments) for each in adapters]
+        self.start_count = -(-source.settings.num_episodes // self.rows)
+        self.also_close: Callable[[], object] = lambda: None
+
+    def seed_of(self, number: int) -> int:
+        return self.seed + number % self.start_count * self.rows
+
+    def held(self) -> list[Copy]:
+        return [copy for copy in self.copies if copy is not None]
+
+    @contextmanager
+    def in_use(self, prepare: Prepare, checks: Checks) -> Iterator[None]:
+        self._prepare, self.checks = prepare, checks
+        try:
+            yield
+        finally:
+            for copy in self.held():
+                copy.release()
+
+    def ready(self, slot: int) -> Copy:
+        copy = self.copies[slot]
+        return self.renew(slot, self.seed) if copy is None else self._entered(copy)
+
+    def unused(self, slot: int) -> Copy:
+        copy = self.copies[slot]
+        return self.ready(slot) if copy is None or not copy.resets else self.renew(slot, self.seed)
+
+    def renew(self, slot: int, seed: int) -> Copy:
+        self._drop(slot)
+        copy = self.copies[slot] = self._new_copy(slot, seed)
+        return copy
+
+    @contextmanager
+    def spare(self, slot: int) -> Iterator[Copy | None]:
+        """One more copy beside that slot's; None if `keep_envs=False` leaves no room for it."""
+        if not self.source.settings.keep_envs and all(self.copies):
+            if len(self.copies) == 1:
+                yield None
+                return
+            self._drop(slot - 1)
+        copy = self._new_copy(slot, self.seed + 1)
+        try:
+            yield copy
+        finally:
+            copy.release()
+            self.source.close(copy.adapter.env)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.also_close)
+            for copy in self.held():
+                stack.callback(self.source.close, copy.adapter.env)
+
+    def _entered(self, copy: Copy) -> Copy:
+        if copy.patches is None:
+            copy.patches, copy.pulse = ExitStack(), self.checks.pulse
+            self._prepare(copy.adapter.env, copy.patches)
+            copy.adapter.enter(copy.patches, self.checks)
+        return copy
+
+    def _drop(self, slot: int) -> None:
+        old, self.copies[slot] = self.copies[slot], None
+        if old is not None:
+            old.release()
+            self.source.close(old.adapter.env)
+
+    def _new_copy(self, slot: int, seed: int) -> Copy:
+        assert self._build is not None
+        try:
+            adapter = self._build(slot, seed)
+        except Exception as error:
+            self._refuse_second_instance(self._build, slot, seed, error)
+            raise
+        if any(adapter.core is copy.adapter.core for copy in self.copies[:2] if copy is not None):
+            raise EvalError(
+                "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
+            )
+        return self._entered(Copy(adapter, seed, self.source.reset_arguments))
+
+    def _refuse_second_instance(self, build: Build, slot: int, seed: int, error: Exception) -> None:
+        """If the same build works once our other envs are closed."""
+        if not self.held():
+            return
+        self.close()
+        self.copies = [None] * len(self.copies)
+        with suppress(Exception):
+            self.copies[slot] = Copy(build(slot, seed), seed, self.source.reset_arguments)
+        if self.held():
+            raise suspects.one_instance(error) from error
