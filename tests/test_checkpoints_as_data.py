@@ -214,7 +214,9 @@ def careless_env(**keywords):
 
 
 IDS = st.sampled_from(["0", "", "make", "Pole-v1", "a/b c"]).map("planted:{}".format)
+SPELLED = st.sampled_from([{"a": "${spy:}"}, {"a": "spy", "b": "${${a}:}"}, {"a": "plan", "b": "${a}ted:0"}])
 PAYLOADS = st.one_of(
+    SPELLED.map(OmegaConf.create),
     st.builds(lambda text, form: form(text), IDS, st.sampled_from([str, str.encode, Path, np.str_, np.array])),
     st.sampled_from(["planted.make", "${spy:}", r"\${spy:}"]),
     st.sampled_from([{"_target_": "planted.make"}, {"a": "planted.make", "b": {"_target_": "${..a}"}}]),
