@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate
 from tests.fakes import SEED, Echo, mlp
 from tests.processes import run_script
-from tests.training import Climber, callback, fit, weight_in
+from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
 
 
 class Drifts(Climber):
@@ -60,13 +62,6 @@ class OnRanks(Echo):
         return super().step(action)
 
 
-def leave_together():
-    """Without the interpreter's shutdown, during which a process with a gloo group now and then aborts."""
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        os._exit(0)
-
-
 def train(strategy, background):
     shared = {"step_counter": "env_steps", "every_n_steps": 6, "background": background}
     fit(
@@ -84,10 +79,9 @@ def train(strategy, background):
 @pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
 def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
     run_script(f"""
-        from tests.test_ddp import leave_together, train
+        from tests.test_ddp import train
         if __name__ == "__main__":
             train({strategy!r}, {background})
-            leave_together()
     """)
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     logged = [[0, 0], [6, 3], [12, None], [18, 0], [24, 0], [30, 0]][: 6 if background else 5]
@@ -103,7 +97,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
     script = """
         from pathlib import Path
         from rl_eval_callback import EvalError
-        from tests.test_ddp import OnRanks, leave_together
+        from tests.test_ddp import OnRanks
         from tests.training import Climber, callback, trainer_with
 
         trainer = trainer_with(callback(lambda: OnRanks(0.0)), strategy="ddp", devices=2, max_steps=3)
@@ -111,11 +105,77 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
             trainer.fit(Climber())
         except EvalError as error:
             Path(f"error{trainer.global_rank}").write_text(str(error))
-        leave_together()
     """
     run_script(script)
     for rank in range(2):
         assert "episode 1 (seed 1000001), step 1 raised ValueError: rank 1's" in Path(f"error{rank}").read_text()
+
+
+class WithTests(Validated):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ballast", torch.arange(2_500_000.0))  # More than one value in the store can hold.
+
+    def forward(self, obs):
+        return self.actor(obs) * (self.ballast.diff() == 1).all()
+
+    def test_dataloader(self):
+        return range(1)
+
+    def test_step(self, batch, batch_idx):
+        pass
+
+
+def fit_and_test():
+    tasks = {"short": {}, "long": {"env_kwargs": {"length": 3}}}
+    metrics = {"effort": lambda episode: episode["action"].sum() * 2}
+    evaluation = callback(tasks=tasks, episode_metrics=metrics, during_validation=True, num_episodes=3)
+    trainer = trainer_with(evaluation, strategy="ddp", devices=2, max_steps=4, val_check_interval=2)
+    module = WithTests()
+    trainer.fit(module)
+    seen = {"logged": trainer.logger.scores(), "returns": evaluation.result.returns.tolist()}
+    (tested,) = trainer.test(module, verbose=False)
+    seen["tested"] = [tested[f"eval_test/{name}"] for name in ("avg_reward", "long/avg_reward", "metrics/effort")]
+    Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
+
+
+def test_tasks_episode_metrics_validation_and_testing_are_shared_too():
+    run_script("from tests.test_ddp import fit_and_test; fit_and_test()")
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
+    assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])
+    assert first == second == {"returns": [4, 4, 4, 12, 12, 12], "tested": [8, 12, 16]}
+
+
+class EndlessOnOneRank(OnRanks):
+    """Once the other rank has had time to finish and wait, the job is sent SIGTERM."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.rank = rank
+
+    def step(self, action):
+        if action[0] == 2 and torch.distributed.get_rank() == self.rank:
+            self.length = float("inf")
+            time.sleep(0.01)
+            if self.t == 50:
+                os.kill(os.getppid() if self.rank else os.getpid(), signal.SIGTERM)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("playing", [0, 1])
+def test_sigterm_ends_a_rank_that_waits_for_another(playing):
+    run_script(f"""
+        from pathlib import Path
+        from tests.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
+
+        evaluation = callback(lambda: EndlessOnOneRank({playing}), every_n_steps=2, max_episode_steps=10**6)
+        trainer = trainer_with(evaluation, strategy="ddp", devices=2, max_steps=9)
+        try:
+            trainer.fit(Climber())
+        except SystemExit as error:
+            Path(f"ended{{trainer.global_rank}}").write_text(f"{{type(error).__name__}} at {{trainer.global_step}}")
+    """)
+    assert [Path(f"ended{rank}").read_text() for rank in range(2)] == ["SIGTERMException at 2"] * 2
 
 
 class Crashes(Climber):
