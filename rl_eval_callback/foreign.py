@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
 
 Env: TypeAlias = Any
 """An env of any library, single or batched, with its wrappers."""
@@ -74,10 +77,19 @@ def defining_class(cls: type, name: str) -> type | None:
     return next((base for base in cls.__mro__ if name in vars(base)), None)
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # By default it evaluates the annotations, which may name what only a type checker imports.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
     """Of a function, or of a module's `forward`."""
     try:
-        return dict(inspect.signature(function.forward if is_a(function, "Module") else function).parameters)
+        return dict(signature_of(function.forward if is_a(function, "Module") else function).parameters)
     except (TypeError, ValueError, AttributeError):  # TorchScript and C functions.
         return {}
 
@@ -107,6 +119,11 @@ def unwrapped(policy: Policy) -> Policy:
     """Without the wrappers that compile it or that would talk to other ranks."""
     inner = policy.module if is_a(policy, "DistributedDataParallel", "_FabricModule") else uncompiled(policy)
     return policy if inner is policy else unwrapped(inner)
+
+
+def has_float64(device: "torch.device") -> bool:
+    """Apple's GPUs have not."""
+    return device.type != "mps"
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A batched env, played in rounds: one full reset, then each row's first episode."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -12,14 +12,18 @@ from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
 from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
-from rl_eval_callback.envs.layers import declared_limit, env_name
+from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
 from rl_eval_callback.envs.slots import Prepare
-from rl_eval_callback.errors import EvalError, StartOver, quote
-from rl_eval_callback.foreign import Env
+from rl_eval_callback.envs.vector import Simulator
+from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
+from rl_eval_callback.foreign import Env, has_float64
 from rl_eval_callback.lazy_torch import Tensor, torch
+from rl_eval_callback.libraries import integration_of
 from rl_eval_callback.trees import Array, Tree
 
 HOST_DEVICES = ("cpu",)
+_ENDLESS = 10**8
+"""A simulator's step limit from here on stands for none: it would take days to reach."""
 
 
 class BatchedEnv(LocalEnvs):
@@ -33,15 +37,32 @@ class BatchedEnv(LocalEnvs):
         self.rows, self.action_space = adapter.rows, adapter.action_space
         self.kind = f"{env_name(adapter.env)} as {adapter.kind}"
         self.step_limit = declared_limit(adapter.env)
+        library = integration_of(adapter.core)
+        self._simulator = library if isinstance(library, Simulator) else None
 
     @property
     def env(self) -> Env:
         return self._adapter.env
 
+    @contextmanager
+    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
+        def prepare_with_simulator(env: Env, stack: ExitStack) -> None:
+            prepare(env, stack)
+            if self._simulator is not None:
+                self._simulator.prepare(core_of(env), stack, checks)
+
+        with super().ready(prepare_with_simulator, checks, info_keys, first):
+            yield
+
     def enter(self, prepare: Prepare, stack: ExitStack) -> None:
         """All that it needs is done to its one copy."""
 
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
+        if self._simulator is not None and self.cap == self.step_limit and self.cap >= _ENDLESS:
+            raise EvalError(
+                f"The env's episodes may last {self.cap:,} steps, as in a config for play, so the evaluation might "
+                "never end. Pass `max_episode_steps`, or give the config training's `episode_length_s`."
+            )
         number = next(iter(episodes.values())) // self.rows
         try:
             self._observations, step.info, recording = self.copies.start(0, number)
@@ -75,7 +96,7 @@ class BatchedEnv(LocalEnvs):
         return mask.masked_fill(idle.reshape(-1, *[1] * (mask.ndim - 1)), 1)
 
     def step(self, actions: Actions, step: Step) -> None:
-        step.action = trees.moved(actions.values, self._device)
+        step.action = self._for_the_env(actions.values)
         try:
             self._observations, reward, terminated, truncated, step.info = self._step(step.action)
         except EvalError:
@@ -121,6 +142,11 @@ class BatchedEnv(LocalEnvs):
     def _adapter(self) -> BatchAdapter:
         return cast("BatchAdapter", self.copies[0])
 
+    def _for_the_env(self, actions: Tree) -> Tree:
+        if self._device is not None and not has_float64(self._device):
+            actions = trees.map_leaves(_without_float64, actions)
+        return trees.moved(actions, self._device)
+
     def _read(self, parts: Iterable[object], info: Any) -> dict[int, Array]:
         """All that this step needs from the device, in one transfer, by the `id` of each tensor."""
         infos = (info, look_up(info, "final_info")[0])
@@ -130,3 +156,8 @@ class BatchedEnv(LocalEnvs):
         flat = torch.cat([each.reshape(-1).to(dtype) for each in tensors]).numpy(force=True)
         pieces = np.split(flat, np.cumsum([each.numel() for each in tensors])[:-1])
         return {id(each): piece.reshape(each.shape) for each, piece in zip(tensors, pieces, strict=True)}
+
+
+def _without_float64(leaf: Array) -> Array:
+    tensor = torch.as_tensor(leaf)
+    return tensor.float() if tensor.dtype is torch.float64 else tensor

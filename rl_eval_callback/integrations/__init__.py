@@ -6,7 +6,7 @@ from rl_eval_callback.libraries import Integration
 
 BUILT_ON_TORCH = (
     *("sb3:StableBaselines3", "torchrl:TorchRL", "rsl_rl:RslRl"),
-    *("maniskill:ManiSkill", "isaac:IsaacLab", "embodichain:EmbodiChain"),
+    *("maniskill:ManiSkill", "isaac:IsaacLab", "isaac:Mjlab", "embodichain:EmbodiChain"),
 )
 # Gymnasium is last, since the others' classes derive from its own.
 OTHERS = ("envpool:EnvPool", "ale:Ale", "unconverted:Unconverted", "gymnasium:Gymnasium")

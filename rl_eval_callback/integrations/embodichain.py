@@ -1,20 +1,48 @@
-"""EmbodiChain's call: `get_action(TensorDict)` with flattened observations under `obs` and `critic_obs`."""
+"""EmbodiChain's simulated envs, and its call: `get_action(TensorDict)` with flat `obs` and `critic_obs`."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from rl_eval_callback import trees
+from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.info import look_up
+from rl_eval_callback.envs.layers import core_of
+from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Policy
+from rl_eval_callback.foreign import Env, Policy
 from rl_eval_callback.libraries import Integration
 from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.signature import BySignature, OnTensorDict, readings_of, takes_tensordict
 from rl_eval_callback.trees import Tree
 
+_EXIT_SWITCH = "EMBODICHAIN_SIM_EXIT_PROCESS"
+
 
 class EmbodiChain(Integration):
+    packages = ("embodichain",)
+
+    def adapter(self, env: Env) -> type[BatchAdapter] | None:
+        return SimulatedAdapter if hasattr(core_of(env), "sim") else None
+
+    def close(self, env: Env) -> None:
+        with self.closing():
+            env.close()
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Unless told not to, a simulated env's `close` ends the process with `os._exit(0)`."""
+        before, os.environ[_EXIT_SWITCH] = os.environ.get(_EXIT_SWITCH), "0"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_EXIT_SWITCH]
+            else:
+                os.environ[_EXIT_SWITCH] = before
+
     def conventions(self, policy: Policy, deterministic: bool) -> list[Convention]:
         """For any method called `get_action`, since people copy this convention without the library."""
         annotated = takes_tensordict(policy) if getattr(policy, "__name__", "") == "get_action" else False
@@ -26,6 +54,15 @@ class EmbodiChain(Integration):
         if annotated:
             return flat + readings_of(policy, deterministic, OnTensorDict)
         return readings_of(policy, deterministic) + flat
+
+
+class SimulatedAdapter(VectorAdapter):
+    kind = "an EmbodiChain env"
+
+    @property
+    def can_be_built_again(self) -> bool:
+        """Closing only queues a world for destruction, so each new one would add to the memory in use."""
+        return False
 
 
 class OnFlatGroups(BySignature):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.envs.layers import core_of
+from rl_eval_callback.envs.layers import core_of, spec_of
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.foreign import Env, is_a
 from rl_eval_callback.libraries import Integration
@@ -24,5 +24,12 @@ class ManiSkillAdapter(VectorAdapter):
     stays_fresh = True
 
     def reset_rows(self, seed: int, **options: Any) -> object:
+        if self._user_decides():
+            return super().reset_rows(seed, **options)
         # A used scene remembers its contacts: the same seed then gives the in-hand task another return.
         return self.env.reset(seed=seed, options={"reconfigure": True} | options.get("options", {}))
+
+    def _user_decides(self) -> bool:
+        """Reconfiguring often can exhaust a GPU's memory. Only the spec tells a chosen 0 from the default."""
+        spec = spec_of(self.core)
+        return spec is not None and spec.kwargs.get("reconfiguration_freq") is not None

@@ -12,7 +12,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import RemoteEnvs, all_layers, remote_envs
 from rl_eval_callback.envs.wrappers import holds_moments, input_wrappers
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_env, patched
+from rl_eval_callback.foreign import Env, has_float64, is_env, patched
 from rl_eval_callback.lazy_torch import Tensor, torch
 from rl_eval_callback.libraries import integration_of, is_listed
 from rl_eval_callback.normalizers.protocol import EnvStatistics
@@ -152,7 +152,8 @@ class FrozenNormalizer(EnvStatistics):
             raise self._misfit(trees.describe_sizes(values))
         scale = np.sqrt(var + self.epsilon)
         if isinstance(values, Tensor):
-            mean, scale = (torch.as_tensor(part, device=values.device) for part in (mean, scale))
+            dtype = None if has_float64(values.device) else torch.float32
+            mean, scale = (torch.as_tensor(part, dtype=dtype).to(values.device) for part in (mean, scale))
         normalized = (values - mean) / scale
         if self.clip is not None:
             normalized = normalized.clip(-self.clip, self.clip)

@@ -13,6 +13,7 @@ from torch import distributions as D
 from rl_eval_callback import trees
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.foreign import has_float64
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.settings import Settings
 
@@ -215,6 +216,8 @@ class Reader:
 
     def _box(self, output: torch.Tensor, space: spaces.Box) -> Reading:
         shape, dtype = self._shape(output, space), _torch_type(space)
+        if dtype is torch.float64 and not has_float64(output.device):
+            return self._box(output.cpu(), space).after(torch.Tensor.cpu)
         if self.clips:
             low, high = (torch.tensor(bound, device=output.device) for bound in (space.low, space.high))
             return Reading(

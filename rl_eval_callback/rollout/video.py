@@ -14,6 +14,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.vector import OutOfView
 from rl_eval_callback.errors import Checks, EvalError, quote
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.results import EvalResult, tasks_from_the_worst
@@ -128,6 +129,8 @@ class Camera(Observer):
             if over or reel.frames > MAX_FRAMES:
                 self.videos[index] = reel.finish()
                 del self._reels[index]
+        except OutOfView as error:
+            self._turn_to(error.row_in_view, step, row)
         except Exception as error:
             self._reels.pop(index).discard()
             if not self.renderer_works:
@@ -137,6 +140,14 @@ class Camera(Observer):
                     "MUJOCO_GL=egl."
                 ) from error
             self._checks.note(f"A video was dropped; the scores stand. ({quote(error)})")
+
+    def _turn_to(self, row_in_view: int, step: Step, row: int) -> None:
+        """Film the episode that the env shows in place of this row's, unless it has a reel already."""
+        reel, shown = self._reels.pop(step.playing[row]), step.playing.get(row_in_view)
+        if row_in_view > row and shown is not None and shown not in self._reels:
+            self._reels[shown] = reel
+        else:
+            self._checks.note(f"The env renders only its row {row_in_view}, so no other row's episodes are filmed.")
 
     def _render(self, row: int) -> trees.Array:
         with kept_generators():

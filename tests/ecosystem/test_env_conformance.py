@@ -16,7 +16,7 @@ from torchrl.envs import GymEnv, ParallelEnv, RewardScaling, RewardSum, SerialEn
 
 from rl_eval_callback import Evaluator, evaluate
 from tests.ecosystem.oracles import envpool_loop, lean, torchrl_loop
-from tests.ecosystem.stand_ins import IsaacLike, MjlabLike, RslRlWrapper, approach, point_loop
+from tests.ecosystem.stand_ins import IsaacLike, MjlabLike, RslRl2Wrapper, RslRlWrapper, approach, point_loop
 from tests.fakes import SEED, plain_loop, records
 
 EPISODES, ROWS = 5, 3
@@ -101,6 +101,8 @@ FAMILIES = {
     "isaac lab": Family(lambda: gym.wrappers.OrderEnforcing(IsaacLike(ROWS)), point_oracle, approach),
     "mjlab": Family(lambda: MjlabLike(ROWS), point_oracle, approach),
     "rsl_rl": Family(lambda: RslRlWrapper(MjlabLike(ROWS)), point_oracle, approach),
+    "rsl_rl 2": Family(lambda: RslRl2Wrapper(IsaacLike(ROWS)), point_oracle, approach),
+    "finite horizon": Family(lambda: RslRlWrapper(MjlabLike(ROWS, is_finite_horizon=True)), point_oracle, approach),
 }
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 pytestmark = pytest.mark.filterwarnings("error:.*(ignores its reset seed|seeds are fixed|already returned terminated)")
@@ -141,7 +143,7 @@ def test_a_worker_gives_the_same_scores(name):
     assert records(result) == family.oracle()
 
 
-@pytest.mark.parametrize("name", ["isaac lab", "mjlab", "rsl_rl"])
+@pytest.mark.parametrize("name", ["isaac lab", "mjlab", "rsl_rl", "finite horizon"])
 def test_time_outs_are_told_from_terminations(name):
     result = evaluate(approach, FAMILIES[name].make, num_episodes=12)
     assert {episode.ended for episode in result.episodes if episode.length < 12} == {"terminated"}

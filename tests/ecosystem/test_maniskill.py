@@ -21,8 +21,8 @@ ACTIONS = {"StackCube-v1": 8, "RotateSingleObjectInHandLevel0-v1": 16}
 WRAPPERS = {"raw": lambda env: env, "vector": ManiSkillVectorEnv, "cpu": CPUGymWrapper}
 
 
-def make(task):
-    return gym.make(task, num_envs=1, sim_backend="physx_cpu", render_backend="none", max_episode_steps=40)
+def make(task, **choices):
+    return gym.make(task, num_envs=1, sim_backend="physx_cpu", render_backend="none", max_episode_steps=40, **choices)
 
 
 def follow_joints(task):
@@ -80,3 +80,20 @@ def test_a_success_that_is_lost_counts_once_but_not_at_the_end():
     metrics = evaluate(lambda _: torch.zeros(1, 8), make_with_brief_success, num_episodes=1, info_keys=keys).metrics
     assert metrics["success_once"] == metrics["metrics/episode.success_once"] == 1
     assert metrics["success_rate"] == metrics["metrics/episode.success_at_end"] == 0
+
+
+@pytest.mark.parametrize(("choice", "reconfigures"), [({}, True), ({"reconfiguration_freq": 0}, False)])
+def test_a_choice_not_to_reconfigure_stands(choice, reconfigures):
+    built = []
+
+    def factory():
+        built.append(make("StackCube-v1", **choice))
+        return built[-1]
+
+    with Evaluator(factory, num_episodes=2, num_envs=1) as evaluator:
+        first = evaluator.evaluate(follow_joints("StackCube-v1"))
+        scene, count = built[-1].unwrapped.scene, len(built)
+        evaluator.evaluate(follow_joints("StackCube-v1"))
+        assert len(built) == count
+        assert (built[-1].unwrapped.scene is not scene) == reconfigures
+    assert_agrees(first, own_metrics("StackCube-v1")[:2])

@@ -11,6 +11,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import BatchAdapter, uses_box2d
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.reward import Transition, score_sub_envs
+from rl_eval_callback.envs.vector import frame_of
 from rl_eval_callback.envs.wrappers import hiding_depth
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env, is_a, patched
@@ -84,8 +85,7 @@ class TorchRLAdapter(BatchAdapter):
         return None, None
 
     def render(self, row: int) -> Any:
-        frames = self.env.render()
-        return frames[row] if self._batched and frames is not None else frames
+        return frame_of(self.env, row) if self._batched else self.env.render()
 
     def _read(self, tensordict: Any) -> tuple[Any, Any]:
         entries = tensordict.to_dict()

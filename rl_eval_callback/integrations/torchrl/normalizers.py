@@ -9,7 +9,7 @@ import torch
 
 from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_a, patched
+from rl_eval_callback.foreign import Env, has_float64, is_a, patched
 from rl_eval_callback.integrations.torchrl.transforms import (
     NORMALIZERS,
     Key,
@@ -34,7 +34,8 @@ class Affine(NamedTuple):
 
     def __call__(self, values: Any) -> Any:
         tensor = torch.as_tensor(values)
-        loc, scale = self.loc.to(tensor.device), self.scale.to(tensor.device)
+        dtype = None if has_float64(tensor.device) else torch.float32
+        loc, scale = (part.to(dtype=dtype).to(tensor.device) for part in (self.loc, self.scale))
         try:
             result = (tensor - loc) / scale if self.standardizes else tensor * scale + loc
         except RuntimeError:
