@@ -73,6 +73,7 @@ def test_tasks_in_one_folder_are_not_ranked_against_each_other(panels):
         ({"monitor": "train/weight", "every_n_train_steps": 1}, [], 3),
         ({"monitor": "eval/success_rate", "mode": "max"}, [], 2),
         ({"monitor": "eval/success_rate", "mode": "max"}, ["--metric", "avg_reward"], 3),
+        ({"monitor": "eval/success_rate", "mode": "max", "save_weights_only": True}, [], 2),
         ({"monitor": "eval/metrics/cost", "mode": "min"}, [], 0),
     ],
 )

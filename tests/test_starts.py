@@ -10,7 +10,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from tests.fakes import SEED, Opaque, plain_loop, records, sync, zeros
+from tests.fakes import SEED, Opaque, Spy, plain_loop, records, sync, zeros
 from tests.training import Climber, callback, fit
 
 
@@ -264,7 +264,7 @@ class Draws(gym.Env):
     observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
 
     def __init__(self, built, goals):
-        built.append(1)
+        built(1)
         self.generator, self.goals = np.random.default_rng(0), itertools.cycle(goals)
 
     def reset(self, *, seed=None, options=None):
@@ -277,11 +277,11 @@ class Draws(gym.Env):
 
 @pytest.mark.parametrize(("goals", "is_reused"), [([0], True), ([0, 0, 5], False)])
 def test_a_used_env_jumps_back_in_its_sequence_unless_some_of_that_is_hidden(goals, is_reused):
-    built = []
+    built = Spy()
     expected = np.random.default_rng(0).random(6, np.float32) + np.resize(goals, 6)
     with Evaluator(lambda: Draws(built, goals), num_episodes=6, num_envs=3) as evaluator:
         first = evaluator.evaluate(lambda obs: obs)
-        built.clear()
+        built.seen.clear()
         second = evaluator.evaluate(lambda obs: obs)
     np.testing.assert_allclose([first.returns, second.returns], [expected] * 2, rtol=1e-6)
-    assert (not built) == is_reused
+    assert (not built.seen) == is_reused

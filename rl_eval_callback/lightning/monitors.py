@@ -55,7 +55,9 @@ class PastTrainer:
             }
         if weights_only:  # Lightning would leave out our state too, and with it the statistics that earned the score.
             checkpoint = {key: value for key, value in checkpoint.items() if key not in _TRAINING_STATE}
-            checkpoint["callbacks"] = {self._our_key: checkpoint["callbacks"][self._our_key]}
+            # A saver's key tells `rl-eval` which metric ranked this run.
+            kept = {self._our_key, *(each.state_key for each in self._trainer.checkpoint_callbacks)}
+            checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if key in kept}
         self._trainer.strategy.save_checkpoint(checkpoint, filepath)
         self._trainer.strategy.barrier("RLEvalCallback.save_checkpoint")
 
