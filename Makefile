@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-ecosystem test-oldest test-mutants bench
+.PHONY: demo test test-ecosystem test-mjlab test-oldest test-mutants bench
 
 demo: .venv/demo.installed
 	.venv/bin/python examples/ppo.py
@@ -14,6 +14,9 @@ test: .venv/test.installed
 test-ecosystem: .venv-ecosystem/installed
 	bash tests/ecosystem/run.sh
 
+test-mjlab: .venv-mjlab/installed
+	.venv-mjlab/bin/python -m pytest tests/mjlab
+
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/lower-bounds.txt
@@ -26,7 +29,7 @@ test-mutants: .venv/test.installed
 bench: .venv-ecosystem/installed
 	.venv-ecosystem/bin/python -m benchmarks
 
-.venv/bin/python .venv-ecosystem/bin/python:
+.venv/bin/python .venv-ecosystem/bin/python .venv-mjlab/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
 
 .venv/demo.installed: pyproject.toml constraints.txt | .venv/bin/python
@@ -40,4 +43,12 @@ bench: .venv-ecosystem/installed
 .venv-ecosystem/installed: pyproject.toml constraints.txt $(wildcard tests/ecosystem/requirements*.txt) | .venv-ecosystem/bin/python
 	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt -e ".[ray,video]" -r tests/ecosystem/requirements.txt
 	.venv-ecosystem/bin/python -m pip install -q -c constraints.txt --no-deps -r tests/ecosystem/requirements-no-deps.txt
+	touch $@
+
+# mjlab pins its own MuJoCo and rsl_rl, so it cannot share the ecosystem's environment.
+.venv-mjlab/installed: pyproject.toml constraints.txt | .venv-mjlab/bin/python
+	grep -iE '^(torch|lightning|gymnasium|tensordict|numpy)==' constraints.txt > .venv-mjlab/constraints.txt
+	.venv-mjlab/bin/python -m pip install -q -c .venv-mjlab/constraints.txt -e . mjlab==1.6.1 hypothesis pytest
+	@# Nothing here needs torchvision, but Lightning imports it, and PyPI's fails beside a CPU build of torch.
+	.venv-mjlab/bin/python -m pip uninstall -q -y torchvision
 	touch $@
