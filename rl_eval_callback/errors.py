@@ -34,7 +34,7 @@ def blamed_on(what: str) -> Iterator[None]:
 CHECKS = (
     *("finite", "memory", "row_mixing", "two_ways_to_act"),
     *("env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),
-    *("acts_as_training", "clipping", "separate_env", "training_task", "unused_normalizer"),
+    *("acts_as_training", "clipping", "loop_actions", "separate_env", "training_task", "unused_normalizer"),
 )
 """The names that `skip_checks` takes. `docs/checks.md` describes each."""
 

@@ -340,10 +340,8 @@ def on_two_ranks():
 
 def test_both_ranks_learn_what_rank_zero_hears():
     run_script("""
-        from tests.test_ddp import leave_together
         from tests.test_listening import on_two_ranks
         on_two_ranks()
-        leave_together()
     """)
     assert [json.loads(Path(f"rank{rank}").read_text()) for rank in range(2)] == [True, True]
 

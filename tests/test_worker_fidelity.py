@@ -146,3 +146,27 @@ def test_the_env_is_built_before_the_policy_is_unpickled(installed, monkeypatch)
         return Echo()
 
     assert evaluate(tasks.policy, launch, num_episodes=1, num_workers=1).metrics["avg_reward"] == 2
+
+
+class Replay:
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+
+@pytest.mark.parametrize("holder", [list, Replay])
+def test_a_buffer_that_is_only_measured_travels_as_its_length(holder):
+    agent = Measures(holder([(index, 1.0) for index in range(50_000)]))
+    payload = snapshot(Subject.of(agent.act))
+    with opened(payload) as subject:
+        assert (len(payload) < 10_000, subject.policy(2)) == (True, 100_000)
+
+
+class Measures:
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def act(self, obs):
+        return obs * len(self.buffer)

@@ -1,30 +1,24 @@
 """Listen to training's first steps, and again now and then, to hold the evaluation to how training really acts."""
 
-import copy
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from rl_eval_callback import trees
-from rl_eval_callback.checks import same_task
-from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse, tried_on
+from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse
 from rl_eval_callback.checks.clipping import UNDECIDED, ClippingEvidence
-from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
-from rl_eval_callback.checks.wrappers import Overheard, WrapperListener
-from rl_eval_callback.envs.layers import batch_size, cores, remote_envs
+from rl_eval_callback.checks.loop_actions import Repeating, Stretching
+from rl_eval_callback.checks.wrappers import Overheard
+from rl_eval_callback.envs.layers import batch_size, cores
 from rl_eval_callback.envs.opening import IS_TRAININGS
-from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.envs.vector import row_action_space
-from rl_eval_callback.envs.wrappers import InputWrapper
-from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, is_env
-from rl_eval_callback.lightning import survey
+from rl_eval_callback.lightning.training_tasks import TrainingTasks
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.rollout.observers import OutOfBounds
-from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.trees import Tree
 
 EARLY_BATCHES = 20
@@ -44,10 +38,11 @@ class Listener:
         self._patches = ExitStack()
         self._held: list[Env] = []
         self._env: Env = None
-        self._stepped: dict[int, Task] = {}
-        self._wrappers: list[WrapperListener] = []
+        self._tasks = TrainingTasks(view)
         self._layers: LayerListener | None = None
         self._bounds: ClippingEvidence | None = None
+        self._stretching: Stretching | None = None
+        self._repeating = Repeating()
         self._findings: dict[str, str] = {}
         self._observation: Tree = None
         self._before_update: Rehearsal | None = None
@@ -55,8 +50,6 @@ class Listener:
         self._batches = self._batches_without_acting = self._first_step = self._last_step = 0
         self._first_acting: int | None = None
         self._wants_match = self._may_have_acted = self._waits_since_early = self._leaves_bounds = self._paused = False
-        self._compared: tuple[Task, ...] = ()
-        self._extras: list[InputWrapper] | None = None
         self.is_unheard = False
         """Whether listening will not tell if training clips: it steps no env that we can hear, or it is over."""
         self.due: float = 0
@@ -111,6 +104,7 @@ class Listener:
     def close(self) -> None:
         self._patches.close()
         self._steps_left, self._observation, self._before_update = 0, None, None
+        self._repeating = Repeating()
         if self._layers is not None:
             self._layers.switch(on=False)
 
@@ -126,7 +120,7 @@ class Listener:
         if self._env is None:
             self._held = [env for _, env in self._view.held_envs(through_code=True)]
         else:
-            self._wrappers[0].listen(self._patches)
+            self._tasks.listen(self._patches)
         for env in self._held:
             on_observation = partial(self._on_observation, env)
             Overheard(env, "step", partial(self._on_action, env), on_observation).install(self._patches)
@@ -145,7 +139,7 @@ class Listener:
             self._layers = LayerListener(self._rehearse(), view.module, view.compiled_wrappers(), self._hears)
         elif self._layers.is_in_doubt and self._wants_match and self._rehearsals_left > 0:
             self._before_update = self._rehearse()
-        self._layers.switch(on=not self._layers.is_deaf and (self._wants_match or self._wants_our_actions()))
+        self._layers.switch(on=not self._layers.is_deaf and self._wants_more())
 
     def _on_action(self, env: Env, action: Tree) -> None:
         if not self._hears() or not self._steps_left or (self._env is not env and not self._adopt(env)):
@@ -157,21 +151,30 @@ class Listener:
             if acts and self._first_acting is None:
                 self._first_acting, self._next_look = self._batches, self._batches + 1
             self._wants_match &= not layers.is_deaf
-            is_wanted = self._wants_match or self._wants_our_actions()
+            is_wanted = self._wants_match or self._wants_our_actions() or self._may_stretch()
             if acts and is_wanted and self._observation is not None and self._rehearsals_left > 0:
                 ours = self._rehearse()
                 if self._wants_match:
                     self._compare(layers, ours)
+            if layers.is_on:
+                self._follow_action(action, ours, acts)
         if self._bounds is not None:
             self._bounds.add(action, ours and ours.action)
             if refusal := self._bounds.refusal():
                 self._findings["clipping"] = refusal
         self._steps_left -= 1
-        if not self._wants_match and not self._wants_our_actions():
+        if not self._wants_more():
             self._steps_left = min(self._steps_left, _STEPS_AFTER_A_MATCH)
         if not self._steps_left:
             self.close()
         self.due = 0
+
+    def _follow_action(self, action: Tree, ours: Rehearsal | None, acts: bool) -> None:
+        refusal = None if self._settings.n_action_steps else self._repeating.add(action, acts)
+        if ours is not None and self._stretching is not None and self._stretching.is_open:
+            refusal = refusal or self._stretching.add(action, ours.action)
+        if refusal:
+            self._findings["loop_actions"] = refusal
 
     def _adopt(self, env: Env) -> bool:
         """An env that training steps is training's, whatever it is called. We listen to the first."""
@@ -180,12 +183,7 @@ class Listener:
             if self._is_inside_a_batch():
                 self._findings["separate_env"], self.due = IS_TRAININGS, 0
             return False
-        if id(env) not in self._stepped:
-            wrappers = self._wrappers_of(env)
-            if wrappers.task not in self._stepped.values():
-                self._wrappers = [*self._wrappers, wrappers] if self._stepped else [wrappers]
-                wrappers.listen(self._patches)
-            self._stepped[id(env)] = wrappers.task
+        self._tasks.add(env, self._patches)
         if self._env is not None:
             if self._layers is not None:
                 self._layers.other_steps += 1
@@ -194,13 +192,15 @@ class Listener:
         space: Any = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
         if self._settings.clip_actions is None and OutOfBounds.applies_to(space):
             self._bounds = ClippingEvidence(space)
+        self._stretching = Stretching(space) if OutOfBounds.applies_to(space) else None
         return True
 
-    def _wrappers_of(self, env: Env) -> WrapperListener:
-        normalizer = None
-        with suppress(EvalError):  # The evaluation reports it.
-            normalizer = self._view.subject().normalizer
-        return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
+    def _wants_more(self) -> bool:
+        return self._wants_match or self._wants_our_actions() or self._may_stretch() or self._repeating.is_open
+
+    def _may_stretch(self) -> bool:
+        can_tell = self._rehearsals_left > 0 and self._layers is not None and not self._layers.is_deaf
+        return can_tell and self._stretching is not None and self._stretching.is_open
 
     def _wants_our_actions(self) -> bool:
         return self.leaves_bounds and self._bounds is not None and not self._bounds.explains_our_actions
@@ -229,63 +229,13 @@ class Listener:
             checks.fail("separate_env", findings.pop("separate_env"), always_refuses=True)
         if self._env is None and give_up and not self.is_unheard:
             self.is_unheard = True
-            self._judge_unheard(ours, checks)
+            self._tasks.judge_unheard(ours, checks)
         if self._env is None:
             return
-        if not self._compared and remote_envs(self._env) and same_task.lacking(ours, self._wrappers[0].task):
-            self._wrappers[0].play_a_copy()
-        is_early = not self._compared or self._batches - self._first_step <= EARLY_BATCHES
-        self._compare_tasks(ours, Checks(checks.skipped, is_early, checks.notes))
+        self._tasks.judge(ours, checks, is_early=self._batches - self._first_step <= EARLY_BATCHES)
         for name, message in findings.items():
             # A wrapper that only the evaluation env has may do what training does in its loop.
-            if checks.wants(name) and not any(each.observes or name == "clipping" for each in self._only_ours(ours)):
+            if checks.wants(name) and not any(
+                each.observes or name != "acts_as_training" for each in self._tasks.only_ours(ours)
+            ):
                 checks.fail(name, message)
-
-    def _only_ours(self, ours: Task) -> list[InputWrapper]:
-        """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
-        names = same_task.lacking(self._wrappers[0].task, ours)
-        if self._extras is None:
-            self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
-            if not all(each.certain for each in self._extras) and (source := self._source()).owned:
-                with suppress(Exception), ExitStack() as stack:
-                    heard = WrapperListener(env := source.build(self._settings.seed), ours)
-                    stack.callback(source.close, env)
-                    heard.play(env)
-                    self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
-        return self._extras
-
-    def _source(self) -> EnvSource:
-        """In a suite, that of the first task, which is the one that we are told of."""
-        return next(iter(Suite.of(self._view.config.env, self._settings).sources.values()))
-
-    def _compare_tasks(self, ours: Task, checks: Checks) -> None:
-        tasks, view = tuple(each.task for each in self._wrappers), self._view
-        if tasks != self._compared:
-            self._compared, view.training = tasks, replace(view.training, tasks=tasks)
-            ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
-            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, checks)
-
-    def _judge_unheard(self, ours: Task, checks: Checks) -> None:
-        """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
-        view = self._view
-        envs = [env for _, env in view.held_envs() if cores(env) & view.training.cores]
-        self._wrappers = list(map(self._wrappers_of, envs))
-        for wrappers in self._wrappers:
-            if same_task.lacking(ours, wrappers.task):
-                wrappers.play_a_copy()
-        if envs:
-            self._compare_tasks(ours, checks)
-        if envs and (means := survey.unnamed_means(view.config, view.module)):
-            subject, found = view.subject(), Checks(checks.skipped, refuses=False)
-            subject.training = replace(subject.training, means=means)
-            with suppress(Exception), tried_on(subject, self._settings, envs[0], _blank(envs[0])) as trials:
-                check_unused_normalizer(trials, found)
-            if found.notes and checks.refuses:
-                raise EvalError(*found.notes.values())
-            checks.notes |= found.notes
-
-
-def _blank(env: Env) -> Tree:
-    space = copy.deepcopy(env.observation_space)
-    space.seed(0)
-    return space.sample()

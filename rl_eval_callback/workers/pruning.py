@@ -21,8 +21,8 @@ LARGEST_LIGHT_ARRAY, LONGEST_LIGHT_CONTAINER = 2**14, 256
 class LeftOut:
     """Fails loudly if it is used after all."""
 
-    def __init__(self, name: str) -> None:
-        self._left_out = name
+    def __init__(self, name: str, length: int | None = None) -> None:
+        self._left_out, self._length = name, length
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise EvalError(
@@ -35,13 +35,19 @@ class LeftOut:
             raise AttributeError(name)
         self._refuse()
 
-    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = _refuse
+    def __len__(self) -> int:
+        return self._refuse() if self._length is None else self._length
+
+    __call__ = __getitem__ = __iter__ = __bool__ = _refuse
 
 
 class LeftOutModule(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, length: int | None) -> None:
         super().__init__()
-        self.forward = LeftOut(name)
+        self.forward = LeftOut(name, length)
+
+    def __len__(self) -> int:
+        return len(self.forward)  # type: ignore[arg-type]
 
 
 def is_light(value: Any, depth: int = 3) -> bool:
@@ -64,20 +70,29 @@ def pruned(holder: Any, state: dict[str, Any], reach: Structure, names: Set[str]
     def kept(name: str, value: Any) -> Any:
         if name in names or value in reach or is_light(value):
             return value
-        return LeftOut(f"{type(holder).__name__}.{name}")
+        return LeftOut(f"{type(holder).__name__}.{name}", _length(value) if "len" in names else None)
 
     if isinstance(holder, nn.Module) and has_library_behaviour(holder):
         return state
     state = {name: value if name in MODULE_INTERNALS else kept(name, value) for name, value in state.items()}
     if isinstance(holder, nn.Module):
         state["_modules"] = {
-            name: child if child is None or child in reach else LeftOutModule(f"{type(holder).__name__}.{name}")
+            name: child
+            if child is None or child in reach
+            else LeftOutModule(f"{type(holder).__name__}.{name}", _length(child))
             for name, child in holder._modules.items()
         }
         state["_buffers"] = {name: kept(name, value) for name, value in holder._buffers.items()}
     if is_a(holder, "LightningModule"):  # It drops its Trainer from its state, and `global_step` would read 0.
         state |= {name: value for name, value in vars(holder).items() if name in names and state.get(name) is None}
     return state
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except Exception:
+        return None
 
 
 def without_training_hooks(state: dict[str, Any]) -> dict[str, Any]:

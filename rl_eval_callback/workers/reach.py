@@ -4,6 +4,7 @@ A policy is often a method of, or a closure over, an object that also holds repl
 used only to keep copies of it small. What it misses is replaced by something that fails loudly; see `pruning`.
 """
 
+import dis
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from types import CodeType
@@ -48,13 +49,29 @@ class Reach(Structure):
 
 @lru_cache(maxsize=4096)
 def _mentioned(code: CodeType) -> frozenset[str]:
-    names = set(code.co_names)
+    names = set(code.co_names) - _only_measured(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= _mentioned(constant)
         elif isinstance(constant, str) and constant.isidentifier():
             names.add(constant)
     return frozenset(names)
+
+
+def _only_measured(code: CodeType) -> set[str]:
+    """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
+    if "len" not in code.co_names:
+        return set()
+    steps = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
+    measured, used = set[str](), set[str]()
+    for position, step in enumerate(steps):
+        start = position
+        while steps[start].opname == "LOAD_ATTR":
+            start -= 1
+        is_measured = start < position and steps[start - 1].argval == "len" and steps[position + 1].opname == "CALL"
+        if isinstance(step.argval, str):
+            (measured if is_measured else used).add(step.argval)
+    return measured - used
 
 
 @lru_cache(maxsize=256)

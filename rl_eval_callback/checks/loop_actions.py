@@ -1,0 +1,87 @@
+"""Does the training loop stretch the policy's action to the bounds, or repeat it, on its way to the env?"""
+
+import math
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_eval_callback import trees
+from rl_eval_callback.trees import Array, Tree
+
+_ENOUGH_STEPS, _STANDARD_ERRORS, _ENOUGH_CYCLES = 16, 6, 5
+
+
+class Stretching:
+    """Two readings of training's noisy actions: ours as they are, or ours mapped from [-1, 1] to the bounds."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
+        self.is_open = space.is_bounded() and not (np.allclose(low, -1) and np.allclose(high, 1))
+        """Whether more steps could tell."""
+        self._middle, self._radius = (low / 2 + high / 2, high / 2 - low / 2) if self.is_open else (low, high)
+        self._expected: list[Array] = []
+        self._seen: list[Array] = []
+
+    def add(self, action: Tree, ours: Array | None) -> str | None:
+        """Gives the refusal once there is enough evidence."""
+        theirs, size = trees.flat_values(action), self._middle.size
+        if ours is None or ours.size != theirs.size or np.abs(ours).max() > 1:
+            self.is_open = False
+            return None
+        rows = ours.reshape(-1, size)
+        self._expected.append((self._middle + self._radius * rows - rows).ravel())
+        self._seen.append(theirs - ours)
+        if len(self._seen) < _ENOUGH_STEPS:
+            return None
+        share, error = _slope(np.array(self._expected), np.array(self._seen))
+        self.is_open = share + 2 * error > 0.7 and len(self._seen) < 16 * _ENOUGH_STEPS
+        # A sample that is squashed into a small `Box` is nearer the middle than its mode, and so is a random action.
+        if share < max(0.7, _STANDARD_ERRORS * error) or share > 1.3 or (self._radius < 1).any():
+            return None
+        self.is_open = False
+        return (
+            "Training stretches the policy's action from [-1, 1] to the bounds of the action space, and we would not. "
+            "Do the same in `policy`, as in `policy=lambda module: lambda obs: module.max_action * module.actor(obs)`."
+        )
+
+
+def _slope(x: Array, y: Array) -> tuple[float, float]:
+    """Through the origin, with its standard error. Noise that drifts from step to step counts for fewer steps."""
+    if not (spread := float((x * x).sum())):
+        return 0.0, math.inf
+    slope = float((x * y).sum()) / spread
+    rest = y - slope * x
+    squares = float((rest * rest).sum())
+    if squares < 1e-8 * spread:
+        return slope, 0.0
+    drift = min(max(float((rest[1:] * rest[:-1]).sum()) / squares + 3 / len(rest), 0), 0.999)
+    return slope, math.sqrt(squares / rest.size / spread * (1 + drift) / (1 - drift))
+
+
+class Repeating:
+    """The policy is called at every few steps only, and the env gets the same action in between."""
+
+    def __init__(self) -> None:
+        self._action: int | None = None
+        self._runs: list[int] = []
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the steps so far look like it."""
+        return 0 < len(self._runs) <= _ENOUGH_CYCLES and 1 not in self._runs[:-1]
+
+    def add(self, action: Tree, has_acted: bool) -> str | None:
+        before, self._action = self._action, trees.digest(action)
+        if has_acted:
+            self._runs.append(1)
+        elif self._runs and before == self._action:
+            self._runs[-1] += 1
+        else:  # It explores in some other way.
+            self._runs = []
+        whole = self._runs[:-1]
+        if not has_acted or len(whole) != _ENOUGH_CYCLES or len(set(whole)) > 1 or whole[0] == 1:
+            return None
+        return (
+            f"Training plays each action for {whole[0]} steps, and we would call the policy at every step. Repeat it "
+            "in a wrapper that the evaluation env has too."
+        )

@@ -1,0 +1,102 @@
+"""The tasks of the envs that training steps, held against the evaluation env's."""
+
+import copy
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from rl_eval_callback.checks import same_task
+from rl_eval_callback.checks.acting import tried_on
+from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
+from rl_eval_callback.checks.wrappers import WrapperListener
+from rl_eval_callback.envs.layers import cores, remote_envs
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.envs.wrappers import InputWrapper
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.foreign import Env
+from rl_eval_callback.lightning import survey
+from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.rollout.suite import Suite
+from rl_eval_callback.trees import Tree
+
+
+class TrainingTasks:
+    def __init__(self, view: ModuleView) -> None:
+        self._view, self._settings = view, view.config.settings
+        self._stepped: dict[int, Task] = {}
+        self._wrappers: list[WrapperListener] = []
+        self._compared: tuple[Task, ...] = ()
+        self._extras: list[InputWrapper] | None = None
+
+    def add(self, env: Env, patches: ExitStack) -> None:
+        """Training has stepped it."""
+        if id(env) not in self._stepped:
+            wrappers = self._wrappers_of(env)
+            if wrappers.task not in self._stepped.values():
+                self._wrappers = [*self._wrappers, wrappers] if self._stepped else [wrappers]
+                wrappers.listen(patches)
+            self._stepped[id(env)] = wrappers.task
+
+    def listen(self, patches: ExitStack) -> None:
+        self._wrappers[0].listen(patches)
+
+    def judge(self, ours: Task, checks: Checks, is_early: bool) -> None:
+        first = self._wrappers[0]
+        if not self._compared and remote_envs(first.env) and same_task.lacking(ours, first.task):
+            first.play_a_copy()
+        self._compare_tasks(ours, Checks(checks.skipped, is_early or not self._compared, checks.notes))
+
+    def _wrappers_of(self, env: Env) -> WrapperListener:
+        normalizer = None
+        with suppress(EvalError):  # The evaluation reports it.
+            normalizer = self._view.subject().normalizer
+        return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
+
+    def only_ours(self, ours: Task) -> list[InputWrapper]:
+        """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
+        names = same_task.lacking(self._wrappers[0].task, ours)
+        if self._extras is None:
+            self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
+            if not all(each.certain for each in self._extras) and (source := self._source()).owned:
+                with suppress(Exception), ExitStack() as stack:
+                    heard = WrapperListener(env := source.build(self._settings.seed), ours)
+                    stack.callback(source.close, env)
+                    heard.play(env)
+                    self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
+        return self._extras
+
+    def _source(self) -> EnvSource:
+        """In a suite, that of the first task, which is the one that we are told of."""
+        return next(iter(Suite.of(self._view.config.env, self._settings).sources.values()))
+
+    def _compare_tasks(self, ours: Task, checks: Checks) -> None:
+        tasks, view = tuple(each.task for each in self._wrappers), self._view
+        if tasks != self._compared:
+            self._compared, view.training = tasks, replace(view.training, tasks=tasks)
+            ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
+            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, checks)
+
+    def judge_unheard(self, ours: Task, checks: Checks) -> None:
+        """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
+        view = self._view
+        envs = [env for _, env in view.held_envs() if cores(env) & view.training.cores]
+        self._wrappers = list(map(self._wrappers_of, envs))
+        for wrappers in self._wrappers:
+            if same_task.lacking(ours, wrappers.task):
+                wrappers.play_a_copy()
+        if envs:
+            self._compare_tasks(ours, checks)
+        if envs and (means := survey.unnamed_means(view.config, view.module)):
+            subject, found = view.subject(), Checks(checks.skipped, refuses=False)
+            subject.training = replace(subject.training, means=means)
+            with suppress(Exception), tried_on(subject, self._settings, envs[0], _blank(envs[0])) as trials:
+                check_unused_normalizer(trials, found)
+            if found.notes and checks.refuses:
+                raise EvalError(*found.notes.values())
+            checks.notes |= found.notes
+
+
+def _blank(env: Env) -> Tree:
+    space = copy.deepcopy(env.observation_space)
+    space.seed(0)
+    return space.sample()

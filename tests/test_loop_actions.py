@@ -1,0 +1,73 @@
+"""A training loop that stretches or repeats the policy's action is refused, and one that only explores is not."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rl_eval_callback import EvalError, evaluate
+from tests.fakes import Echo
+from tests.training import Climber, callback, fit
+
+pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
+
+
+class Explores(Climber):
+    def __init__(self, seed, scale=1.0, repeats=1, drift=0.0, epsilon=0.0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.net, self.env = nn.Sequential(nn.Linear(3, 1), nn.Tanh()), gym.make("Pendulum-v1")
+        self.obs, self.noise, self.generator = self.env.reset(seed=seed)[0], 0.0, np.random.default_rng(seed)
+        self.scale, self.repeats, self.drift, self.epsilon = scale, repeats, drift, epsilon
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(4):
+            self.noise = self.drift * self.noise + self.generator.normal(0, 0.2, 1)
+            action = self.scale * self.net(torch.tensor(self.obs)).detach().numpy() + self.noise
+            action = self.generator.uniform(-2, 2, 1) if self.generator.random() < self.epsilon else action
+            for _ in range(self.repeats):
+                self.obs = self.env.step(action.clip(-2, 2))[0]
+        return super().training_step(batch, batch_idx)
+
+
+def train(module, env="Pendulum-v1", policy="net"):
+    return fit(module, callback(env, policy=policy, max_episode_steps=5), max_steps=20).logger.column("eval/failed")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loop_that_stretches_is_refused_and_the_advice_works(seed):
+    with pytest.raises(EvalError, match=r"Training stretches.*loop_actions"):
+        train(Explores(seed, scale=2.0))
+    assert train(Explores(seed, scale=2.0), policy=lambda module: lambda obs: 2 * module.net(obs)) == [0, 0]
+
+
+def test_a_loop_that_repeats_is_refused_and_the_advice_works():
+    class Thrice(gym.Wrapper):
+        def step(self, action):
+            steps = [self.env.step(action) for _ in range(3)]
+            return steps[-1][0], sum(step[1] for step in steps), *steps[-1][2:]
+
+    with pytest.raises(EvalError, match=r"each action for 3 steps.*loop_actions"):
+        train(Explores(0, repeats=3))
+    assert train(Explores(0, repeats=3), env=lambda: Thrice(gym.make("Pendulum-v1"))) == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("exploration", [{}, {"drift": 0.85}, {"drift": 0.99}, {"epsilon": 0.3}])
+def test_exploration_is_not_taken_for_either(seed, exploration):
+    assert train(Explores(seed, **exploration)) == [0, 0]
+
+
+def test_a_memory_that_counts_rows_for_steps_is_refused_and_the_advice_works():
+    class Clock:
+        def reset(self):
+            self.t = 0
+
+        def __call__(self, obs):
+            self.t += len(obs)
+            return obs * self.t
+
+    with pytest.raises(EvalError, match="batched=False"):
+        evaluate(Clock(), Echo, env_kwargs={"length": 3})
+    assert evaluate(Clock(), Echo, env_kwargs={"length": 3}, batched=False).metrics["avg_reward"] == 6
