@@ -31,6 +31,20 @@ def blamed_on(what: str) -> Iterator[None]:
         raise EvalError(f"{what} raised {quote(error)}") from error
 
 
+class _InTask(str):
+    """A message that already names its task."""
+
+
+@contextmanager
+def named_task(*tasks: str | None) -> Iterator[None]:
+    try:
+        yield
+    except EvalError as error:
+        if None in tasks or isinstance(error.args[0], _InTask):
+            raise
+        raise type(error)(_InTask(f"In the task {' or '.join(map(repr, tasks))}: {error}")) from error.__cause__
+
+
 CHECKS = (
     *("finite", "memory", "row_mixing", "two_ways_to_act"),
     *("env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),

@@ -9,6 +9,7 @@ from rl_eval_callback.errors import CHECKS, EvalError
 from rl_eval_callback.parsers import Parser, choice, flag, is_unset, parse, plain, whole_number
 
 REDUCTIONS = ("last", "sum", "mean", "max")
+DEFAULT_ROWS = 32
 FALLBACK_STEP_CAP = 30_000  # Above Atari's undeclared limit of 27,000.
 MAX_EPISODES = 10_000_000
 MAX_SEED = 2**32 - 1 - MAX_EPISODES  # NumPy's global generator, which many envs seed, takes 32 bits.

@@ -134,7 +134,7 @@ def concatenate(batches: list[Tree]) -> Tree:
     return batches[0] if len(batches) == 1 else map_together(join, *batches)
 
 
-def take(batch: Tree, rows: int | list[int] | Array) -> Tree:
+def take(batch: Tree, rows: int | slice | list[int] | Array) -> Tree:
     """One row without the batch axis, or a batch of these rows."""
     if isinstance(batch, Mapping) and not is_tensordict(batch):
         return {key: take(value, rows) for key, value in batch.items()}

@@ -8,6 +8,7 @@ from torch import nn
 
 from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.checks import actor
+from rl_eval_callback.policies import batching
 from tests.fakes import Opaque, Spy, mlp, sync
 from tests.test_windows import Drift
 
@@ -101,3 +102,29 @@ def test_a_sampling_policy_and_a_batched_env_keep_their_rows_but_get_the_threads
     assert calls[-20:] == [(16, 2)] * 20
     evaluate(lambda obs: charge(obs) * -0.1, lambda: Opaque(sync(Long, 32)))
     assert calls[-20:] == [(32, 2)] * 20
+
+
+class Context(nn.Module):
+    """Its input grows with each step, up to `longest`."""
+
+    def __init__(self, charge, longest):
+        super().__init__()
+        self.layer, self.charge, self.longest = nn.Linear(2, 2), charge, longest
+
+    def reset(self):
+        self.past = []
+
+    def forward(self, obs):
+        self.past.append(self.charge(obs))
+        return 0.1 * self.layer(torch.stack(self.past[-self.longest :], 1)).mean(1)
+
+
+@pytest.mark.parametrize(("longest", "threads"), [(5, 2), (50, 1)])
+def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_compared(
+    monkeypatch, costly, longest, threads
+):
+    charge, calls = costly
+    monkeypatch.setattr(actor, "WORTH_THREADS_S", 0)
+    monkeypatch.setattr("rl_eval_callback.policies.threads.time", batching.time)
+    play(monkeypatch, True, Context(charge, longest))
+    assert calls[-20:] == [(32, threads)] * 20

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_eval_callback import Actor, Episode, EvalError, Evaluator, evaluate
 from rl_eval_callback.metrics import summarize
-from tests.fakes import Corridor, Echo, Opaque, identity, mlp, records, sync, zeros
+from tests.fakes import Corridor, Echo, Opaque, Spy, identity, mlp, records, sync, zeros
 from tests.training import Climber, callback, fit, weight_in
 
 
@@ -54,7 +54,33 @@ def test_a_task_scores_as_it_would_alone():
     policy, tasks = mlp(3, 1), {"moon": {"env_kwargs": {"g": 1.6}, "max_episode_steps": 20}, "earth": {}}
     suite = records(evaluate(policy, "Pendulum-v1", tasks=tasks, num_episodes=3))
     moon = evaluate(policy, "Pendulum-v1", env_kwargs={"g": 1.6}, max_episode_steps=20, num_episodes=3)
-    assert suite == records(moon) + records(evaluate(policy, "Pendulum-v1", num_episodes=3))
+    np.testing.assert_allclose(suite, records(moon) + records(evaluate(policy, "Pendulum-v1", num_episodes=3)), 1e-5)
+
+
+def test_small_tasks_share_a_batch_in_which_no_bit_depends_on_who_plays_them():
+    net, spy = mlp(3, 1), Spy()
+    tasks = {f"g={g}": {"env_kwargs": {"g": g}, "max_episode_steps": 5 * g} for g in range(1, 8)}
+    play = partial(evaluate, env="Pendulum-v1", tasks=tasks, num_episodes=5)
+    result = play(lambda obs: spy(len(obs)) or net(obs))
+    assert (spy.seen.count(30), spy.seen.count(5)) == (4 + 30, 4 + 35)  # Four trial calls each.
+    assert [(each.length, each.ended) for each in result.episodes[::5]] == [(5 * g, "capped") for g in range(1, 8)]
+    assert result.episodes == play(net, num_workers=2).episodes
+    assert result.episodes == play(net, num_workers=2, policy_in_workers=False).episodes
+
+
+def test_tasks_that_do_not_stack_are_played_apart():
+    def widest(obs):
+        return zeros(obs) if obs.shape[1] == 2 else obs
+
+    tasks = {"a": Corridor, "b": partial(Echo, 2.0), "c": lambda: Opaque(sync(Corridor)), "d": partial(Echo, 4.0)}
+    with Evaluator(tasks=tasks, num_episodes=2) as evaluator:
+        assert [evaluator.evaluate(widest).returns.tolist() for _ in range(2)] == [[3, 3, 2, 2, 3, 3, 4, 4]] * 2
+
+
+def test_a_suite_of_repeated_episodes_has_no_intervals():
+    with pytest.warns(UserWarning, match="same observations"):
+        metrics = evaluate(identity, tasks={"a": Echo, "b": partial(Echo, 3.0)}, num_episodes=3).metrics
+    assert (metrics["avg_reward"], "avg_reward_ci_low" in metrics) == (2, False)
 
 
 def test_a_task_keeps_the_shared_keywords_that_it_does_not_override():

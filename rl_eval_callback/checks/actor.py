@@ -24,6 +24,7 @@ from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.batching import CALLS_TO_TIME, WORTH_PLANNING_S, Batcher, KnownPlans
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.shortcuts import take_shortcuts
+from rl_eval_callback.policies.threads import WORTH_THREADS_S, KnownShapes, Threaded
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.windows import Act, Chunks, History
 
@@ -38,6 +39,7 @@ class Findings:
     """The path and the class of each object whose `reset()` was needed."""
     one_at_a_time: bool = False
     plans: KnownPlans = field(default_factory=KnownPlans)
+    shapes: KnownShapes = field(default_factory=KnownShapes)
 
 
 class CheckedActor:
@@ -138,11 +140,29 @@ class CheckedActor:
             self._next_look = 2
         has_state = self.in_rounds or bool(memory.unpinned(trials)) or self._checks_sampling
         self.is_stateless = not has_state and not draws and checks.wants("row_mixing") and checks.wants("memory")
-        if not has_state and not pipeline.reader.unbatched and not pipeline.subject.is_on_accelerator:
-            self._call = self._timed
+        if not pipeline.reader.unbatched and not pipeline.subject.is_on_accelerator:
+            self._call = self._with_memory(trials) if has_state else self._timed
         self._journal.rewind()
         self._journal.disclaim()
         self._journal.start_watching()
+
+    def _with_memory(self, trials: Trials) -> Act:
+        known, pipeline, seconds = self._findings.shapes, self.pipeline, []
+        # Threads may have to be given up in mid-episode, which takes envs that can start over.
+        if self._threads == 1 or not pipeline.remembers or not self._envs.can_build:
+            return pipeline.act
+        if known.is_costly:
+            threaded = Threaded(trials, known, self._threads)
+            return threaded.act if threaded.is_usable else pipeline.act
+
+        def timed(step: Step) -> Actions:
+            started, actions = time.perf_counter(), pipeline.act(step)
+            seconds.append(time.perf_counter() - started)
+            if len(seconds) == 16:
+                known.is_costly, self._call = sum(seconds) > 16 * WORTH_THREADS_S, pipeline.act
+            return actions
+
+        return timed
 
     def _timed(self, step: Step) -> Actions:
         """The first few calls show whether the policy is costly enough to plan its calls."""
@@ -220,7 +240,7 @@ class CheckedActor:
         trials, owner = self._trials, self.pipeline.subject.owner
         assert trials is not None
         self._refuse_moved_statistics(places)
-        self._call = self.pipeline.act
+        self._call = self._call if self.in_rounds else self.pipeline.act
         self._journal.tallies.update(filter(memory.may_be_a_tally, () if self.pipeline.resets else places))
         if self.in_rounds:
             return

@@ -44,6 +44,9 @@ class EnvBatch(ABC):
     can_build: bool
     is_seeded: bool
     is_remote = False
+    task: str | None = None
+    layout: object = None
+    """Equal for envs whose observations stack into one batch."""
     waited_s = 0.0
     """For workers to step."""
 
@@ -104,8 +107,15 @@ class EnvBatch(ABC):
     def steps_per_second(self, row: int) -> float:
         """Of a film in real time, by the step that was timed. A wrapper that repeats actions makes it fewer."""
 
+    def identify(self, position: int) -> tuple[str | None, int]:
+        """An episode's task, and its index there."""
+        return self.task, position
+
+    def cap_of(self, row: int) -> int:
+        return self.cap
+
     def locate(self, step: Step, row: int) -> str:
-        index = step.playing[row]
+        _, index = self.identify(step.playing[row])
         return f"episode {index} (seed {self.seed + index}), step {step.time[row] + 1}"
 
 

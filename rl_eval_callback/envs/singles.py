@@ -37,6 +37,7 @@ class SingleEnvs(LocalEnvs):
         self.step_limit = max(
             filter(None, (declared_limit(copy.adapter.env) for copy in copies.slots.held())), default=None
         )
+        self.layout = _layout(first.env.observation_space if vector is None else vector.single_observation_space)
         wrappers = [] if vector is None else layers(vector)[:-1]
         observers = (each for each in reversed(wrappers) if isinstance(each, gym.vector.VectorObservationWrapper))
         self._observation_transforms = [wrapper.observations for wrapper in observers]
@@ -141,6 +142,14 @@ class SingleEnvs(LocalEnvs):
 
     def _adapter(self, row: int) -> SingleAdapter:
         return cast("SingleAdapter", self.copies[row])
+
+
+def _layout(space: gym.Space[Any]) -> object:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return [
+            (key, _layout(each)) for key, each in (space.items() if isinstance(space, Mapping) else enumerate(space))
+        ]
+    return type(space).__name__, space.shape, str(space.dtype)
 
 
 def _fits_one_array(observation: object, env: Env) -> bool:

@@ -18,7 +18,7 @@ from rl_eval_callback.foreign import Env, is_env, parameters_of
 from rl_eval_callback.generators import seed_generators
 from rl_eval_callback.lazy_torch import has_torch
 from rl_eval_callback.libraries import integration_of, integrations
-from rl_eval_callback.settings import MAX_EPISODES, Settings
+from rl_eval_callback.settings import DEFAULT_ROWS, MAX_EPISODES, Settings
 
 _OFFERED = ("num_envs", "seed", "render_mode")
 _BESIDE_TRAINING = (
@@ -87,7 +87,7 @@ class EnvSource:
 
     def default_rows(self, observation_size: int = 0) -> int:
         """Image envs are costly to build and to hold. A sampling policy's rounds are the smallest unit of work."""
-        most = 4 if observation_size >= 4096 else 32 if self.settings.deterministic else 16
+        most = 4 if observation_size >= 4096 else DEFAULT_ROWS if self.settings.deterministic else DEFAULT_ROWS // 2
         return self.settings.num_envs or min(self.settings.num_episodes, most)
 
     def build(self, seed: int) -> Env:

@@ -29,7 +29,7 @@ from rl_eval_callback.trees import Array
 
 WORTH_PLANNING_S = 2e-4
 CALLS_TO_TIME = 3
-_FEWEST_VALUES = 32
+FEWEST_VALUES = 32
 """Fewer could agree by chance."""
 _FITS_THE_CACHE = 16
 
@@ -75,7 +75,7 @@ class Batcher:
         live = list(step.playing) if self._drops_rows else range(self._rows)
         plan = self._choose(step, len(live))
         started = time.perf_counter()
-        with _on_threads(plan.threads):
+        with on_threads(plan.threads):
             actions = self._pipeline.act(step) if plan.rows == self._rows else self._in_pieces(step, list(live), plan)
         seconds = (time.perf_counter() - started) / math.ceil(len(live) / plan.rows)
         self._seconds[plan] += 0.25 * (seconds - self._seconds[plan])
@@ -118,14 +118,14 @@ class Batcher:
 
     def _time_if_alike(self, plan: Plan, step: Step) -> float:
         if self._reference is None:
-            made_up = replace(step, observation=trees.map_leaves(_shaken, step.observation))
+            made_up = replace(step, observation=trees.map_leaves(shaken, step.observation))
             self._reference = made_up, self._floats(made_up)
         made_up, expected = self._reference
-        if sum(each.size for each in expected) < _FEWEST_VALUES or any(np.isnan(each).any() for each in expected):
+        if sum(each.size for each in expected) < FEWEST_VALUES or any(np.isnan(each).any() for each in expected):
             return math.inf
         # Turned by one, so that rows change their place in the batch.
         order = [*range(1, self._rows), 0] if plan.rows < self._rows else list(range(self._rows))
-        with _on_threads(plan.threads):
+        with on_threads(plan.threads):
             for rows in _pieces(order, plan.rows) if plan != self._whole else ():
                 found = self._floats(row_of(made_up, rows))
                 if len(found) != len(expected) or not all(
@@ -161,7 +161,7 @@ def _pieces(rows: list[int], size: int) -> Iterator[list[int]]:
 
 
 @contextmanager
-def _on_threads(threads: int) -> Iterator[None]:
+def on_threads(threads: int) -> Iterator[None]:
     """The envs stay on one, since they may compute with torch too."""
     if threads > 1:
         torch.set_num_threads(threads)
@@ -172,7 +172,7 @@ def _on_threads(threads: int) -> Iterator[None]:
             torch.set_num_threads(1)
 
 
-def _shaken(leaf: Array) -> Array:
+def shaken(leaf: Array) -> Array:
     """First observations are often round numbers, whose sums are exact in any order."""
     values, generator = trees.to_numpy(leaf), np.random.default_rng(0)
     if values.dtype == np.uint8:

@@ -25,18 +25,18 @@ def take_turns(loops: Sequence[Iterator[None]]) -> None:
         pass
 
 
-def play(envs: EnvBatch, actor: CheckedActor, lane: Lane, task: str | None) -> Iterator[None]:
+def play(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Iterator[None]:
     episodes = lane.episodes
     while episodes:
-        played = yield from play_round(envs, actor, lane._replace(episodes=episodes), task)
+        played = yield from play_round(envs, actor, lane._replace(episodes=episodes))
         episodes = episodes[played:]
 
 
-def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane, task: str | None) -> Generator[None, None, int]:
+def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Generator[None, None, int]:
     """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
     episodes, observers, act = lane.episodes, lane.observers, actor.acting()
-    step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [task] * envs.rows)
-    limits, played = TimeLimits(envs, envs.cap), 0
+    step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [envs.task] * envs.rows)
+    limits, played = TimeLimits(envs), 0
     onlookers = [observer for observer in observers if type(observer).before_act is not Observer.before_act]
     waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once // episodes.step]}
     while waiting or step.playing:
@@ -76,17 +76,17 @@ def _between_chunks(step: Step, length: int) -> bool:
 class TimeLimits:
     """Keeps each row's time, and ends the episodes that reach their env's limit or our cap."""
 
-    def __init__(self, envs: EnvBatch, cap: int) -> None:
-        self._envs, self._cap = envs, cap
-        self._limits = np.full(envs.rows, cap)
+    def __init__(self, envs: EnvBatch) -> None:
+        self._envs, self._cap = envs, envs.cap
+        self._limits = np.full(envs.rows, envs.cap)
         self._ones = np.ones(envs.rows, np.int64)
-        self._steps_to_next = cap
+        self._steps_to_next = envs.cap
 
     def start(self, episodes: dict[int, int], step: Step) -> None:
         step.playing |= episodes
         for row in episodes if self._envs.independent else ():
             step.time[row] = 0
-            self._limits[row] = limit = int(min(self._envs.time_limit(row), self._cap))
+            self._limits[row] = limit = int(min(self._envs.time_limit(row), self._envs.cap_of(row)))
             self._steps_to_next = min(self._steps_to_next, limit)
 
     def tick(self, step: Step) -> None:
@@ -97,5 +97,6 @@ class TimeLimits:
         left = (self._limits - step.time).tolist()
         for row in step.playing:
             if left[row] <= 0:
-                step.ended.setdefault(row, "truncated" if self._envs.time_limit(row) <= self._cap else "capped")
+                is_own = self._envs.time_limit(row) <= self._envs.cap_of(row)
+                step.ended.setdefault(row, "truncated" if is_own else "capped")
         self._steps_to_next = min((left[row] for row in step.playing if left[row] > 0), default=self._cap)

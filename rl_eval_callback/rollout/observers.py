@@ -58,10 +58,10 @@ class Scores(Observer):
     def observe(self, step: Step) -> None:
         self._returns += step.reward
         for row, how in step.ended.items():
-            index, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.own_record(row)
+            position, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.own_record(row)
+            task, index = self._envs.identify(position)
             reward = self._returns.item(row) if reward is None else reward
-            self.episodes[index] = Episode(index, self._envs.seed + index, reward, length or steps, how)
-            self.episodes[index].task = step.task[row]
+            self.episodes[position] = Episode(index, self._envs.seed + index, reward, length or steps, how, task=task)
             self.steps += steps
 
 
@@ -100,35 +100,25 @@ class OutOfBounds(Observer):
 
 
 class Repetition(Observer):
-    """Notices if every episode is the same one. It stops looking at the first difference."""
+    """Notices if every episode of a task is the same one. It stops looking at the first difference in any."""
 
     def __init__(self) -> None:
-        self._path: list[int] | None = []
+        self._paths: dict[str | None, list[int]] = {}
+        self._differs = False
 
     @property
-    def path(self) -> int | None:
-        return None if self._path is None else hash(tuple(self._path))
+    def paths(self) -> set[tuple[str | None, int | None]]:
+        return {(task, None if self._differs else hash(tuple(path))) for task, path in self._paths.items()}
 
     def before_act(self, step: Step) -> None:
-        if self._path is None:
-            return
-        rows = list(step.playing)
-        observation, number = step.observation, step.time.item(rows[0])
-        first = trees.take(observation, rows[0])
-        if type(observation) is np.ndarray and len(rows) == len(observation):
-            alike = observation.tobytes() == first.tobytes() * len(rows)
-        else:
-            alike = all(trees.digest(trees.take(observation, row)) == trees.digest(first) for row in rows[1:])
-        if number == len(self._path):
-            self._path.append(trees.digest(first))
-        elif self._path[number] != trees.digest(first):
-            alike = False
-        if not alike:
-            self._path = None
-
-    def observe(self, step: Step) -> None:
-        if step.ended and len(step.ended) < len(step.playing):
-            self._path = None
+        for row in () if self._differs else step.playing:
+            path, number = self._paths.setdefault(step.task[row], []), step.time.item(row)
+            seen = trees.digest(trees.take(step.observation, row))
+            if number == len(path):
+                path.append(seen)
+            elif path[number] != seen:
+                self._differs = True
+                return
 
 
 class StepHook(Observer):

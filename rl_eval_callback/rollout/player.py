@@ -17,6 +17,7 @@ from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
+from rl_eval_callback.rollout.groups import Misfit
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.keeper import Keeper, Request
 from rl_eval_callback.rollout.loop import Lane, play, take_turns
@@ -63,13 +64,13 @@ class Team:
         self._bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
         self.all: list[Observer] = [self.scores, self._values, self._repetition, *filter(None, [self._bounds])]
 
-    def outcome(self, task: str | None) -> Outcome:
+    def outcome(self) -> Outcome:
         self._values.refuse_misspelt()
         return Outcome(
             self.scores.episodes,
             out_of_bounds=self._bounds.counts if self._bounds else {},
             steps=self.scores.steps,
-            paths={(task, self._repetition.path)} if self.scores.episodes else set(),
+            paths=self._repetition.paths,
         )
 
 
@@ -99,6 +100,8 @@ class Player:
                 # An episode that a check has cut short would be a poor proof that the envs may be reused.
                 if self._envs.can_build and (job.only_checks or not self._settings.keep_envs):
                     self._keeper.close()
+            except Misfit:
+                raise
             except BaseException:
                 self._keeper.abandon()
                 raise
@@ -116,7 +119,7 @@ class Player:
         first = job.share.of(settings.num_episodes).start
         request = Request(subject.normalizer, subject.training, keys_of_every_step(settings, subject), first)
         envs, task, normalizes = self._keeper.open(request, checks, stack)
-        self._envs, reader = envs, Reader.of(settings, envs.rows, bool(job.clips))
+        self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         pipeline = Pipeline(subject, None if normalizes else subject.normalizer, reader, envs.action_space, stack)
         actor = CheckedActor(pipeline, envs, checks, self._findings, threads)
         cap = settings.step_cap(envs.step_limit)
@@ -126,7 +129,7 @@ class Player:
             return outcome
         actor.finish()
         self._keeper.finish(outcome.steps, checks)
-        outcome.replayable = {self._name} if envs.replayable else set()
+        outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
         outcome.recognised = Recognised(*descriptions, envs.rows, envs.step_limit, task)
         return outcome
@@ -143,7 +146,7 @@ class Player:
             attempt.progress.finished = ChainMap(*(team.scores.episodes for team in teams))
         started, waited = time.perf_counter(), envs.waited_s
         for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
-            take_turns([play(envs, actor, Lane(run[at::lanes], teams[at].all), self._name) for at in range(lanes)])
+            take_turns([play(envs, actor, Lane(run[at::lanes], teams[at].all)) for at in range(lanes)])
         if lanes == 2 and not actor.is_stateless:
             self._overlaps = False
             raise StartOver
@@ -151,7 +154,7 @@ class Player:
         can_overlap = envs.is_remote and envs.independent and envs.rows % 2 == 0 and actor.is_stateless
         self._overlaps |= can_overlap and envs.waited_s - waited > 0.7 * (time.perf_counter() - started)
         self._renderer_works |= bool(camera and camera.renderer_works)
-        return replace(merge([team.outcome(self._name) for team in teams]), videos=camera.videos if camera else {})
+        return replace(merge([team.outcome() for team in teams]), videos=camera.videos if camera else {})
 
     def _observers(self, envs: EnvBatch, attempt: Attempt, camera: Camera | None) -> Team:
         team, job = Team(envs, self._settings, attempt.subject), attempt.job
@@ -166,7 +169,9 @@ class Player:
         lengths = attempt.job.replay
         if not lengths and self._settings.num_videos and (attempt.job.only_checks or not envs.replayable):
             length = min(filter(None, (envs.step_limit, self._settings.max_episode_steps)), default=MAX_FRAMES - 1)
-            lengths = dict.fromkeys(range(self._settings.num_videos if self._name is None else 1), length)
+            count = self._settings.num_videos if self._name is None else 1
+            positions = range(max(count, envs.rows))
+            lengths = {position: length for position in positions if envs.identify(position)[1] in range(count)}
         return Camera(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
 
     def _check_clipping(self, attempt: Attempt, outcome: Outcome) -> None:

@@ -5,22 +5,23 @@ the envs of few tasks.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import islice
+from fractions import Fraction
+from itertools import islice, takewhile
 from typing import Self
 
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.errors import Checks, EvalError, named_task
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.groups import GroupKeeper, Member, Misfit
 from rl_eval_callback.rollout.keeper import Keeper, LocalKeeper
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
-from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.plan import Job, Share
 from rl_eval_callback.rollout.player import Player
-from rl_eval_callback.selectors import function_named
-from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
 KeeperOf = Callable[[str | None, EnvSource], Keeper]
 
@@ -37,7 +38,7 @@ class Suite:
         for name, task in settings.tasks.items():
             if task.get("env", env) is None:
                 raise EvalError(f"The task {name!r} has no env. Give it one, or pass `env` for the tasks to share.")
-            with _named(name):
+            with named_task(name):
                 sources[name] = _source(task.get("env", env), settings.of_task(name))
         return cls(sources)
 
@@ -51,18 +52,67 @@ class Suite:
             yield name, range(first, first := first + source.settings.num_episodes)
 
 
+class Group:
+    """Tasks that share a batch."""
+
+    def __init__(
+        self,
+        names: list[str],
+        positions: dict[str | None, range],
+        keepers: dict[str | None, Keeper],
+        settings: dict[str | None, Settings],
+    ) -> None:
+        first = positions[names[0]].start
+        self.positions = range(first, positions[names[-1]].stop)
+        rows = {name: range(positions[name].start - first, positions[name].stop - first) for name in names}
+        self._members = [Member(name, keepers[name], settings[name], rows[name]) for name in names]
+        self._keeper = GroupKeeper(len(self.positions))
+        self._player = Player(self._keeper, replace(settings[names[0]], num_episodes=len(self.positions)), names[0])
+        self.loners: set[str] = set()
+
+    def play(
+        self, subject: Subject, jobs: dict[str | None, Job], on_step: OnStep | None, on_progress: OnProgress | None
+    ) -> Outcome | None:
+        """The first of the `jobs`, and those right after it that fit beside it. They are taken out."""
+        members = [each for each in self._members if each.name in jobs]
+        members = list(takewhile(lambda each: each.name not in self.loners, members))
+        while members:
+            try:
+                self._keeper.playing = members
+                with named_task(*(each.name for each in members)):
+                    outcome = self._player.play(subject, self._joined(members, jobs), on_step, on_progress)
+            except Misfit as misfit:
+                self.loners.update([misfit.member.name] * misfit.plays_alone)
+                members = members[: members.index(misfit.member)]
+            else:
+                for member in members:
+                    del jobs[member.name]
+                return outcome
+        return None
+
+    def _joined(self, members: list[Member], jobs: dict[str | None, Job]) -> Job:
+        played = [member.rows[index] for member in members for index in jobs[member.name].share.of(len(member.rows))]
+        replay = {each.rows[index]: length for each in members for index, length in jobs[each.name].replay.items()}
+        ends = (played[0], played[-1] + 1) if played else (0, 0)
+        share = Share(*(Fraction(end, len(self.positions)) for end in ends))
+        return replace(jobs[members[0].name], share=share, replay=replay)
+
+
 class SuitePlayer:
     def __init__(self, suite: Suite, keeper_of: KeeperOf) -> None:
         self._positions = dict(suite.positions())
         self._keepers = {name: keeper_of(name, source) for name, source in suite.sources.items()}
         self._players = {name: Player(self._keepers[name], each.settings, name) for name, each in suite.sources.items()}
         self._settings = {name: source.settings for name, source in suite.sources.items()}
+        self._groups: dict[str | None, Group] = {}
+        for names in _groups(self._positions, next(iter(self._settings.values()))):
+            self._groups |= dict.fromkeys(names, Group(names, self._positions, self._keepers, self._settings))
 
     def start_simulator(self, job: Job) -> None:
         """Before a policy is unpickled, since some simulators' modules cannot be imported until their app runs."""
         for name, _ in islice(self._jobs(job), 1):
             if isinstance(keeper := self._keepers[name], LocalKeeper) and not keeper.has_started:
-                with kept_generators(), _named(name):
+                with kept_generators(), named_task(name):
                     keeper.build(Checks(self._settings[name].skip_checks))
 
     def play(self, subject: Subject, job: Job, on_step: OnStep | None, on_progress: OnProgress | None) -> Outcome:
@@ -72,10 +122,16 @@ class SuitePlayer:
             assert on_progress is not None
             on_progress(finished + sum(len(part.episodes) for part in parts), step)
 
-        for name, own in self._jobs(job):
-            with _named(name):
-                outcome = self._players[name].play(subject, own, on_step, on_progress and report)
-            parts.append(_shifted(outcome, self._positions[name]))
+        jobs, progress = dict(self._jobs(job)), on_progress and report
+        while jobs:
+            name = next(iter(jobs))
+            group = None if job.only_checks else self._groups.get(name)
+            if group is None or name in group.loners:
+                with named_task(name):
+                    outcome = self._players[name].play(subject, jobs.pop(name), on_step, progress)
+                parts.append(_shifted(outcome, self._positions[name]))
+            elif (shared := group.play(subject, jobs, on_step, progress)) is not None:
+                parts.append(_shifted(shared, group.positions))
         return replace(merge(parts), duration_s=sum(part.duration_s for part in parts))
 
     def close(self) -> None:
@@ -110,11 +166,12 @@ def _shifted(outcome: Outcome, positions: range) -> Outcome:
     )
 
 
-@contextmanager
-def _named(task: str | None) -> Iterator[None]:
-    try:
-        yield
-    except EvalError as error:
-        if task is None:
-            raise
-        raise type(error)(f"In the task {task!r}: {error}") from error.__cause__
+def _groups(positions: dict[str | None, range], settings: Settings) -> Iterator[list[str]]:
+    """Runs of tasks that fit into one batch together. A sampling policy's noise belongs to a whole batch."""
+    rows, group = settings.num_envs or DEFAULT_ROWS, list[str]()
+    for name, own in positions.items() if settings.deterministic and settings.batched and settings.keep_envs else ():
+        if group and own.stop - positions[group[0]].start > rows:
+            yield from [group] * (len(group) > 1)
+            group = []
+        group.append(str(name))
+    yield from [group] * (len(group) > 1)

@@ -19,7 +19,7 @@ from rl_eval_callback.rollout.outcome import Failure
 from rl_eval_callback.trees import Tree
 from rl_eval_callback.workers import blueprint
 
-FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded")
+FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded", "layout")
 
 
 class Opened(NamedTuple):

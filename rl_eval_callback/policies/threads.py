@@ -1,0 +1,90 @@
+"""Several threads for a costly policy that has a memory, if they change no bit.
+
+Its shapes may change from step to step, as a growing context's do. So some steps are played on made-up observations, on
+one thread and on several, and threads are then used only for as long as its layers meet the shapes that were compared.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.errors import StartOver
+from rl_eval_callback.policies.batching import FEWEST_VALUES, on_threads, shaken
+from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.trees import Array
+
+WORTH_THREADS_S = 1e-3
+"""For the average call."""
+_STEPS_TO_COMPARE = 32
+
+Shapes = set[tuple[type, tuple[int, ...]]]
+
+
+@dataclass
+class KnownShapes:
+    is_costly: bool = False
+    """Found by playing on one thread, so the first evaluation pays for no comparison."""
+    architecture: object = None
+    alike: Shapes = field(default_factory=set)
+    """Empty if threads change bits, or do not pay."""
+
+
+class Threaded:
+    def __init__(self, trials: Trials, known: KnownShapes, threads: int) -> None:
+        self._trials, self._known, self._threads = trials, known, threads
+        weights = [each for module, _ in trials.first.trace.calls for each in module.parameters(recurse=False)]
+        architecture = trials.pipeline.convention.description, threads, [(each.shape, each.dtype) for each in weights]
+        # Weights of zero hide a difference.
+        if known.architecture != architecture and all(each.ndim < 2 or each.flatten()[:64].any() for each in weights):
+            known.architecture, known.alike = architecture, self._compare()
+        self.is_usable = known.architecture == architecture and bool(known.alike)
+
+    def act(self, step: Step) -> Actions:
+        shapes: Shapes = set()
+        with on_threads(self._threads), _noting(shapes, None):
+            actions = self._trials.pipeline.act(step)
+        if not shapes <= self._known.alike:
+            self._known.alike = set()
+            raise StartOver
+        return actions
+
+    def _compare(self) -> Shapes:
+        try:
+            (shapes, expected, slow), (_, found, fast) = self._rehearse(1), self._rehearse(self._threads)
+        except Exception:  # It need not bear made-up observations.
+            return set()
+        alike = len(expected) == len(found) and all(map(np.array_equal, expected, found))
+        return shapes if alike and sum(each.size for each in found) >= FEWEST_VALUES and fast < slow else set()
+
+    def _rehearse(self, threads: int) -> tuple[Shapes, list[Array], float]:
+        trials, shapes, floats = self._trials, Shapes(), list[Array]()
+        step = trials.observing(shaken)
+        trials.journal.rewind()
+        trials.pipeline.seed(0)
+        started = time.perf_counter()
+        try:
+            trials.pipeline.reset()
+            with on_threads(threads), _noting(shapes, floats):
+                for number in range(_STEPS_TO_COMPARE):
+                    own = replace(step, observation=trees.copied(step.observation), time=step.time + number)
+                    floats.append(trees.flat_values(trials.pipeline.reading.read(trials.pipeline.output(own))))
+        finally:
+            trials.journal.claim()
+        return shapes, floats, time.perf_counter() - started
+
+
+def _noting(shapes: Shapes, floats: list[Array] | None) -> Any:
+    def note(module: nn.Module, given: tuple[Any, ...], output: Any) -> None:
+        for _, leaf in trees.leaves((given[:1], output)):
+            shapes.add((type(module), tuple(leaf.shape)))
+            if floats is not None:
+                values = trees.to_numpy(leaf).ravel()
+                floats.append(values[:: len(values) // 1024 + 1].copy())
+
+    return nn.modules.module.register_module_forward_hook(note)

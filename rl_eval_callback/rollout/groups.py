@@ -1,0 +1,197 @@
+"""Tasks that have too few episodes to fill a batch share one. Each of their episodes has a row of its own in it.
+
+The batch's size and each episode's row follow from the settings alone. So it does not matter to any bit which of the
+tasks a worker plays.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions, EnvBatch
+from rl_eval_callback.envs.info import Column, column_of_rows
+from rl_eval_callback.errors import Checks, named_task
+from rl_eval_callback.rollout.keeper import Keeper, Ready, Request
+from rl_eval_callback.settings import Settings
+from rl_eval_callback.trees import Array, Tree
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    keeper: Keeper
+    settings: Settings
+    rows: range
+
+
+class Misfit(BaseException):
+    """This member cannot be played beside the first. If it `plays_alone`, it cannot have rows in any group."""
+
+    def __init__(self, member: Member, plays_alone: bool) -> None:
+        self.member, self.plays_alone = member, plays_alone
+
+
+class GroupKeeper:
+    """Implements `Keeper`, for those of a group's members that are `playing`."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self.playing: list[Member] = []
+
+    def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
+        ready: dict[Member, Ready] = {}
+        for member in self.playing:
+            first = min(max(request.first_episode - member.rows.start, 0), len(member.rows) - 1)
+            with named_task(member.name):
+                own = ready[member] = member.keeper.open(request._replace(first_episode=first), checks, stack)
+            leader = ready[self.playing[0]]
+            if not own.envs.independent or own.envs.rows != len(member.rows):
+                raise Misfit(member, plays_alone=True)
+            if (own.envs.action_space, own.normalizes, own.envs.layout) != (
+                leader.envs.action_space,
+                leader.normalizes,
+                leader.envs.layout,
+            ):
+                raise Misfit(member, plays_alone=False)
+        return leader._replace(envs=GroupEnvs({member: each.envs for member, each in ready.items()}, self._rows))
+
+    def finish(self, steps: int, checks: Checks) -> None:
+        for member in self.playing:
+            with named_task(member.name):
+                member.keeper.finish(steps // len(self.playing), checks)
+
+    def close(self) -> None:
+        for member in self.playing:
+            member.keeper.close()
+
+    def abandon(self) -> None:
+        for member in self.playing:
+            member.keeper.abandon()
+
+
+class GroupEnvs(EnvBatch):
+    independent = True
+
+    def __init__(self, parts: Mapping[Member, EnvBatch], rows: int) -> None:
+        self._parts, self.rows, (first, *_) = parts, rows, parts.values()
+        self.kind, self.action_space, self.step_limit, self.seed = (
+            first.kind,
+            first.action_space,
+            first.step_limit,
+            first.seed,
+        )
+        self.can_build = all(envs.can_build for envs in parts.values())
+        self._members = {row: member for member in parts for row in member.rows}
+        self._steps = {each: Step(None, None, np.zeros(len(each.rows)), None, None) for each in parts}
+        self._started: list[Member] = []
+
+    @property
+    def is_seeded(self) -> bool:  # type: ignore[override]
+        return all(envs.is_seeded for envs in self._parts.values())
+
+    def identify(self, position: int) -> tuple[str | None, int]:
+        member = self._members.get(position) or next(iter(self._parts))
+        return member.name, position - member.rows.start
+
+    def cap_of(self, row: int) -> int:
+        return self._parts[self._members[row]].cap
+
+    def reset(self, episodes: Mapping[int, int], step: Step) -> None:
+        self._started = list(dict.fromkeys(self._members[row] for row in episodes))
+        for member in self._started:
+            envs, own = self._parts[member], self._steps[member]
+            envs.cap, envs.wants_masks, envs.films = (
+                member.settings.step_cap(envs.step_limit),
+                self.wants_masks,
+                self.films,
+            )
+            with named_task(member.name):
+                envs.reset(_own_rows(member, episodes), own)
+        # The rows of the other members repeat the first row in play.
+        starts = dict(zip(self._started, np.cumsum([0, *(len(each.rows) for each in self._started)]), strict=False))
+        self._order = [0] * self.rows
+        for member, start in starts.items():
+            self._order[member.rows.start : member.rows.stop] = range(start, start + len(member.rows))
+        step.task = [
+            self.identify(row if self._members.get(row) in starts else min(episodes))[0] for row in range(self.rows)
+        ]
+        step.info = self._joined([self._steps[member].info for member in self._started])
+
+    def observe(self) -> Tree:
+        return self._joined([self._parts[member].observe() for member in self._started])
+
+    def masks(self, step: Step) -> Array | None:
+        masks: dict[Member, Array] = {member: self._parts[member].masks(own) for member, own in self._playing(step)}
+        if any(mask is None for mask in masks.values()):
+            return None
+        usable = next(iter(masks.values()))[0]
+        return self._joined([masks.get(member, np.array([usable] * len(member.rows))) for member in self._started])
+
+    def send(self, actions: Actions, step: Step) -> bool:
+        self._sent = [(member, own, _rows_of(actions, member.rows)) for member, own in self._playing(step)]
+        for member, own, part in self._sent:
+            self._parts[member].send(part, own)
+        return False
+
+    def step(self, actions: Actions, step: Step) -> None:
+        step.action, step.unclipped = trees.map_leaves(trees.to_numpy, actions[:2])
+        step.reward, step.ended = np.zeros(self.rows), {}
+        for member, own, part in self._sent:
+            with named_task(member.name):
+                self._parts[member].step(part, own)
+            rows = slice(member.rows.start, member.rows.stop)
+            step.reward[rows], step.info[rows] = own.reward, own.info
+            step.ended |= {member.rows[row]: how for row, how in own.ended.items()}
+
+    def has_info(self, step: Step) -> bool:
+        return any(step.info)
+
+    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
+        return column_of_rows(step.info, key, rows, strict)
+
+    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
+        return [step.info[row] for row in rows]
+
+    def time_limit(self, row: int) -> float:
+        return self._ask("time_limit", row)  # type: ignore[no-any-return]
+
+    def own_record(self, row: int) -> tuple[float | None, int | None]:
+        return self._ask("own_record", row)  # type: ignore[no-any-return]
+
+    def render(self, row: int) -> Any:
+        return self._ask("render", row)
+
+    def time_next_step(self, row: int) -> None:
+        self._ask("time_next_step", row)
+
+    def steps_per_second(self, row: int) -> float:
+        return float(self._ask("steps_per_second", row))
+
+    def _ask(self, method: str, row: int) -> Any:
+        member = self._members[row]
+        with named_task(member.name):
+            return getattr(self._parts[member], method)(row - member.rows.start)
+
+    def _playing(self, step: Step) -> Iterator[tuple[Member, Step]]:
+        for member in self._started:
+            own = self._steps[member]
+            own.playing, own.time = _own_rows(member, step.playing), step.time[member.rows.start : member.rows.stop]
+            if own.playing:
+                yield member, own
+
+    def _joined(self, parts: list[Tree]) -> Tree:
+        return trees.take(trees.concatenate(parts), self._order)
+
+
+def _own_rows(member: Member, rows: Iterable[int]) -> dict[int, int]:
+    return {row - member.rows.start: row - member.rows.start for row in rows if row in member.rows}
+
+
+def _rows_of(actions: Actions, rows: range) -> Actions:
+    values, floats = trees.take(actions[:2], slice(rows.start, rows.stop))
+    return Actions(values, floats, tuple(_rows_of(each._replace(ahead=()), rows) for each in actions.ahead))
