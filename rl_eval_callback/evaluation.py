@@ -118,9 +118,9 @@ class Evaluation:
     def has_scores(self) -> bool:
         return self._scores is not None
 
-    def salvage(self) -> EvalResult | None:
-        """The scores, if they are there without waiting."""
-        return (self.advance() if self.ready() else None) or self._scores
+    def salvage(self, is_ready: bool) -> EvalResult | None:
+        """The scores, if they are there without waiting. `is_ready` says whether every rank is."""
+        return (self.advance() if is_ready else None) or self._scores
 
     def _result_of(self, outcome: Outcome) -> EvalResult:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,10 @@ class Integration:
 
     def close(self, env: Env) -> None:
         env.close()
+
+    def closing(self) -> AbstractContextManager[None]:
+        """Surrounds the closing of an env that has a layer of this library, whoever's wrappers are around it."""
+        return nullcontext()
 
     def is_single(self, env: Env) -> bool:
         """Whether an env that has `num_envs` is nevertheless unbatched."""

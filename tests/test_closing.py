@@ -14,6 +14,7 @@ SWITCH = "EMBODICHAIN_SIM_EXIT_PROCESS"
 class Simulated(TensorCorridor, gym.Env):
     __module__ = "embodichain.lab.gym.envs"
     sim = object()
+    observation_space, action_space = gym.spaces.Box(0, 9, (4, 2)), gym.spaces.MultiDiscrete([2] * 4)
 
     def __init__(self, exits):
         super().__init__()
@@ -23,10 +24,11 @@ class Simulated(TensorCorridor, gym.Env):
         self.exits.append(os.getenv(SWITCH, "1") != "0")
 
 
-def test_closing_neither_ends_the_process_nor_leaves_the_variable_set(monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda env: env, gym.wrappers.OrderEnforcing], ids=["raw", "wrapped"])
+def test_closing_neither_ends_the_process_nor_leaves_the_variable_set(monkeypatch, wrap):
     monkeypatch.delenv(SWITCH, raising=False)
     exits = []
-    assert evaluate(zeros, lambda: Simulated(exits), num_episodes=8).returns.tolist() == [3] * 8
+    assert evaluate(zeros, lambda: wrap(Simulated(exits)), num_episodes=8).returns.tolist() == [3] * 8
     assert exits == [False]
     assert SWITCH not in os.environ
 

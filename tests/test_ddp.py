@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate
 from tests.fakes import SEED, Echo, mlp
-from tests.processes import run_script
+from tests.processes import run_script, wait_until
 from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
 
 
@@ -176,6 +176,40 @@ def test_sigterm_ends_a_rank_that_waits_for_another(playing):
             Path(f"ended{{trainer.global_rank}}").write_text(f"{{type(error).__name__}} at {{trainer.global_step}}")
     """)
     assert [Path(f"ended{rank}").read_text() for rank in range(2)] == ["SIGTERMException at 2"] * 2
+
+
+class Preempted(Climber):
+    def on_train_batch_start(self, *_):
+        if self.global_step == 2:
+            if self.trainer.is_global_zero:  # Lightning passes it on.
+                os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: self.trainer.received_sigterm)
+            Path("signalled").touch()
+
+
+class AwaitsTheSignal(Echo):
+    def step(self, action):
+        wait_until(Path("signalled").exists)
+        return super().step(action)
+
+
+def train_until_sigterm():
+    evaluation = callback(AwaitsTheSignal, every_n_steps=2, background=True)
+    saver = ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max")
+    trainer = trainer_with(evaluation, saver, strategy="ddp", devices=2, max_steps=9)
+    with pytest.raises(SystemExit):
+        trainer.fit(Preempted())
+    Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(trainer.logger.scores()))
+
+
+def test_sigterm_lets_the_ranks_finish_their_pending_evaluations():
+    run_script("""
+        from tests.test_ddp import train_until_sigterm
+        if __name__ == "__main__":
+            train_until_sigterm()
+    """)
+    assert [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2)] == [[[0, 0], [2, 2]], []]
+    assert weight_in("best.ckpt") == 2
 
 
 class Crashes(Climber):

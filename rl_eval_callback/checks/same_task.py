@@ -1,6 +1,5 @@
 """Is the evaluation env the training env's task, and are a vector env's rows one task?"""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -13,7 +12,7 @@ from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_e
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, defining_class
+from rl_eval_callback.foreign import Env, defining_class, signature_of
 from rl_eval_callback.libraries import integrations
 
 
@@ -42,7 +41,7 @@ def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
     constructor = owner.__init__
 
     def stop(*arguments: Any, **keywords: Any) -> None:
-        raise _Constructing(*inspect.signature(constructor).bind(*arguments, **keywords).arguments)
+        raise _Constructing(*signature_of(constructor).bind(*arguments, **keywords).arguments)
 
     try:
         owner.__init__ = stop

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from rl_eval_callback import stored_settings
 from rl_eval_callback.cli.loading import Loaded, Loader
 from rl_eval_callback.cli.runs import Scored
+from rl_eval_callback.envs.layers import close_env
 from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.lightning import survey
@@ -61,7 +62,7 @@ class Scorer:
             yield loaded
         finally:
             for _, env in survey.held_envs(loaded.module):
-                env.close()
+                close_env(env)
 
     def _film(self, loaded: Loaded, seed: int, folder: Path, stem: str) -> None:
         settings = replace(loaded.config.settings, num_videos=1)

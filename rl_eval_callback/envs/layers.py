@@ -49,6 +49,13 @@ def cores(env: Env) -> set[int]:
     return {id(core_of(each)) for each in (env, *sub_envs(env))}
 
 
+def close_env(env: Env) -> None:
+    with ExitStack() as stack:
+        for layer in all_layers(env, rows=1):
+            stack.enter_context(integration_of(layer).closing())
+        integration_of(env).close(env)
+
+
 def batch_size(env: Env) -> int | None:
     """None for a single env."""
     if integration_of(env).is_single(env):

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
-from rl_eval_callback.envs.layers import cores, layers
+from rl_eval_callback.envs.layers import close_env, cores, layers
 from rl_eval_callback.envs.target import Target, is_target
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.foreign import Env, is_env, parameters_of
@@ -138,7 +138,7 @@ class EnvSource:
     def close(self, env: Env) -> None:
         """Close an env if we built it."""
         if self.owned and hasattr(env, "close") and not self.is_trainings(env):
-            integration_of(env).close(env)
+            close_env(env)
 
     @cached_property
     def _unbound(self) -> dict[str, inspect.Parameter]:

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import gymnasium as gym
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import Env
+from rl_eval_callback.foreign import Env, signature_of
 from rl_eval_callback.parsers import plain
 
 
@@ -35,7 +35,7 @@ class Target:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(partial(self._function(), *self.keywords.get("_args_", ())))
+        return signature_of(partial(self._function(), *self.keywords.get("_args_", ())))
 
     def _function(self) -> Any:
         from hydra.utils import instantiate

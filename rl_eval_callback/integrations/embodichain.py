@@ -27,10 +27,6 @@ class EmbodiChain(Integration):
     def adapter(self, env: Env) -> type[BatchAdapter] | None:
         return SimulatedAdapter if hasattr(core_of(env), "sim") else None
 
-    def close(self, env: Env) -> None:
-        with self.closing():
-            env.close()
-
     @contextmanager
     def closing(self) -> Iterator[None]:
         """Unless told not to, a simulated env's `close` ends the process with `os._exit(0)`."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -82,20 +82,30 @@ class Backlog:
         return [taken.counter for evaluation, taken in earlier if not evaluation.only_checks]
 
     def salvage(self, is_preempted: bool) -> None:
-        """After an error, publish what the workers have finished. Other ranks may be gone, so only when alone."""
+        """After an error, publish what the workers have finished. Other ranks can take part only after SIGTERM."""
         deadline = time.monotonic() + GRACE_S * is_preempted
-        while self._queue and self._queue[0][0].plays_meanwhile and self._ranks.size == 1:
+        position = [(taken.counter, evaluation.has_scores) for evaluation, taken in self._queue]
+        with suppress(SIGTERMException):  # Another rank has not come.
+            is_awaited = is_preempted and self._config.background
+            if self._ranks.size == 1 or (is_awaited and self._ranks.regroup(position, GRACE_S)):
+                self._publish_pending(deadline, is_preempted)
+        self.publisher.reports.finish()
+
+    def _publish_pending(self, deadline: float, is_preempted: bool) -> None:
+        everywhere = self._ranks.everywhere
+        while self._queue and self._queue[0][0].plays_meanwhile:
             evaluation, taken = self._queue[0]
-            while not evaluation.ready() and not evaluation.has_scores and time.monotonic() < deadline:
+            while not (is_ready := everywhere(evaluation.ready())):
+                if evaluation.has_scores or not everywhere(time.monotonic() < deadline):
+                    break
                 time.sleep(0.02)
-            if (result := evaluation.salvage()) is None:
+            if (result := evaluation.salvage(is_ready)) is None:
                 break
             self._queue.popleft()
             if not evaluation.only_checks:
                 self.publisher.publish(result, taken)
             # After SIGTERM the state is sound, and `last.ckpt` must know of the new ranking.
             self.publisher.conclude(refresh_last=is_preempted)
-        self.publisher.reports.finish()
 
     def _advance(self) -> None:
         """One stage of the oldest evaluation."""

@@ -1,11 +1,11 @@
 """The Lightning callback. Its hooks are thin; `Session` does the work."""
 
+import pickle
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import lightning.pytorch
 import pytorch_lightning
 
@@ -17,6 +17,7 @@ from rl_eval_callback.lightning.ranks import refuse_sharding
 from rl_eval_callback.lightning.scoring import Scoring
 from rl_eval_callback.lightning.session import Session
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.workers import pickling
 
 Count = int | float | str
 """A whole number, also as YAML reads `1e4`."""
@@ -220,7 +221,7 @@ class _ByValue:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+        return pickle.loads, (pickling.dumps(self._function),)
 
 
 def _picklable(value: Any) -> Any:

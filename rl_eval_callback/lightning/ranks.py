@@ -50,12 +50,17 @@ class OneRank(Alone):
     def everywhere(self, condition: bool) -> bool:
         return all(self.gather(condition))
 
+    def regroup(self, position: object, patience_s: float) -> bool:
+        """After SIGTERM, which may stop each rank at another point: whether all have stopped at this position."""
+        return True
+
 
 class Ranks(OneRank):
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.size = trainer.global_rank, trainer.world_size
         self._trainer = trainer
-        self._keys = map(str, count())
+        self._keys: Iterator[str] = map(str, count())
+        self._has_regrouped = False
         self._patience_s: float = PATIENCE_AFTER_SIGTERM_S
 
     def broadcast(self, value: T) -> T:
@@ -76,13 +81,22 @@ class Ranks(OneRank):
                 values += [self._take(f"{key}/from {rank}", readers=1) for rank in range(1, self.size)]
         return self.broadcast(values)
 
+    def regroup(self, position: object, patience_s: float) -> bool:
+        self._keys, self._patience_s = (f"after SIGTERM {number}" for number in count()), patience_s
+        self._has_regrouped = True
+        return all(each == position for each in self.gather(position))
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._has_regrouped or bool(self._trainer.received_sigterm)
+
     @contextmanager
     def _exchange(self) -> Iterator[str]:
         """Gives a key that is the same on all ranks."""
         try:
             yield next(self._keys)
         except RuntimeError as error:
-            if self._trainer.received_sigterm:  # The store has ended with rank 0.
+            if self._is_stopping:  # The store has ended with rank 0.
                 raise SIGTERMException from error
             raise
 
@@ -119,7 +133,7 @@ class Ranks(OneRank):
         started, stop_at = time.monotonic(), math.inf
         while not condition():
             now = time.monotonic()
-            if self._trainer.received_sigterm:
+            if self._is_stopping:
                 stop_at = min(stop_at, now + self._patience_s)
             if now > stop_at:
                 raise SIGTERMException

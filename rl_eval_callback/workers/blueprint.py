@@ -6,11 +6,11 @@ import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-import cloudpickle
 import gymnasium as gym
 
 from rl_eval_callback.envs.source import EnvSource, portable
 from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.globals import Globals
 
 Sources = dict[str | None, EnvSource]
@@ -25,11 +25,11 @@ def dump(sources: Sources, configuration: Globals) -> bytes:
     registry = {}
     for name, spec in gym.registry.items() if any(source.factory for source in sources.values()) else ():
         with suppress(Exception):  # If the factory needs this one, Gymnasium says so in the worker.
-            registry[name] = cloudpickle.dumps(portable(spec))
+            registry[name] = pickling.dumps(portable(spec))
     cuda = sys.modules["torch"].cuda
     try:
         return bytes(
-            cloudpickle.dumps((sources, registry, cuda.is_initialized() and cuda.current_device(), configuration))
+            pickling.dumps((sources, registry, cuda.is_initialized() and cuda.current_device(), configuration))
         )
     except Exception as error:
         raise EvalError(

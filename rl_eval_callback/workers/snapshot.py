@@ -12,7 +12,6 @@ from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 
@@ -23,6 +22,7 @@ from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.parsers import plain
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.configuration import globals_in
 from rl_eval_callback.workers.pruning import LeftOut, is_light, pruned, stand_in, without_training_hooks
 from rl_eval_callback.workers.reach import Reach
@@ -68,7 +68,7 @@ def opened(payload: bytes) -> Iterator[Subject]:
         yield Subject(*parts)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._reach = reach

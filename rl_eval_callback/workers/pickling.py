@@ -1,0 +1,37 @@
+"""cloudpickle, for functions whose annotations name what only a type checker imports."""
+
+import io
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            return super().reducer_override(value)
+        except NameError:
+            if not isinstance(value, FunctionType) or not hasattr(value, "__annotate__"):
+                raise
+            return self._with_annotations_as_text(value)
+
+    def _with_annotations_as_text(self, function: Any) -> Any:
+        """From Python 3.14 annotations are evaluated when they are first read, and cloudpickle reads them."""
+        annotate = function.__annotate__
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format, get_annotations
+
+            function.__annotations__ = get_annotations(function, format=Format.STRING)
+        try:
+            return super().reducer_override(function)
+        finally:
+            function.__annotate__ = annotate
+
+
+def dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
