@@ -21,6 +21,7 @@ from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
 from rl_eval_callback.rollout.plan import Job, Share
 from rl_eval_callback.rollout.player import Player
+from rl_eval_callback.selectors import function_named
 from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
 KeeperOf = Callable[[str | None, EnvSource], Keeper]
