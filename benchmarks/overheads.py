@@ -51,7 +51,7 @@ def per_env_step(rounds):
             for _ in range(calls):
                 actor(normalizer(batch))
 
-        with Evaluator(env_id, num_episodes=episodes) as evaluator:
+        with Evaluator(env_id, clip_actions=False, num_episodes=episodes) as evaluator:
             ours = partial(evaluator.evaluate, actor, normalizer)
             seconds = in_turns({"ours": ours, "env": replay, "policy": partial(with_threads, 1, policy_alone)}, rounds)
         rest = statistics.median(ours - env - policy for ours, env, policy in zip(*seconds.values(), strict=True))
@@ -86,7 +86,7 @@ def tensor_env(rounds):
         for _ in range(env.length):
             obs = env.step(policy(obs))[0]
 
-    with Evaluator(env, num_episodes=4096) as evaluator:
+    with Evaluator(env, clip_actions=False, num_episodes=4096) as evaluator:
         contenders = {"ours": partial(evaluator.evaluate, policy), "one": partial(with_threads, 1, bare), "all": bare}
         seconds = in_turns(contenders, rounds)
     print(
@@ -120,7 +120,14 @@ class Timed(RLEvalCallback):
 def lost_to_each_evaluation(actor, evaluations, background, saver=False, wandb=False):
     """Seconds in our hook over one interval, which holds one snapshot and one report."""
     interval, wait = (4, 0.6) if background else (1, 0)
-    callback = Timed("HalfCheetah-v5", policy="actor", num_episodes=16, every_n_steps=interval, background=background)
+    callback = Timed(
+        "HalfCheetah-v5",
+        clip_actions=False,
+        policy="actor",
+        num_episodes=16,
+        every_n_steps=interval,
+        background=background,
+    )
     with TemporaryDirectory() as folder:
         savers = [ModelCheckpoint(folder, monitor="eval/avg_reward", mode="max")] if saver else []
         logger = wandb and WandbLogger(save_dir=folder)
@@ -159,7 +166,9 @@ def idle_batch():
 def scaling(rounds):
     policy, peaks, contenders = mlp(3, 1, 1.0), {}, {}
     for name, (episodes, length) in {"base": (32, 200), "episodes": (320, 200), "length": (32, 2000)}.items():
-        evaluator = Evaluator("Pendulum-v1", num_episodes=episodes, env_kwargs={"max_episode_steps": length})
+        evaluator = Evaluator(
+            "Pendulum-v1", clip_actions=False, num_episodes=episodes, env_kwargs={"max_episode_steps": length}
+        )
         contenders[name] = partial(evaluator.evaluate, policy)
     seconds = in_turns(contenders, rounds)
     for name in ("base", "length"):

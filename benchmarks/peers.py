@@ -124,7 +124,9 @@ def compare(env_id, episodes, rounds):
         peers = dict(fastest(*each) for each in configurations(make, act, episodes, stack).items())
         contenders = dict(peers)
         for workers in (0, cores):
-            evaluator = stack.enter_context(Evaluator(env_id, num_episodes=episodes, num_workers=workers))
+            evaluator = stack.enter_context(
+                Evaluator(env_id, clip_actions=False, num_episodes=episodes, num_workers=workers)
+            )
             contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics[
                 "avg_reward"
             ]

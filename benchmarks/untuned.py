@@ -28,7 +28,9 @@ from rl_eval_callback.settings import usable_cores
 
 def compare(name, env, policy, episodes, peer, rounds, workers=True):
     counts = (0, usable_cores()) if workers else (0,)
-    evaluators = {count: Evaluator(env, num_episodes=episodes, num_workers=count) for count in counts}
+    evaluators = {
+        count: Evaluator(env, clip_actions=False, num_episodes=episodes, num_workers=count) for count in counts
+    }
     seconds = in_turns(
         {"peer": peer} | {count: partial(each.evaluate, policy) for count, each in evaluators.items()},
         rounds,
@@ -148,7 +150,7 @@ def one_shot(rounds):
             with closing(SyncVectorEnv([maker(env_id)] * 32, copy=False)) as envs:
                 lockstep(envs, act, 32)
 
-        ours = partial(evaluate, actor, env_id, normalizer=normalizer)
+        ours = partial(evaluate, actor, env_id, normalizer=normalizer, clip_actions=False)
         seconds = in_turns({"peer": peer, "ours": ours, "workers": partial(ours, num_workers="auto")}, min(rounds, 3))
         print(
             f"  One-shot `evaluate`, {env_id}: loop {ms(seconds['peer']):.0f} ms; "
@@ -162,7 +164,13 @@ def command():
     module.actor, module.normalizer = actor, normalizer
     trainer = L.Trainer(**QUIET)
     trainer.strategy.connect(module)
-    flags = ["--module=examples.ppo.PPO", "--policy=actor", "--normalizer=normalizer", "--env=examples.ppo.make_env"]
+    flags = [
+        "--module=examples.ppo.PPO",
+        "--policy=actor",
+        "--no-clip-actions",
+        "--normalizer=normalizer",
+        "--env=examples.ppo.make_env",
+    ]
     flags.append('--env-kwargs={"env_id": "Hopper-v5"}')
     with TemporaryDirectory() as folder:
         for number in range(20):
@@ -186,7 +194,9 @@ class ReportsItsTime(Timed):
 
 def ranks(rounds):
     for options in ({}, {"strategy": "ddp_spawn", "devices": 2}):
-        callback = ReportsItsTime("HalfCheetah-v5", policy="actor", num_episodes=16, every_n_steps=1)
+        callback = ReportsItsTime(
+            "HalfCheetah-v5", clip_actions=False, policy="actor", num_episodes=16, every_n_steps=1
+        )
         module = Idle(mlp(17, 6, 1.0).requires_grad_(False), 0)
         L.Trainer(callbacks=[callback], max_steps=rounds + 2, **QUIET, **options).fit(module, DataLoader(range(99)))
 

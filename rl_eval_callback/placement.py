@@ -1,6 +1,7 @@
 """Observations in the form that their receiver takes: tensors on its device and in its float type, or arrays."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -35,10 +36,16 @@ class Placement:
             observations = np.asarray(observations)
         return trees.map_leaves(self._place, observations)
 
+    @cached_property
+    def _is_on_cpu(self) -> bool:
+        return self.device is None or self.device.type == "cpu"
+
     def _place(self, leaf: Array) -> torch.Tensor:
         # An array is copied: the env may reuse it, the policy may write to it, and BLAS results vary with alignment.
         copy = isinstance(leaf, np.ndarray)
         tensor: torch.Tensor = torch.from_numpy(leaf if leaf.flags.c_contiguous else leaf.copy()) if copy else leaf
+        if copy and self._is_on_cpu and tensor.is_floating_point():
+            return tensor.clone() if tensor.dtype is self.dtype else tensor.to(dtype=self.dtype)
         floats = tensor.is_floating_point() or (
             self.floats_only and tensor.dtype is not torch.uint8 and tensor.ndim > 0
         )

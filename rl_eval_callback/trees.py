@@ -10,6 +10,7 @@ import numpy as np
 from rl_eval_callback.lazy_torch import Tensor, torch
 
 ARRAYS = (np.ndarray, Tensor)
+_SCALARS = (int, float, str, np.generic)
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor."""
@@ -86,6 +87,8 @@ def to_numpy(leaf: Array) -> Array:
 
 def moved(tree: Tree, device: "torch.device | None") -> Tree:
     """Tensors on that device; for None, NumPy arrays."""
+    if device is None and isinstance(tree, ARRAYS):
+        return to_numpy(tree)
     return map_leaves(to_numpy if device is None else lambda leaf: torch.as_tensor(leaf, device=device), tree)
 
 
@@ -136,6 +139,8 @@ def concatenate(batches: list[Tree]) -> Tree:
 
 def take(batch: Tree, rows: int | slice | list[int] | Array) -> Tree:
     """One row without the batch axis, or a batch of these rows."""
+    if isinstance(batch, ARRAYS):
+        return batch[rows]
     if isinstance(batch, Mapping) and not is_tensordict(batch):
         return {key: take(value, rows) for key, value in batch.items()}
     if is_text(batch):
@@ -162,12 +167,14 @@ def flat_values(tree: Tree) -> Array:
 
 def digest(tree: Tree) -> int:
     """Equal for equal numbers and text."""
-    if isinstance(tree, Mapping | tuple | list):
-        return hash(tuple(map(digest, tree.values() if isinstance(tree, Mapping) else tree)))
     if isinstance(tree, ARRAYS):
-        array = np.ascontiguousarray(to_numpy(tree))
-        return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array)  # type: ignore[arg-type]
-    return zlib.crc32(str(tree).encode()) if isinstance(tree, int | float | str | np.generic) else 0
+        array = to_numpy(tree)
+        return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array.tobytes())
+    if isinstance(tree, tuple | list):
+        return hash(tuple(map(digest, tree)))
+    if not isinstance(tree, _SCALARS) and isinstance(tree, Mapping):
+        return digest(list(tree.values()))
+    return zlib.crc32(str(tree).encode()) if isinstance(tree, _SCALARS) else 0
 
 
 def describe_sizes(batch: Tree) -> str:

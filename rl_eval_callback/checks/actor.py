@@ -23,7 +23,7 @@ from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.batching import CALLS_TO_TIME, WORTH_PLANNING_S, Batcher, KnownPlans
 from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.shortcuts import take_shortcuts
+from rl_eval_callback.policies.shortcuts import skip_module_calls, straight_call, take_shortcuts
 from rl_eval_callback.policies.threads import WORTH_THREADS_S, KnownShapes, Threaded
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.windows import Act, Chunks, History
@@ -169,7 +169,7 @@ class CheckedActor:
         started = time.perf_counter()
         actions = self.pipeline.act(step)
         if time.perf_counter() - started < WORTH_PLANNING_S:
-            self._call = self.pipeline.act
+            self._call = straight_call(self.pipeline)
         elif self._calls >= CALLS_TO_TIME and self._trials is not None:
             # An idle row of a batched env is stepped on, and its actions may move the others' generator.
             drops_rows = self.is_stateless and self._envs.independent
@@ -185,8 +185,9 @@ class CheckedActor:
                 self._journal.disclaim()
                 if trees.same(trials.first.actions, trials.fresh().actions):
                     pipeline.stack.enter_context(shortcuts.pop_all())
+        skip_module_calls(pipeline)
         arrays = pipeline.reading.read_arrays
-        if arrays and isinstance(trees.first_leaf(step.observation), np.ndarray):
+        if arrays and not pipeline.reader.unbatched and isinstance(trees.first_leaf(step.observation), np.ndarray):
             pipeline.reading = replace(pipeline.reading, read=arrays)
 
     def _act_with_second_opinions(self, step: Step) -> Actions:

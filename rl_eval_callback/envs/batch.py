@@ -79,9 +79,6 @@ class EnvBatch(ABC):
         """Step the rows that are playing, and put what happened into `step`."""
 
     @abstractmethod
-    def has_info(self, step: Step) -> bool: ...
-
-    @abstractmethod
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         """What this step's info says under a dotted key, at least for these rows."""
 

@@ -126,9 +126,6 @@ class BatchedEnv(LocalEnvs):
             endings = zip(rows.tolist(), np.reshape(terminated, self.rows)[rows].tolist(), strict=True)
             step.ended = {row: "terminated" if flag else "truncated" for row, flag in endings}
 
-    def has_info(self, step: Step) -> bool:
-        return len(step.info) > 0
-
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         return self._info.column(key, rows, strict)
 

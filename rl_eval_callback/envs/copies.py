@@ -20,7 +20,7 @@ from rl_eval_callback.trees import Tree
 
 REPLAYS_BEFORE_TRUST = 3
 LONGEST_RECORDING, LONGEST_RECORDING_OF_A_BATCH = 1000, 64
-SHORTEST_REPLAY, REPLAYED_SHARE = 4, 0.005
+SHORTEST_REPLAY, REPLAYED_SHARE = 4, 0.002
 _HELD_OUT_STARTS_TO_COMPARE = 6
 _NOT_HELD_OUT = (
     "of the fit's evaluations, so this score is not held out. Give the env or `reset_options` others for it."

@@ -98,8 +98,8 @@ class SingleEnvs(LocalEnvs):
 
     def step(self, actions: Actions, step: Step) -> None:
         values, floats, _ = actions
-        batch = step.action = values if type(values) is np.ndarray else trees.map_leaves(trees.to_numpy, values)
-        step.unclipped = batch if floats is values else trees.to_numpy(floats)
+        batch = step.action = trees.moved(values, None)
+        step.unclipped = batch if floats is values else floats if floats is None else trees.to_numpy(floats)
         if floats is not None and may_be_non_finite(step.unclipped):
             self.refuse_non_finite_actions(step)
         for transform in self._action_transforms:
@@ -109,10 +109,12 @@ class SingleEnvs(LocalEnvs):
         steps: list[Callable[[Tree], Transition]] = self._steps
         ended: dict[int, Ending] = {}
         reward: Any = 0.0
+        total = 0.0
         try:
             for row in step.playing:
                 observations[row], reward, terminated, truncated, infos[row] = steps[row](by_row[row])
-                rewards[row] = reward if type(reward) is float else float(reward)
+                rewards[row] = number = reward if type(reward) is float else float(reward)
+                total += number
                 if terminated or truncated:
                     ended[row] = "terminated" if terminated else "truncated"
         except EvalError:
@@ -122,11 +124,8 @@ class SingleEnvs(LocalEnvs):
                 raise not_one_reward(reward) from error
             raise EvalError(f"Stepping the env in {self.locate(step, row)} raised {quote(error)}") from error
         step.reward, step.ended = rewards, ended
-        if may_be_non_finite(rewards):
+        if total - total:  # It is not finite.
             self.refuse_non_finite_rewards(step)
-
-    def has_info(self, step: Step) -> bool:
-        return any(step.info)
 
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         return column_of_rows(step.info, key, rows, strict)

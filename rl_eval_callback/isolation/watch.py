@@ -45,7 +45,7 @@ class Watch:
             if mirror[key] is ABSENT:
                 del mirror[key]
         try:
-            return self._contents != self._mirrors or (bool(self._stamps) and self._stamps != self._stamp())
+            return self._contents != self._mirrors or self._stamps != self._stamp()
         except Exception:  # Two arrays met, so one has taken the other's place.
             return True
 
@@ -65,6 +65,8 @@ class Watch:
         return grown
 
     def _stamp(self) -> list[object]:
+        if not self._small and not self._long:
+            return list(map(_version, self._versioned))
         return [*map(_version, self._versioned), *map(np.ndarray.tobytes, self._small), *map(len, self._long)]
 
 

@@ -26,7 +26,8 @@ class Inputs:
 
     def __call__(self, observations: Tree) -> Tree:
         if self.length is None:
-            return self.normalized(self.selected(observations))
+            is_whole = self.statistics is None and self.group is None
+            return self.normalized(observations if is_whole else self.selected(observations))
         frames = [*(self.earlier or [observations] * (self.length - 1)), observations]
         return over_time(lambda joined: self.normalized(self.selected(joined)), frames, self.batched)
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import distributions as D
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.envs.batch import Actions, may_be_non_finite
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import has_float64
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
@@ -245,7 +245,9 @@ class Reader:
         def read_arrays(scores: torch.Tensor) -> Actions:
             array = trees.to_numpy(scores)
             choice = array.argmax(1)
-            return Actions(choice + start if start else choice, array[rows, choice])
+            return Actions(
+                choice + start if start else choice, array[rows, choice] if may_be_non_finite(array) else None
+            )
 
         rows = np.arange(self.rows)
         return Reading(read, HIGHEST_SCORE, read_arrays=read_arrays)

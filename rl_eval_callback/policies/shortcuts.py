@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
+from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.foreign import patched
+from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.signature import BySignature
 
 Step = Callable[[Any], Any]
 
@@ -32,6 +36,29 @@ def take_shortcuts(modules: Iterable[nn.Module], rows: int, threads: int, stack:
             forward = partial(_run_in_pieces, steps, stack.enter_context(ThreadPoolExecutor(threads, "rl-eval")))
         stack.enter_context(patched(chain, "forward", forward))
     return bool(chains)
+
+
+def skip_module_calls(pipeline: Pipeline) -> None:
+    """Where we call a module ourselves and no hook would run, call its `forward`."""
+    for caller, name in ((pipeline.convention, "function"), (pipeline.normalizer, "call")):
+        module = getattr(caller, name, None)
+        if isinstance(module, nn.Module) and type(module).__call__ is nn.Module.__call__:
+            everywhere = nn.modules.module
+            hooks = module._forward_hooks, module._forward_pre_hooks
+            if not any((*hooks, everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks)):
+                pipeline.stack.enter_context(patched(caller, name, module.forward))
+
+
+def straight_call(pipeline: Pipeline) -> Callable[[Any], Actions]:
+    """For a function of the observations alone: the pipeline's stages, one straight after another."""
+    convention, inputs = pipeline.convention, pipeline.convention.inputs
+    is_plain = type(convention) is BySignature and not convention.recurrent and not convention.takes_mask
+    if not is_plain or pipeline.pinned or pipeline.reader.unbatched or inputs.length or inputs.group:
+        return pipeline.act
+    assert isinstance(convention, BySignature)
+    function = partial(convention.function, **convention.keywords) if convention.keywords else convention.function
+    stages = [each for each in (inputs.statistics, inputs.normalizer, inputs.place) if each is not None]
+    return partial(_run, [attrgetter("observation"), *stages, function, pipeline.reading.read])
 
 
 def _steps(chain: nn.Sequential) -> list[Step]:

@@ -148,9 +148,6 @@ class GroupEnvs(EnvBatch):
             step.reward[rows], step.info[rows] = own.reward, own.info
             step.ended |= {member.rows[row]: how for row, how in own.ended.items()}
 
-    def has_info(self, step: Step) -> bool:
-        return any(step.info)
-
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         return column_of_rows(step.info, key, rows, strict)
 

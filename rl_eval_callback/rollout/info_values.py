@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from rl_eval_callback.rollout.observers import Observer, clear
 from rl_eval_callback.settings import Settings
 
 SUCCESS_KEYS = ("success", "is_success")
+_BY_ROW = (list, tuple)
 
 
 def success_keys(settings: Settings, subject: Subject) -> tuple[str, ...]:
@@ -55,15 +57,17 @@ class InfoValues(Observer):
         self._envs, self._info_keys, self._episodes = envs, info_keys, episodes
         self._totals = {key: Total(envs.rows, how) for key, how in info_keys.items() if how != "last"}
         self._success_once: Total | None = None
-        self._last_infos: list[object] = []
+        self._last_infos: list[Any] = []
+        keys = keys_of_every_step(settings, subject)
+        self._heads = {*keys, *(key.partition(".")[0] for key in keys), "final_info"}
 
     def begin(self, step: Step, rows: Collection[int]) -> None:
         for total in filter(None, (self._success_once, *self._totals.values())):
             total.clear(rows)
 
     def observe(self, step: Step) -> None:
-        if not self._envs.has_info(step):
-            if step.ended and (self._totals or self._success_once):
+        if not _has_any(step.info, self._heads):
+            if step.ended:
                 self._finish(step, None)
             return
         success = self._success(step)
@@ -107,6 +111,12 @@ class InfoValues(Observer):
     def _finish(self, step: Step, success: Column | None) -> None:
         envs, ended = self._envs, step.ended
         self._last_infos = envs.infos(step, ended)
+        if (
+            not self._totals
+            and not self._success_once
+            and not any(each is not None and len(each) for each in self._last_infos)
+        ):
+            return
         metrics = sorted({name for info in self._last_infos for name in _metric_names(info)} - self._info_keys.keys())
         columns = {name: envs.column(step, f"metrics.{name}", ended, strict=False) for name in metrics}
         columns |= {key: envs.column(step, key, ended) for key, how in self._info_keys.items() if how == "last"}
@@ -120,6 +130,12 @@ class InfoValues(Observer):
                 values = {key: _value(column, row) for key, column in columns.items()}
                 values |= {key: total.of(row) for key, total in self._totals.items()}
                 episode.info = {key: value for key, value in values.items() if value is not None}
+
+
+def _has_any(info: Any, keys: set[str]) -> bool:
+    if isinstance(info, _BY_ROW):
+        return any(info) and not all(map(keys.isdisjoint, filter(None, info)))
+    return not keys.isdisjoint(info.keys())
 
 
 def _value(column: Column | None, row: int) -> float | None:

@@ -1,6 +1,6 @@
 """The one loop: reset, act, step, observe."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -37,10 +37,10 @@ def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Generator[Non
     episodes, observers, act = lane.episodes, lane.observers, actor.acting()
     step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [envs.task] * envs.rows)
     limits, played = TimeLimits(envs), 0
-    onlookers = [observer for observer in observers if type(observer).before_act is not Observer.before_act]
+    before_act, observe = (_hooks(observers, name) for name in ("before_act", "observe"))
     waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once // episodes.step]}
     while waiting or step.playing:
-        starting = {}
+        starting = None
         if waiting and _between_chunks(step, actor.steps_between_calls):
             starting, waiting = waiting, {}
             envs.reset(starting, step)
@@ -48,25 +48,31 @@ def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Generator[Non
             for observer in observers:
                 observer.begin(step, starting)
         step.observation = envs.observe()
-        if starting and not played:
-            actor.begin_round(step, envs.seed + episodes[0])
-        played += len(starting)
-        for observer in onlookers:
-            observer.before_act(step)
+        if starting:
+            if not played:
+                actor.begin_round(step, envs.seed + episodes[0])
+            played += len(starting)
+        for hook in before_act:
+            hook(step)
 
         actions = act(step)
         if envs.send(actions, step):
             yield
         envs.step(actions, step)
         limits.tick(step)
-        for observer in observers:
-            observer.observe(step)
+        for hook in observe:
+            hook(step)
 
         for row in step.ended:
             following = step.playing.pop(row) + envs.rows
             if following in episodes and envs.independent and not actor.in_rounds:
                 waiting[row] = following
     return played
+
+
+def _hooks(observers: Sequence[Observer], name: str) -> list[Callable[[Step], None]]:
+    """Only those that do something, since each call costs a cheap env a few percent."""
+    return [getattr(each, name) for each in observers if getattr(type(each), name) is not getattr(Observer, name)]
 
 
 def _between_chunks(step: Step, length: int) -> bool:

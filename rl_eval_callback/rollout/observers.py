@@ -66,12 +66,13 @@ class Scores(Observer):
 
 
 class OutOfBounds(Observer):
-    """Counts the steps on which the policy's action left a bounded `Box`."""
+    """Counts the steps on which the policy's action left a bounded `Box`. It compares many steps at once."""
 
     def __init__(self, envs: EnvBatch) -> None:
         self._space = envs.action_space
         self._counts = np.zeros(envs.rows)
-        self._narrowest = float(self._space.low.max()), float(self._space.high.min())
+        self._uncounted: list[trees.Array] = []
+        self._steps_at_once = 2**16 // envs.rows
         self.counts: dict[int, tuple[float, int]] = {}
 
     @staticmethod
@@ -79,24 +80,25 @@ class OutOfBounds(Observer):
         return isinstance(space, spaces.Box) and bool(space.bounded_below.any() or space.bounded_above.any())
 
     def begin(self, step: Step, rows: Collection[int]) -> None:
+        self._count()
         clear(self._counts, rows)
 
     def observe(self, step: Step) -> None:
-        floats, (low, high) = step.unclipped, self._narrowest
-        if floats.size <= 48:  # Quicker than NumPy, for few.
-            values = floats.ravel().tolist()
-            inside = low <= min(values) and max(values) <= high
-        else:
-            inside = low <= floats.min() and floats.max() <= high
-        if not inside:
-            by_row = floats.reshape(len(floats), -1)
-            lows, highs = (
+        self._uncounted.append(step.unclipped.copy())
+        if step.ended or len(self._uncounted) > self._steps_at_once:
+            self._count()
+            self.counts |= {step.playing[row]: (self._counts.item(row), step.time.item(row)) for row in step.ended}
+
+    def _count(self) -> None:
+        if self._uncounted:
+            floats = np.array(self._uncounted).reshape(len(self._uncounted), len(self._counts), -1)
+            # In the actions' own type, in which a bound may round.
+            low, high = (
                 np.asarray(each, np.result_type(floats, np.float16)).ravel()
                 for each in (self._space.low, self._space.high)
             )
-            self._counts += ((by_row < lows) | (by_row > highs)).any(1)
-        for row in step.ended:
-            self.counts[step.playing[row]] = self._counts.item(row), step.time.item(row)
+            self._counts += ((floats < low) | (floats > high)).any(2).sum(0)
+            self._uncounted = []
 
 
 class Repetition(Observer):

@@ -135,9 +135,6 @@ class RemoteEnvs(EnvBatch):
                 step.ended |= {rows[row]: how for row, how in frame.ended.items()}
                 self._records |= {rows[row]: record for row, record in frame.records.items()}
 
-    def has_info(self, step: Step) -> bool:
-        return any(step.info) if self.independent else len(step.info) > 0
-
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         if self.independent:
             return column_of_rows(step.info, key, rows, strict)
