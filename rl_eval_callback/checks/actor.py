@@ -181,7 +181,7 @@ class CheckedActor:
         pipeline, step = self.pipeline, trials.step
         modules = dict.fromkeys(module for module, _ in trials.first.trace.calls)
         with ExitStack() as shortcuts, suppress(Exception):
-            if take_shortcuts(modules, pipeline.reader.rows, self._threads, shortcuts):
+            if take_shortcuts(modules, shortcuts):
                 self._journal.disclaim()
                 if trees.same(trials.first.actions, trials.fresh().actions):
                     pipeline.stack.enter_context(shortcuts.pop_all())

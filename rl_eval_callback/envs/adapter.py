@@ -15,6 +15,8 @@ from rl_eval_callback.foreign import Env, package_of
 from rl_eval_callback.libraries import integration_of
 from rl_eval_callback.trees import Tree
 
+_BOOKKEEPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+
 
 class Adapter(ABC):
     rows = 1
@@ -27,6 +29,8 @@ class Adapter(ABC):
     ignores_seed = False
     """Whether the env is known to take its seed only when it is built."""
     takes_options = True
+    may_draw_globally = True
+    """False if the env is known to have a generator of its own for everything."""
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         """With `from_id`, all of the env's wrappers are part of its task."""
@@ -73,6 +77,8 @@ class SingleAdapter(Adapter):
         self.wears = uses_box2d(env)
         self.reward_layers = RewardLayers(env, from_id)
         self._used = used
+        is_bare = all(type(layer) in _BOOKKEEPERS for layer in layers(env)[:-1])
+        self.may_draw_globally = not is_bare or package_of(type(self.core)) != "gymnasium"
 
     def enter(self, stack: ExitStack, checks: Checks) -> None:
         play_on_after_lost_lives(self.env, stack)
@@ -82,7 +88,7 @@ class SingleAdapter(Adapter):
         # These wrappers cost a tenth of a cheap env's step, so the loop counts the time limit in their stead.
         inner: Any = self._whole or self.env
         self.time_limit = math.inf
-        while type(inner) in (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
+        while type(inner) in _BOOKKEEPERS:
             self.time_limit = min(self.time_limit, vars(inner).get("_max_episode_steps", math.inf))
             inner = inner.env
         self.fastest_step: Callable[[Tree], Transition] = inner.step

@@ -35,7 +35,8 @@ class Copy:
     def reset(self, seed: int) -> tuple[Tree, object]:
         self.pulse()
         self.resets += 1
-        seed_generators(seed)  # For envs that draw their start from a global generator.
+        if self.adapter.may_draw_globally:
+            seed_generators(seed)
         return self.adapter.reset(seed, **self.options(seed))
 
     def start(self, seed: int) -> int:

@@ -172,14 +172,14 @@ class WholeEpisodes:
                 attributes.update(values)
             return None
 
-    def _on_reset(self, **keywords: Any) -> Any:
+    def _on_reset(self, **kwargs: Any) -> Any:  # Gymnasium's checker warns of any other name.
         if self._is_asking and not self._game_is_over():
             raise _ReachedTheGame
         if not self._is_asking and not self._was_reset:
             self._was_reset, self._resets_reach_game = True, not self._game.rewards
         if not self._is_asking:
             self._game.done = False
-        return self._reset_core(**keywords)
+        return self._reset_core(**kwargs)
 
 
 def score_sub_envs(envs: list[Env], checks: Checks, stack: ExitStack) -> list[WholeEpisodes]:

@@ -86,8 +86,9 @@ class EnvSource:
         return parameter.default is None or not env_follows_its_reset_seed
 
     def default_rows(self, observation_size: int = 0) -> int:
-        """Image envs are costly to build and to hold. A sampling policy's rounds are the smallest unit of work."""
-        most = 4 if observation_size >= 4096 else DEFAULT_ROWS if self.settings.deterministic else DEFAULT_ROWS // 2
+        """Image envs are costly to hold. A sampling policy pays for idle rows, and workers share only whole rounds."""
+        reasons_for_fewer = (observation_size >= 4096) + (not self.settings.deterministic)
+        most = (DEFAULT_ROWS, 16, 4)[reasons_for_fewer]
         return self.settings.num_envs or min(self.settings.num_episodes, most)
 
     def build(self, seed: int) -> Env:

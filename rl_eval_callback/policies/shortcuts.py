@@ -1,11 +1,6 @@
-"""Run a plain `nn.Sequential` without `Module.__call__`, which is a third of a small network's time.
-
-A large batch is cut into pieces of a fixed size, which threads share. Unlike torch's own threading, that gives the same
-bits for any number of threads.
-"""
+"""Run a plain `nn.Sequential` without `Module.__call__`, which is a third of a small network's time."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
@@ -21,20 +16,14 @@ from rl_eval_callback.policies.signature import BySignature
 
 Step = Callable[[Any], Any]
 
-PIECE_ROWS = 512
-
 _IN_PLACE: dict[type, Step] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
-def take_shortcuts(modules: Iterable[nn.Module], rows: int, threads: int, stack: ExitStack) -> bool:
+def take_shortcuts(modules: Iterable[nn.Module], stack: ExitStack) -> bool:
     """Until the stack closes. Says whether there were any."""
     chains = [module for module in modules if type(module) is nn.Sequential and "forward" not in vars(module)]
     for chain in chains:
-        steps = _steps(chain)
-        forward = partial(_run, steps)
-        if rows >= 2 * PIECE_ROWS and not any(isinstance(step, nn.Module) for step in steps):
-            forward = partial(_run_in_pieces, steps, stack.enter_context(ThreadPoolExecutor(threads, "rl-eval")))
-        stack.enter_context(patched(chain, "forward", forward))
+        stack.enter_context(patched(chain, "forward", partial(_run, _steps(chain))))
     return bool(chains)
 
 
@@ -83,15 +72,3 @@ def _run(steps: list[Step], input: Any) -> Any:
     for step in steps:
         input = step(input)
     return input
-
-
-def _run_in_pieces(steps: list[Step], pool: ThreadPoolExecutor, input: Any) -> Any:
-    # Grad mode and autocast belong to this thread.
-    if input.ndim != 2 or not input.is_cpu or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return _run(steps, input)
-    return torch.cat(list(pool.map(partial(_run_without_grad, steps), input.split(PIECE_ROWS))))
-
-
-def _run_without_grad(steps: list[Step], input: Any) -> Any:
-    with torch.no_grad():
-        return _run(steps, input)

@@ -97,7 +97,8 @@ class OutOfBounds(Observer):
                 np.asarray(each, np.result_type(floats, np.float16)).ravel()
                 for each in (self._space.low, self._space.high)
             )
-            self._counts += ((floats < low) | (floats > high)).any(2).sum(0)
+            by_action = np.ascontiguousarray(floats.transpose(2, 0, 1))  # NumPy is slow along a short last axis.
+            self._counts += ((by_action < low[:, None, None]) | (by_action > high[:, None, None])).any(0).sum(0)
             self._uncounted = []
 
 
