@@ -6,7 +6,9 @@ to a bookmark, or walk on, for as long as it then starts as the new one did.
 """
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rl_eval_callback import trees
@@ -33,9 +35,20 @@ class Bookmark:
             for layer in layers(env)
         ]
 
-    def open_in(self, env: Env) -> None:
-        for layer, values in zip(layers(env), self._layers, strict=False):
+    def differences(self, other: "Bookmark") -> set[tuple[int, str]]:
+        """Each attribute by its layer's depth and its name. A generator always counts."""
+        return {
+            (depth, name)
+            for depth, (ours, theirs) in enumerate(zip(self._layers, other._layers, strict=False))
+            for name, value in ours.items()
+            if is_generator(value) or value != theirs.get(name)
+        }
+
+    def open_in(self, env: Env, names: set[tuple[int, str]]) -> None:
+        for depth, (layer, values) in enumerate(zip(layers(env), self._layers, strict=False)):
             for name, value in values.items():
+                if (depth, name) not in names:
+                    continue
                 if is_generator(value) and type(vars(layer).get(name)) is type(value):
                     copy_state(value, vars(layer)[name])  # Others may hold it too.
                 else:
@@ -67,6 +80,8 @@ class Walk:
     skipped: int
     """How many starts a held-out evaluation passes over. They borrow the seeds of the others."""
     starts: list[Start] = field(default_factory=list)
+    moving: set[tuple[int, str]] = field(default_factory=set)
+    """The attributes that move from one reset to the next. A flag that only the first reset sets is not among them."""
 
     def __post_init__(self) -> None:
         self.positions = {number: self.skipped + position for position, number in enumerate(self.numbers)}
@@ -89,9 +104,10 @@ class OwnSequence:
         position = walk.positions[number]
         if self.jumps and not needs_new_env:
             used = self.jump(slot, position)
-            start = used.reset(self._slots.seed_of(number))
-            if self._is_as_new(used, start, walk.starts[position]):
-                return used, start
+            with suppress(Exception):  # It need not bear a state that we have pieced together.
+                start = used.reset(self._slots.seed_of(number))
+                if self._is_as_new(used, start, walk.starts[position]):
+                    return used, start
             self.give_up_jumping()
         elif self._walks_on and not needs_new_env and held and 0 < held.resets <= position < len(walk.starts):
             used = self.walk(self._slots.ready(slot), slot, position)
@@ -110,7 +126,7 @@ class OwnSequence:
 
     def jump(self, slot: int, position: int) -> Copy:
         used = self._slots.ready(slot)
-        self._walks[slot].starts[position].before.open_in(used.adapter.env)
+        self._walks[slot].starts[position].before.open_in(used.adapter.env, self._walks[slot].moving)
         used.resets = len(self._walks[slot].starts)  # It can no longer walk to any start.
         return used
 
@@ -118,7 +134,9 @@ class OwnSequence:
         """Whether the most used copy of that slot's sequence can jump back to the recorded episode, and replay it."""
         held = enumerate(self._slots.copies)
         alike = [(each.plays, at) for at, each in held if each and self._walks[at] is self._walks[slot]]
-        return recording.repeats_on(self.jump(max(alike)[1], recording.earlier_resets), steps)
+        with suppress(Exception):
+            return recording.repeats_on(self.jump(max(alike)[1], recording.earlier_resets), steps)
+        return False
 
     def give_up_jumping(self) -> None:
         """Some of its state is not in a bookmark, so the episodes so far may have been others."""
@@ -157,4 +175,9 @@ class OwnSequence:
                 before = Bookmark(walker.adapter.env)
                 start = walker.reset(slots.seed_of(walk.number_at(position)))
                 walk.starts.append(Start.of(before, start, walker))
+            later = [start.before for start in walk.starts[1:]]
+            for _ in range(2 if self.jumps else 0):
+                later.append(Bookmark(walker.adapter.env))
+                walker.reset(slots.seed)
+            walk.moving = {name for one, other in pairwise(later) for name in one.differences(other)}
         return walk

@@ -9,7 +9,8 @@ from metaworld.env_dict import MT10_V3
 from metaworld.evaluation import evaluation
 from metaworld.policies import ENV_POLICY_MAP
 
-from rl_eval_callback import Actor, evaluate
+from rl_eval_callback import Actor, Evaluator, evaluate
+from tests.fakes import Spy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Constant", "ignore:.*WARN")
 EPISODES = 3
@@ -77,3 +78,16 @@ def test_a_task_by_its_id_plays_on_and_its_own_success_is_success_once():
             total, successes = total + reward, [*successes, info["success"]]
         expected.append((pytest.approx(total), successes[-1], any(successes)))
     assert [(each.reward, each.success, each.success_once) for each in result.episodes] == expected
+
+
+def test_a_second_evaluation_builds_no_env_and_repeats_the_first():
+    built = Spy()
+
+    def make():
+        built(1)
+        return gym.make("Meta-World/MT1", env_name="push-v3", seed=0, max_episode_steps=5)
+
+    with Evaluator(make, num_episodes=4, num_envs=2) as evaluator:
+        first, count = evaluator.evaluate(lambda obs: obs[:, :4].tanh()), len(built.seen)
+        assert evaluator.evaluate(lambda obs: obs[:, :4].tanh()).episodes == first.episodes
+    assert (len(built.seen), len(set(first.returns))) == (count, 4)
