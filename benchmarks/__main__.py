@@ -3,7 +3,7 @@ import logging
 import os
 import warnings
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 
 
 def main():

@@ -155,12 +155,14 @@ def background(rounds):
 
 def idle_batch():
     class Measures(L.Callback):
-        def on_train_batch_start(self, trainer, module, *_):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index != 30:  # In the first batches it listens for a training env.
+                return
             hook = partial(callback.on_train_batch_end, trainer, module, None, None, 0)
             print(f"  A batch with no evaluation due: {min(timeit.repeat(hook, number=10_000)) * 100:.2f} µs")
 
     callback = RLEvalCallback("CartPole-v1", policy="actor")
-    L.Trainer(callbacks=[callback, Measures()], max_steps=1, **QUIET).fit(Idle(mlp(4, 2, 1.0), 0), range(9))
+    L.Trainer(callbacks=[callback, Measures()], max_steps=31, **QUIET).fit(Idle(mlp(4, 2, 1.0), 0), range(99))
 
 
 def scaling(rounds):

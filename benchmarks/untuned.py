@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +22,7 @@ from benchmarks.peers import SEED, acting, lockstep, maker, on_arrays
 from benchmarks.policies import QUIET, Unevaluated, trained
 from benchmarks.timing import in_turns, ms, ratio
 from examples.ppo import mlp
-from rl_eval_callback import Evaluator, evaluate
+from rl_eval_callback import Evaluator, RLEvalCallback, evaluate
 from rl_eval_callback.settings import usable_cores
 
 
@@ -201,10 +201,54 @@ def ranks(rounds):
         L.Trainer(callbacks=[callback], max_steps=rounds + 2, **QUIET, **options).fit(module, DataLoader(range(99)))
 
 
+def features(rounds):
+    """Each through each interface, beside the same evaluation without it."""
+    plain, planner = mlp(3, 1, 1.0), nn.Sequential(nn.Flatten(), mlp(6, 8, 1.0), nn.Unflatten(1, (8, 1)))
+    cases = {
+        "plain": (plain, {}),
+        "history of 2, chunks of 4": (planner, {"n_obs_steps": 2, "n_action_steps": 4}),
+        "an episode metric": (plain, {"episode_metrics": {"top": lambda episode: episode["reward"].max()}}),
+        "a memory with reset()": (Smoothed(plain), {}),
+        "8 tasks": (plain, {"tasks": {str(g): {"env_kwargs": {"g": g}} for g in range(8)}}),
+        "workers that only step envs": (plain, {"num_workers": usable_cores(), "policy_in_workers": False}),
+    }
+    for episodes in (8, 256):
+        contenders = {"Evaluator": {}, "evaluate": {}, "callback": {}}
+        with ExitStack() as stack:
+            for name, (policy, extra) in cases.items():
+                settings = {"num_episodes": episodes // len(extra.get("tasks", "1")), "clip_actions": False, **extra}
+                evaluator = stack.enter_context(Evaluator("Pendulum-v1", **settings))
+                contenders["Evaluator"][name] = partial(evaluator.evaluate, policy)
+                contenders["evaluate"][name] = partial(evaluate, policy, "Pendulum-v1", **settings)
+                contenders["callback"][name] = partial(fit_one_step, policy, settings)
+            for interface, each in contenders.items():
+                seconds = in_turns(each, min(rounds, 3), warm_up=1)
+                ratios = ", ".join(f"{name} {ratio(seconds[name], seconds['plain']):.2f}" for name in list(each)[1:])
+                print(f"  {interface}, {episodes} episodes: {ms(seconds['plain']):.0f} ms. Times as long: {ratios}")
+
+
+class Smoothed:
+    def __init__(self, net):
+        self.net = net
+
+    def reset(self):
+        self.last = 0
+
+    def __call__(self, obs):
+        self.last = 0.5 * self.last + self.net(obs)
+        return self.last
+
+
+def fit_one_step(policy, settings):
+    callback = RLEvalCallback("Pendulum-v1", policy="actor", **settings)
+    L.Trainer(callbacks=[callback], max_steps=1, **QUIET).fit(Idle(policy, 0), range(9))
+
+
 def run(rounds):
     print("\nNot tuned for: how many times as fast as the lockstep loop")
     torch.manual_seed(0)
     tasks(rounds)
+    features(rounds)
     one_shot(rounds)
     command()
     ranks(rounds)

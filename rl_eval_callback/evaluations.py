@@ -8,6 +8,7 @@ from multiprocessing.util import Finalize
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluation import Alone, Evaluation, Group
+from rl_eval_callback.libraries import has_single_use_simulator
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
@@ -96,7 +97,8 @@ class Evaluations:
 
     def _opened(self, subject: Callable[[], Subject] | None) -> Runner:
         configured = self._configuration.fingerprint()
-        if self._runner is not None and configured != self._configured:
+        # Some simulators hang when a second env is built.
+        if self._runner is not None and configured != self._configured and not has_single_use_simulator():
             self._runner.reconfigure()
         self._configured = configured
         if self._runner is None:

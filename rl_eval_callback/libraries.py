@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, Policy, package_of
 from rl_eval_callback.lazy_torch import has_torch
 
@@ -39,6 +40,8 @@ class Integration:
     clip_attribute: str | None = None
     """The attribute that holds the bound to which that wrapper clips."""
     one_env_per_process = False
+    has_endless_mode = False
+    """Whether its envs can be set to a limit that no episode ever reaches."""
 
     def refuse_env(self, env: Env) -> None:
         """Raise `EvalError` for an env that has to be converted first. Asked of every library."""
@@ -53,6 +56,13 @@ class Integration:
     def closing(self) -> AbstractContextManager[None]:
         """Surrounds the closing of an env that has a layer of this library, whoever's wrappers are around it."""
         return nullcontext()
+
+    def prepare(self, core: Env, stack: ExitStack, checks: Checks) -> None:
+        """Make a batched env ready for an evaluation, under whichever library's wrapper. The stack undoes it."""
+
+    def row_in_view(self, core: Env) -> int:
+        """The row that is shown when `render` gives one image for the whole batch."""
+        return 0
 
     def is_single(self, env: Env) -> bool:
         """Whether an env that has `num_envs` is nevertheless unbatched."""

@@ -79,6 +79,11 @@ def copied(tree: Tree) -> Tree:
     return map_leaves(copy_leaf, tree)
 
 
+def owned(tree: Tree) -> Tree:
+    """A copy, also of the trees in a list."""
+    return [copied(each) for each in tree] if isinstance(tree, list) else copied(tree)
+
+
 def to_numpy(leaf: Array) -> Array:
     if not isinstance(leaf, Tensor):
         return leaf

@@ -1,5 +1,6 @@
 """A costly policy is called on fewer rows or more threads only where no bit changes."""
 
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -47,6 +48,13 @@ def test_the_bits_are_those_of_the_whole_batch_on_one_thread(monkeypatch, make, 
     assert play(monkeypatch, True, policy, num_envs=num_envs) == play(monkeypatch, False, policy, num_envs=num_envs)
 
 
+def usual(calls):
+    """Of the last calls. Now and then one tries the other thread count again."""
+    ((call, count),) = Counter(calls[-20:]).most_common(1)
+    assert count > 15
+    return call
+
+
 class Clock:
     """Each row of a call costs a second, less on more threads."""
 
@@ -75,7 +83,7 @@ def costly(monkeypatch):
 def test_idle_rows_are_dropped_and_threads_are_used(monkeypatch, costly):
     charge, calls = costly
     play(monkeypatch, True, lambda obs: charge(obs) * -0.1)
-    assert calls[-20:] == [(8, 2)] * 20
+    assert usual(calls) == (8, 2)
     assert torch.get_num_threads() == 2
 
 
@@ -88,7 +96,7 @@ def test_but_not_where_the_last_bit_would_follow_the_size_or_the_threads(monkeyp
     assert play(monkeypatch, True, touchy) == play(monkeypatch, False, touchy)
     calls.clear()
     play(monkeypatch, True, touchy)
-    assert calls[-20:] == [(32, 1)] * 20
+    assert usual(calls) == (32, 1)
 
 
 def test_a_sampling_policy_and_a_batched_env_keep_their_rows_but_get_the_threads(monkeypatch, costly):
@@ -99,9 +107,9 @@ def test_a_sampling_policy_and_a_batched_env_keep_their_rows_but_get_the_threads
 
     expected = play(monkeypatch, False, samples, deterministic=False)
     assert play(monkeypatch, True, samples, deterministic=False) == expected
-    assert calls[-20:] == [(16, 2)] * 20
+    assert usual(calls) == (16, 2)
     evaluate(lambda obs: charge(obs) * -0.1, lambda: Opaque(sync(Long, 32)))
-    assert calls[-20:] == [(32, 2)] * 20
+    assert usual(calls) == (32, 2)
 
 
 class Context(nn.Module):
@@ -127,4 +135,4 @@ def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_
     monkeypatch.setattr(actor, "WORTH_THREADS_S", 0)
     monkeypatch.setattr("rl_eval_callback.policies.threads.time", batching.time)
     play(monkeypatch, True, Context(charge, longest))
-    assert calls[-20:] == [(32, threads)] * 20
+    assert usual(calls) == (32, threads)

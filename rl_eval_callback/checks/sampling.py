@@ -3,7 +3,7 @@
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.policies.outputs import HIGHEST_SCORE
+from rl_eval_callback.policies.action_spaces import HIGHEST_SCORE
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.trials import Trials, agree
 

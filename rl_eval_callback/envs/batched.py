@@ -14,7 +14,6 @@ from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
 from rl_eval_callback.envs.slots import Prepare
-from rl_eval_callback.envs.vector import Simulator
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
 from rl_eval_callback.foreign import Env, has_float64
 from rl_eval_callback.lazy_torch import Tensor, torch
@@ -37,8 +36,7 @@ class BatchedEnv(LocalEnvs):
         self.rows, self.action_space = adapter.rows, adapter.action_space
         self.kind = f"{env_name(adapter.env)} as {adapter.kind}"
         self.step_limit = declared_limit(adapter.env)
-        library = integration_of(adapter.core)
-        self._simulator = library if isinstance(library, Simulator) else None
+        self._library = integration_of(adapter.core)
 
     @property
     def env(self) -> Env:
@@ -48,8 +46,7 @@ class BatchedEnv(LocalEnvs):
     def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
         def prepare_with_simulator(env: Env, stack: ExitStack) -> None:
             prepare(env, stack)
-            if self._simulator is not None:
-                self._simulator.prepare(core_of(env), stack, checks)
+            self._library.prepare(core_of(env), stack, checks)
 
         with super().ready(prepare_with_simulator, checks, info_keys, first):
             yield
@@ -58,7 +55,7 @@ class BatchedEnv(LocalEnvs):
         """All that it needs is done to its one copy."""
 
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
-        if self._simulator is not None and self.cap == self.step_limit and self.cap >= _ENDLESS:
+        if self._library.has_endless_mode and self.cap == self.step_limit and self.cap >= _ENDLESS:
             raise EvalError(
                 f"The env's episodes may last {self.cap:,} steps, as in a config for play, so the evaluation might "
                 "never end. Pass `max_episode_steps`, or give the config training's `episode_length_s`."

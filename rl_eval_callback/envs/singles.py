@@ -80,7 +80,7 @@ class SingleEnvs(LocalEnvs):
         if type(batch) is list:
             if not self._stacks and not self._observation_transforms:
                 return list(batch)
-            batch = stacked(batch)
+            batch = _stacked(batch)
         for transform in self._observation_transforms:
             batch = transform(trees.copied(batch))  # Some write into their input.
         return batch
@@ -158,7 +158,7 @@ def _fits_one_array(observation: object, env: Env) -> bool:
     return bool(observation.dtype.kind == "f" or observation.dtype == np.uint8)
 
 
-def stacked(observations: list[Tree]) -> Tree:
+def _stacked(observations: list[Tree]) -> Tree:
     try:
         if not isinstance(observations[0], gym.spaces.GraphInstance):
             return trees.stack(observations)

@@ -12,21 +12,10 @@ from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_env
 from rl_eval_callback.envs.reward import RewardLayers, Tap, Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env, is_a, patched
-from rl_eval_callback.libraries import Integration, integration_of
+from rl_eval_callback.libraries import integration_of
 from rl_eval_callback.trees import Tree
 
 _ATTEMPTS_TO_CLEAR_AUTORESET = 16
-
-
-class Simulator(Integration):
-    """A library of batched envs that need care whichever library's wrapper they are played through."""
-
-    def prepare(self, core: Env, stack: ExitStack, checks: Checks) -> None:
-        """Make the innermost env ready for an evaluation; the stack undoes it."""
-
-    def row_in_view(self, core: Env) -> int:
-        """The row that is shown when `render` gives one image for the whole batch."""
-        return 0
 
 
 class OutOfView(Exception):
@@ -41,8 +30,7 @@ def frame_of(env: Env, row: int) -> Any:
     frames, core = env.render(), core_of(env)
     if getattr(frames, "ndim", None) != 3:
         return None if frames is None else frames[row]
-    library = integration_of(core)
-    row_in_view = library.row_in_view(core) if isinstance(library, Simulator) else 0
+    row_in_view = integration_of(core).row_in_view(core)
     if row != row_in_view:
         raise OutOfView(row_in_view)
     return frames

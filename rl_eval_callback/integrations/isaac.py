@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from rl_eval_callback.envs.vector import Simulator
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, patched
+from rl_eval_callback.libraries import Integration
 
 
-class _IsaacDesign(Simulator):
+class _IsaacDesign(Integration):
+    has_endless_mode = True
+
     def actor_group(self, keys: list[str]) -> str | None:
         """The other groups are privileged."""
         return next((name for name in ("policy", "actor") if name in keys), None)

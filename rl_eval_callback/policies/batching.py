@@ -22,7 +22,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.generators import kept_generators
-from rl_eval_callback.policies.outputs import Reading
+from rl_eval_callback.policies.action_spaces import Reading
 from rl_eval_callback.policies.pipeline import Pipeline, row_of
 from rl_eval_callback.policies.trials import Answer
 from rl_eval_callback.trees import Array
@@ -79,6 +79,11 @@ class Batcher:
             actions = self._pipeline.act(step) if plan.rows == self._rows else self._in_pieces(step, list(live), plan)
         seconds = (time.perf_counter() - started) / math.ceil(len(live) / plan.rows)
         self._seconds[plan] += 0.25 * (seconds - self._seconds[plan])
+        if plan in self._known.seconds:
+            self._known.seconds[plan] = self._seconds[plan]
+        # The load changes, so the other thread count gets another chance now and then.
+        for other in {Plan(plan.rows, threads) for threads in self._threads} & self._seconds.keys() - {plan}:
+            self._seconds[other] *= 0.99
         return actions
 
     def _choose(self, step: Step, live: int) -> Plan:

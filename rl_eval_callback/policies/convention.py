@@ -10,8 +10,8 @@ from gymnasium.vector.utils import create_empty_array
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Actor, Step
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.policies.action_spaces import Space
 from rl_eval_callback.policies.inputs import Inputs
-from rl_eval_callback.policies.outputs import Space
 
 
 class Convention(Actor):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,45 +11,19 @@ from gymnasium import spaces
 from torch import distributions as D
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.batch import Actions, may_be_non_finite
+from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import has_float64
+from rl_eval_callback.policies.action_spaces import SELECTOR, Reading, Space, TensorReader
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.settings import Settings
 
-Space: TypeAlias = Any
-"""A Gymnasium space, or None for an env that declares none."""
-
 _ACTION_KEYS = ("action", "actions", "logits", "action_value")
-HIGHEST_SCORE = "the highest of its scores"
-_SELECTOR = "`policy=lambda module: lambda obs: {}` (for `evaluate`, the inner function)"
 
 
 @dataclass(frozen=True)
-class Reading:
-    read: Callable[[Any], Actions]
-    description: str
-    draws_are_unused: bool = False
-    """The action is known to be a mode, whatever else the policy samples beside it."""
-    read_arrays: Callable[[Any], Actions] | None = None
-    """The same in NumPy, where that is quicker."""
-
-    def after(self, select: Callable[[Any], Any]) -> "Reading":
-        read, arrays = self.read, self.read_arrays
-        return replace(
-            self,
-            read=lambda output: read(select(output)),
-            read_arrays=arrays and (lambda output: arrays(select(output))),
-        )
-
-
-@dataclass(frozen=True)
-class Reader:
+class Reader(TensorReader):
     """Chooses the reading for one batch size and mode."""
 
-    rows: int
-    deterministic: bool
-    clips: bool = False
     unbatched: bool = False
     """Whether the output is for one observation. It is then read as a batch of one."""
     n_obs_steps: int | None = None
@@ -158,7 +132,7 @@ class Reader:
         for key in _ACTION_KEYS:
             if key in keys:
                 return self.reading(output[key], space).after(itemgetter(key))
-        line = _SELECTOR.format("module.actor(obs)['key']")
+        line = SELECTOR.format("module.actor(obs)['key']")
         raise EvalError(f"The policy returned the keys {keys}, and none is 'action'. Select the action: {line}.")
 
     def _sequence(self, output: Sequence[Any], space: Space) -> Reading:
@@ -186,7 +160,7 @@ class Reader:
                 f"The policy returned a tuple of shapes {shapes}, and for the action space {space} we cannot tell "
                 "which is the action, or whether it still needs squashing. Name the network that gives the "
                 "deterministic action, as in `policy='agent.actor_mean'`, or select it, adding a tanh only if training "
-                f"has one: {_SELECTOR.format('module.actor(obs)[0]')}."
+                f"has one: {SELECTOR.format('module.actor(obs)[0]')}."
             )
         return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 
@@ -214,44 +188,6 @@ class Reader:
         description = " and ".join(dict.fromkeys(reading.description for reading in readings.values()))
         return Reading(read, description, all(reading.draws_are_unused for reading in readings.values()))
 
-    def _box(self, output: torch.Tensor, space: spaces.Box) -> Reading:
-        shape, dtype = self._shape(output, space), _torch_type(space)
-        if dtype is torch.float64 and not has_float64(output.device):
-            return self._box(output.cpu(), space).after(torch.Tensor.cpu)
-        if self.clips:
-            low, high = (torch.tensor(bound, device=output.device) for bound in (space.low, space.high))
-            return Reading(
-                lambda values: Actions(values.reshape(shape).to(dtype).clamp(low, high), values), "actions, clipped"
-            )
-        if output.shape == shape and output.dtype == dtype:
-            return Reading(lambda values: Actions(values, values), "actions")
-        return Reading(lambda values: Actions(values.reshape(shape).to(dtype), values), "actions")
-
-    def _discrete(self, output: torch.Tensor, space: Space) -> Reading:
-        start, choices = int(space.start), int(space.n)
-        if choices == 1 or output.shape != (self.rows, choices):
-            return self._whole_numbers(output, space, start, start + choices - 1)
-        if not self.deterministic and not _is_one_hot(output):
-            raise EvalError(
-                "`deterministic=False` needs a distribution to sample from, and these scores could be logits, "
-                "probabilities or Q-values. Say which: "
-                f"{_SELECTOR.format('torch.distributions.Categorical(logits=module.actor(obs))')}."
-            )
-
-        def read(scores: torch.Tensor) -> Actions:
-            best, choice = scores.max(1)
-            return Actions(choice + start if start else choice, best)
-
-        def read_arrays(scores: torch.Tensor) -> Actions:
-            array = trees.to_numpy(scores)
-            choice = array.argmax(1)
-            return Actions(
-                choice + start if start else choice, array[rows, choice] if may_be_non_finite(array) else None
-            )
-
-        rows = np.arange(self.rows)
-        return Reading(read, HIGHEST_SCORE, read_arrays=read_arrays)
-
     def _multi_discrete(self, output: torch.Tensor, space: spaces.MultiDiscrete) -> Reading:
         sizes = [int(size) for size in space.nvec.reshape(-1)]
         if output.is_floating_point() and output.shape == (self.rows, sum(sizes)) and sum(sizes) > len(sizes):
@@ -259,52 +195,6 @@ class Reader:
         if space.nvec.ndim == 1 and output.shape == (self.rows, len(sizes), max(sizes)):
             return self._sequence(output.unbind(1), space).after(lambda scores: scores.unbind(1))
         return self._whole_numbers(output, space, space.start, space.start + space.nvec - 1)
-
-    def _whole_numbers(self, output: torch.Tensor, space: Space, low: Any, high: Any) -> Reading:
-        shape, dtype = self._shape(output, space), _torch_type(space)
-
-        def check(values: torch.Tensor) -> None:
-            array = trees.to_numpy(values.reshape(shape)) * 1
-            wrong = np.isfinite(array) & ((array != np.round(array)) | (array < low) | (array > high))
-            if wrong.any():
-                line = _SELECTOR.format("module.actor(obs) > 0")
-                raise EvalError(
-                    f"The policy gave {array[wrong][0]:g}, which is not an action of {space}. Return the action "
-                    f"itself; for one logit per choice, that is {line}."
-                )
-
-        def read_floats(values: torch.Tensor) -> Actions:
-            check(values)  # Logits can start out as whole numbers.
-            return Actions(values.nan_to_num().reshape(shape).to(dtype), values)
-
-        check(output)
-        if output.is_floating_point():
-            return Reading(read_floats, "actions")
-        if output.shape == shape and output.dtype == dtype:
-            return Reading(lambda values: Actions(values, None), "actions")
-        return Reading(lambda values: Actions(values.reshape(shape).to(dtype), None), "actions")
-
-    def _shape(self, output: torch.Tensor, space: Space) -> tuple[int, ...]:
-        shape = (self.rows, *space.shape)
-        one_number = output.shape in ((self.rows,), (self.rows, 1)) and shape in ((self.rows,), (self.rows, 1))
-        if output.shape != shape and not one_number:
-            raise self._misfit(output, space)
-        return shape
-
-    def _misfit(self, output: torch.Tensor, space: Space) -> EvalError:
-        wanted = "one entry for each of its parts" if space.shape is None else f"shape {(self.rows, *space.shape)}"
-        if isinstance(space, spaces.Discrete):
-            wanted += f", or {(self.rows, int(space.n))} for scores"
-        if space.shape and output.shape[2:] == space.shape:
-            wanted += ". If that is a chunk of actions, say how many to play in `n_action_steps`"
-        return EvalError(
-            f"The policy returned shape {tuple(output.shape)} for a batch of {self.rows}, but the action space "
-            f"{space} needs {wanted}. Check that `policy` names the actor and that the env is the one it trained on."
-        )
-
-
-def _torch_type(space: Space) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype=space.dtype)).dtype
 
 
 def _from_zero(space: Space) -> Any:
@@ -322,7 +212,3 @@ def _heads(space: Space) -> list[Any]:
 def _holds_distributions(part: Any) -> bool:
     items = part.values() if isinstance(part, dict) else part if isinstance(part, tuple | list) else [part]
     return bool(items) and all(map(is_distribution, items))
-
-
-def _is_one_hot(scores: torch.Tensor) -> bool:
-    return bool(((scores == 0) | (scores == 1)).all() and (scores.sum(1) == 1).all())

@@ -14,8 +14,9 @@ from rl_eval_callback.isolation import eval_mode
 from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.policies.action_spaces import Reading, Space
 from rl_eval_callback.policies.convention import Convention
-from rl_eval_callback.policies.outputs import Reader, Reading, Space
+from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.subject import Subject
 
 

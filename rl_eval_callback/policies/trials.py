@@ -14,7 +14,7 @@ from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.generators import generator_fingerprint
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.tracing import Choice, Trace
-from rl_eval_callback.policies.outputs import Reading
+from rl_eval_callback.policies.action_spaces import Reading
 from rl_eval_callback.policies.pipeline import Pipeline, row_of
 from rl_eval_callback.trees import Array, Tree
 

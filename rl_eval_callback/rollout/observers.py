@@ -72,7 +72,7 @@ class OutOfBounds(Observer):
         self._space = envs.action_space
         self._counts = np.zeros(envs.rows)
         self._uncounted: list[trees.Array] = []
-        self._steps_at_once = 2**16 // envs.rows
+        self._steps_at_once = 2**12 // envs.rows
         self.counts: dict[int, tuple[float, int]] = {}
 
     @staticmethod

@@ -78,7 +78,9 @@ class Player:
     def __init__(self, keeper: Keeper, settings: Settings, name: str | None) -> None:
         self._keeper, self._settings, self._name = keeper, settings, name
         self._findings = Findings()
-        self._renderer_works = self._overlaps = False
+        self._renderer_works = False
+        self._pace = {1: 0.0}
+        """Seconds for each step, by the number of lanes that are worth a try. No bit depends on which is used."""
         self._read_by_functions: set[Path] = set()
 
     def play(
@@ -140,7 +142,7 @@ class Player:
         envs.films = camera is not None
         if camera:
             stack.callback(camera.close)
-        lanes = 2 if self._overlaps and not camera and not job.replay else 1
+        lanes = 1 if camera or job.replay else min(self._pace, key=self._pace.__getitem__)
         teams = [self._observers(envs, attempt, camera) for _ in range(lanes)]
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(team.scores.episodes for team in teams))
@@ -148,11 +150,15 @@ class Player:
         for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
             take_turns([play(envs, actor, Lane(run[at::lanes], teams[at].all)) for at in range(lanes)])
         if lanes == 2 and not actor.is_stateless:
-            self._overlaps = False
+            del self._pace[2]
             raise StartOver
-        # Two lanes call the policy twice as often, which pays only if the envs take much longer. No bit depends on it.
+        seconds = time.perf_counter() - started
+        if not camera and not job.replay and not job.only_checks:
+            self._pace[lanes] = seconds / max(sum(team.scores.steps for team in teams), 1)
+        # Two lanes call the policy twice as often, which can pay only if the envs take much longer.
         can_overlap = envs.is_remote and envs.independent and envs.rows % 2 == 0 and actor.is_stateless
-        self._overlaps |= can_overlap and envs.waited_s - waited > 0.7 * (time.perf_counter() - started)
+        if can_overlap and envs.waited_s - waited > 0.7 * seconds:
+            self._pace.setdefault(2, 0.0)
         self._renderer_works |= bool(camera and camera.renderer_works)
         return replace(merge([team.outcome() for team in teams]), videos=camera.videos if camera else {})
 

@@ -31,12 +31,13 @@ class Opened(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The state of some rows after a reset or a step. For single envs each part is a dict by row."""
+    """Some rows after a reset or a step. A batched env's first three parts hold all its rows."""
 
-    observations: Any
+    observations: Tree
     infos: Any
     masks: Any
-    rewards: dict[int, float]
+    rows: list[int]
+    rewards: Tree
     ended: dict[int, Ending]
     records: dict[int, tuple[float | None, int | None]]
 
@@ -71,8 +72,13 @@ class HostedEnvs:
         for actions in chunk:
             self._envs.step(actions, step)
             step.time[list(playing)] += 1
-            over = [row for row in playing if row in step.ended or step.time[row] >= min(self._time_limits[row], cap)]
+            times, limits = step.time.tolist(), self._time_limits
+            over = [row for row in playing if row in step.ended or times[row] >= limits[row] or times[row] >= cap]
             frames.append(self._frame(masks, over))
+            if actions is not chunk[-1]:  # The env may write into it at its next step.
+                frames[-1] = frames[-1]._replace(
+                    observations=trees.owned(frames[-1].observations), infos=trees.owned(frames[-1].infos)
+                )
             for row in over:
                 del playing[row]
             if not playing:
@@ -96,14 +102,11 @@ class HostedEnvs:
         self._keeper.close()
 
     def _frame(self, wants_masks: bool, over: list[int]) -> Frame:
-        envs, step = self._envs, self._step
-        parts: list[Any] = [envs.observe(), step.info, envs.masks(step) if wants_masks else None]
-        if envs.independent:
-            parts = [None if part is None else {row: trees.take(part, row) for row in step.playing} for part in parts]
-        observations, infos, masks = trees.copied(tuple(parts))  # An env may write into them at its next step.
-        infos = list(map(trees.copied, infos)) if isinstance(infos, list) else infos
-        rewards = dict(zip(step.playing, step.reward[list(step.playing)].tolist(), strict=True))
-        return Frame(observations, infos, masks, rewards, dict(step.ended), {row: envs.own_record(row) for row in over})
+        envs, step, rows = self._envs, self._step, list(self._step.playing)
+        parts = envs.observe(), step.info, envs.masks(step) if wants_masks else None
+        observations, infos, masks = (trees.take(part, rows) for part in parts) if envs.independent else parts
+        records = {row: envs.own_record(row) for row in over}
+        return Frame(observations, infos, masks, rows, step.reward[rows], dict(step.ended), records)
 
 
 class EnvHost:

@@ -66,7 +66,7 @@ class WithEnvWorkers(InProcess):
         self, suite: Suite, settings: Settings, plans: Callable[[], bytes], connect: Callable[[], Channel]
     ) -> None:
         self._plans, self._pool = plans, EnvPool(plans(), settings, connect)
-        super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name, source.settings))
+        super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name))
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
         self._pool.deaths = 0

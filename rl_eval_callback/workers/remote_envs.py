@@ -12,12 +12,10 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch
 from rl_eval_callback.envs.info import BatchInfo, Column, column_of_rows
-from rl_eval_callback.envs.singles import stacked
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
 from rl_eval_callback.rollout.keeper import Ready, Request
-from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
 from rl_eval_callback.workers.env_host import Frame, Opened
 from rl_eval_callback.workers.env_pool import EnvPool, Reply
@@ -26,8 +24,8 @@ from rl_eval_callback.workers.env_pool import EnvPool, Reply
 class RemoteKeeper:
     """Implements `Keeper`."""
 
-    def __init__(self, pool: EnvPool, task: str | None, settings: Settings) -> None:
-        self._pool, self._task, self._settings = pool, task, settings
+    def __init__(self, pool: EnvPool, task: str | None) -> None:
+        self._pool, self._task = pool, task
         self._workers = 1
 
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
@@ -45,7 +43,7 @@ class RemoteKeeper:
         ]
         for reply in replies:
             reply.get()
-        self._envs = RemoteEnvs(pool, self._task, self._workers, opened, self._settings.batched)
+        self._envs = RemoteEnvs(pool, self._task, self._workers, opened)
         return Ready(self._envs, opened.task, opened.normalizes)
 
     def finish(self, steps: int, checks: Checks) -> None:
@@ -69,9 +67,9 @@ class RemoteEnvs(EnvBatch):
     can_build = is_seeded = True
     is_remote = True
 
-    def __init__(self, pool: EnvPool, task: str | None, workers: int, opened: Opened, stacks: bool) -> None:
+    def __init__(self, pool: EnvPool, task: str | None, workers: int, opened: Opened) -> None:
         vars(self).update(opened.facts)
-        self._pool, self._task, self._stacks = pool, task, stacks
+        self._pool, self._task = pool, task
         self._homes = [
             (_home(row, workers), row if opened.numbers_its_rows else row // workers) for row in range(self.rows)
         ]
@@ -97,15 +95,13 @@ class RemoteEnvs(EnvBatch):
             self._time_limits |= {self._rows_of[worker][row]: limit for row, limit in limits.items()}
 
     def observe(self) -> Tree:
-        if not self.independent:
-            return self._observations
-        return stacked(self._observations) if self._stacks else list(self._observations)
+        return self._observations
 
     def masks(self, step: Step) -> Array | None:
         if not self.independent or self._masks is None:
             return self._masks
-        usable = self._masks[next(iter(step.playing))]  # A finished row may have no legal action left.
-        return np.array([self._masks[row] if row in step.playing else usable for row in range(self.rows)])
+        first = next(iter(step.playing))  # A finished row may have no legal action left.
+        return self._masks[[row if row in step.playing else first for row in range(self.rows)]]
 
     def send(self, actions: Actions, step: Step) -> bool:
         if any(frames for _, frames in self._arrived.get(id(step), ())):
@@ -130,7 +126,7 @@ class RemoteEnvs(EnvBatch):
             if frames:
                 frame, rows = frames.popleft(), self._rows_of[worker]
                 self._take(worker, frame, step)
-                step.reward[[rows[row] for row in frame.rewards]] = list(frame.rewards.values())
+                step.reward[[rows[row] for row in frame.rows]] = frame.rewards
                 self._done = np.isin(range(self.rows), list(frame.ended)) if not self.independent else self._done
                 step.ended |= {rows[row]: how for row, how in frame.ended.items()}
                 self._records |= {rows[row]: record for row, record in frame.records.items()}
@@ -176,16 +172,25 @@ class RemoteEnvs(EnvBatch):
         if not self.independent:
             self._observations, step.info, self._masks = frame[:3]
             return
-        self._observations = self._merged(self._observations, frame.observations, worker)
-        step.info = self._merged(step.info, frame.infos, worker)
-        self._masks = frame.masks and self._merged(self._masks, frame.masks, worker)
+        rows = [self._rows_of[worker][row] for row in frame.rows]
+        self._observations = self._merged(self._observations, frame.observations, rows)
+        step.info = self._merged(step.info, frame.infos, rows)
+        self._masks = None if frame.masks is None else self._merged(self._masks, frame.masks, rows)
 
-    def _merged(self, by_row: list[Any] | None, values: dict[int, Any], worker: int) -> list[Any]:
+    def _merged(self, batch: Tree, values: Tree, rows: list[int]) -> Tree:
         """Idle rows repeat a real value, so that the policy never sees an impossible one."""
-        by_row = by_row or [next(iter(values.values()))] * self.rows
-        for number, value in values.items():
-            by_row[self._rows_of[worker][number]] = value
-        return by_row
+
+        def put(whole: Array, part: Array) -> Array:
+            if isinstance(whole, list):
+                for row, value in zip(rows, part, strict=True):
+                    whole[row] = value
+                return whole
+            if isinstance(whole, np.ndarray) and whole.dtype != part.dtype:  # It may reset to integers.
+                whole = whole.astype(np.result_type(whole, part))
+            whole[rows] = part
+            return whole
+
+        return trees.map_together(put, trees.take(values, [0] * self.rows) if batch is None else batch, values)
 
 
 def _home(row: int, workers: int) -> int:
