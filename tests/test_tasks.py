@@ -205,3 +205,39 @@ def test_monitors_can_watch_a_task_and_the_suite_is_introduced_once(caplog):
 def test_a_wrong_value_is_named(settings, message):
     with pytest.raises(EvalError, match=message):
         evaluate(identity, **settings)
+
+
+class PaysItsAction(gym.Env):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, clips, steps):
+        self.clips, self.steps = clips, steps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.steps
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), min(action[0], 1.0) if self.clips else action[0], not self.left, False, {}
+
+
+def too_far(obs):
+    return torch.full_like(obs, 2)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("order", [1, -1])
+def test_clipping_that_matters_in_any_task_of_a_shared_batch_is_refused(order, num_workers):
+    tasks = [("clips", partial(PaysItsAction, True, 9)), ("does not", partial(PaysItsAction, False, 2))]
+    with pytest.raises(EvalError, match="clipping them changes the score"):
+        evaluate(too_far, tasks=dict(tasks[::order]), num_episodes=3, num_workers=num_workers)
+
+
+@pytest.mark.filterwarnings("error:The policy's actions leave")
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_clipping_that_matters_in_no_task_of_a_shared_batch_is_not_mentioned(num_workers):
+    tasks = {str(steps): partial(PaysItsAction, True, steps) for steps in (2, 9)}
+    result = evaluate(too_far, tasks=tasks, num_episodes=3, num_workers=num_workers)
+    assert result.returns.tolist() == [2, 2, 2, 9, 9, 9]

@@ -47,6 +47,14 @@ class Outcome:
             tasks[self.episodes[position].task].append(counts)
         return fmean(sum(left for left, _ in task) / sum(steps for _, steps in task) for task in tasks.values())
 
+    def most_out_of_bounds(self, count: int) -> dict[int, Episode]:
+        """Up to `count` episodes of each task, since one task's env may clip where another's does not."""
+        tasks = defaultdict(list)
+        for position, (steps, _) in sorted(self.out_of_bounds.items(), key=lambda item: -item[1][0]):
+            if steps:
+                tasks[self.episodes[position].task].append(position)
+        return {position: self.episodes[position] for task in tasks.values() for position in task[:count]}
+
     def is_one_episode_many_times(self) -> bool:
         """In each of the tasks."""
         results = {(each.task, each.reward, each.length, each.success) for each in self.episodes.values()}

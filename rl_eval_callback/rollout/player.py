@@ -185,14 +185,13 @@ class Player:
         outcome.tried_clipping = True
         if not attempt.checks.wants("clipping"):
             return
-        ranked = sorted(outcome.episodes.values(), key=lambda each: -outcome.out_of_bounds[each.index][0])
-        worst = ranked[:_EPISODES_TO_TRY_CLIPPED]
+        worst = outcome.most_out_of_bounds(_EPISODES_TO_TRY_CLIPPED)
 
         def repeats(clips: bool) -> bool:
-            job = replace(attempt.job, replay={each.index: each.length for each in worst}, clips=clips)
+            job = replace(attempt.job, replay={at: each.length for at, each in worst.items()}, clips=clips)
             again = self._settle(attempt._replace(job=job, on_step=None, is_recheck=True)).episodes
             return all(
-                math.isclose(each.reward, again[each.index].reward, rel_tol=1e-5, abs_tol=1e-9) for each in worst
+                math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )
 
         advice = (
