@@ -13,7 +13,7 @@ from rl_eval_callback.lazy_torch import has_torch
 
 if TYPE_CHECKING:
     from rl_eval_callback.envs.adapter import BatchAdapter
-    from rl_eval_callback.envs.layers import RemoteEnvs
+    from rl_eval_callback.envs.layers import SubprocessEnvs
     from rl_eval_callback.normalizers.protocol import EnvStatistics
     from rl_eval_callback.policies.convention import Convention
 
@@ -76,7 +76,7 @@ class Integration:
         """Those that a vector env keeps in this process."""
         return []
 
-    def remote_envs(self, core: Env) -> "RemoteEnvs | None":
+    def remote_envs(self, core: Env) -> "SubprocessEnvs | None":
         """Those that a vector env keeps in other processes."""
         return None
 

@@ -84,6 +84,12 @@ def is_task_metric(name: str) -> bool:
     return name in TASK_METRIC_NAMES or name.startswith("metrics/")
 
 
+def is_higher_better(name: str) -> bool:
+    """Known only for our own scores. `name` may have a prefix and a task before it."""
+    scores = ("avg_reward", "iqm_reward", "success_rate", "success_once", "min_task_reward")
+    return name.endswith(scores) and "metrics/" not in name
+
+
 def by_task(episodes: Sequence[Episode]) -> dict[str | None, list[Episode]]:
     tasks = defaultdict(list)
     for episode in episodes:

@@ -19,7 +19,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a
 from rl_eval_callback.isolation.holders import Holder, View
 from rl_eval_callback.isolation.structure import MANY, MODULE_INTERNALS
-from rl_eval_callback.workers.snapshot import reach_of
+from rl_eval_callback.workers.reach import Reach
 
 _LARGEST_FROZEN_PARAMETER = 2**16
 """Some normalizers keep their statistics in frozen parameters. Larger ones are weights, which Lightning stores."""
@@ -61,7 +61,7 @@ def restore(values: Mapping[str, Any], normalizer: object) -> None:
 
 
 def _entries(normalizer: object) -> dict[str, _Entry]:
-    reach = reach_of(normalizer, "normalizer")
+    reach = Reach({"normalizer": normalizer})
     entries: dict[str, _Entry] = {}
     owners: dict[str, int] = {}
     for holder in reach.holders:

@@ -101,10 +101,10 @@ def test_nothing_of_the_policy_is_sent_and_the_workers_never_import_torch():
 
 
 def test_a_chunk_is_one_message_and_no_finished_env_is_stepped(monkeypatch):
-    from rl_eval_callback.workers.env_pool import EnvPool
+    from rl_eval_callback.workers.env_workers import EnvWorkers
 
-    asked, ask = [], EnvPool.ask
-    monkeypatch.setattr(EnvPool, "ask", lambda self, *given: asked.append(given[2]) or ask(self, *given))
+    asked, ask = [], EnvWorkers.ask
+    monkeypatch.setattr(EnvWorkers, "ask", lambda self, *given: asked.append(given[2]) or ask(self, *given))
     chunks = partial(evaluate, lambda obs: torch.zeros(len(obs), 4, dtype=torch.int64), Hallway, n_action_steps=4)
     assert chunks(num_episodes=1, seed=4, **REMOTE).lengths.tolist() == [6]
     assert asked.count("step") == 2

@@ -10,11 +10,10 @@ import numpy as np
 from rl_eval_callback import statistics
 from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.metrics import summarize
-from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, Episode, EvalResult
+from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, Episode, EvalResult, is_higher_better
 
 _MONITOR = re.compile(r"\w+\{'monitor': '(?P<name>[^']*)', 'mode': '(?P<mode>\w+)', 'every_n_train_steps'")
 """The start of a `ModelCheckpoint`'s state key."""
-_HIGHER_IS_BETTER = ("avg_reward", "iqm_reward", "success_rate", "success_once", "min_task_reward")
 _OF_AN_EPISODE: dict[str, Callable[[Episode], float]] = {
     "avg_reward": lambda episode: episode.reward,
     "avg_length": lambda episode: episode.length,
@@ -63,8 +62,7 @@ def monitored(checkpoint: Mapping[str, Any], prefix: str) -> Metric | None:
         name = match["name"].removeprefix(f"{prefix}/")
         if name != match["name"] and _is_ours(name):
             # `ModelCheckpoint` minimizes unless it is told otherwise, and nobody wants the lowest return.
-            is_a_score = name.endswith(_HIGHER_IS_BETTER) and "metrics/" not in name
-            return Metric(name, "max" if is_a_score else match["mode"])
+            return Metric(name, "max" if is_higher_better(name) else match["mode"])
     return None
 
 

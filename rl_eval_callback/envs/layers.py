@@ -64,7 +64,7 @@ def batch_size(env: Env) -> int | None:
     return next((int(size) for size in sizes if size is not None), None)
 
 
-class RemoteEnvs:
+class SubprocessEnvs:
     """The sub-envs of Gymnasium's `AsyncVectorEnv`, which live in other processes."""
 
     def __init__(self, vector: Env) -> None:
@@ -132,9 +132,11 @@ def _picklable(table: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def remote_envs(env: Env) -> RemoteEnvs | None:
+def remote_envs(env: Env) -> SubprocessEnvs | None:
     core = core_of(env)
-    return RemoteEnvs(core) if isinstance(core, gym.vector.AsyncVectorEnv) else integration_of(core).remote_envs(core)
+    return (
+        SubprocessEnvs(core) if isinstance(core, gym.vector.AsyncVectorEnv) else integration_of(core).remote_envs(core)
+    )
 
 
 def _is_a_librarys(cls: type) -> bool:

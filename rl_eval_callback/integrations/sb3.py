@@ -8,7 +8,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.envs.layers import RemoteEnvs, layers, sub_envs
+from rl_eval_callback.envs.layers import SubprocessEnvs, layers, sub_envs
 from rl_eval_callback.envs.reward import Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.envs.wrappers import ends_at_lost_life, hiding_depth, is_statistics
 from rl_eval_callback.errors import Checks, EvalError
@@ -37,7 +37,7 @@ class StableBaselines3(Integration):
     def sub_envs(self, core: Env) -> list[Env]:
         return list(core.envs) if is_a(core, "DummyVecEnv") else []
 
-    def remote_envs(self, core: Env) -> RemoteEnvs | None:
+    def remote_envs(self, core: Env) -> SubprocessEnvs | None:
         return SubEnvs(core) if is_a(core, "SubprocVecEnv") else None
 
     def normalizes(self, wrapper: Env) -> bool:
@@ -86,7 +86,7 @@ class Predict(Convention):
         return actions
 
 
-class SubEnvs(RemoteEnvs):
+class SubEnvs(SubprocessEnvs):
     def call(self, name: str, *arguments: object) -> list[Any]:
         return list(self.vector.env_method(name, *arguments))
 

@@ -17,7 +17,7 @@ from rl_eval_callback.errors import did_you_mean
 from rl_eval_callback.foreign import is_a, patched
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Trainer
-from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, is_task_metric
+from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, is_higher_better, is_task_metric
 
 _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "averaging_state")
 
@@ -88,11 +88,9 @@ class Monitors:
             private.switch_off_stopping(stopper, stack)
         for config in self._plateaus:
             stack.enter_context(patched(config, "frequency", sys.maxsize))
-        for monitor in (*self.savers, *self._stoppers, *(config.scheduler for config in self._plateaus)):
-            name = getattr(monitor, "monitor", None) or self._plateaus[0].monitor
-            if getattr(monitor, "mode", None) == "min" and name.endswith(
-                ("/avg_reward", "/iqm_reward", "success_rate", "/success_once", "/min_task_reward")
-            ):
+        watched = [(each, each.monitor) for each in (*self.savers, *self._stoppers)]
+        for monitor, name in (*watched, *((config.scheduler, config.monitor) for config in self._plateaus)):
+            if getattr(monitor, "mode", None) == "min" and is_higher_better(name):
                 warnings.warn(
                     f"{type(monitor).__name__} takes a lower {name!r} as better. Pass mode='max'.", stacklevel=1
                 )

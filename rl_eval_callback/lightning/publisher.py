@@ -25,7 +25,7 @@ _log = logging.getLogger("rl_eval_callback")
 
 
 @dataclass
-class Record:
+class Scoreboard:
     """The last result and the best by return and by success, each as {"step", "global_step", "metrics"}."""
 
     last: dict[str, Any] | None = None
@@ -54,7 +54,7 @@ class Taken:
 
 
 class Publisher:
-    def __init__(self, trainer: Trainer, config: Config, record: Record | None, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, config: Config, record: Scoreboard | None, stack: ExitStack) -> None:
         """Outside a fit there is no `record`, and the monitors are left alone."""
         self._trainer = trainer
         self._config = config
@@ -120,7 +120,7 @@ class Publisher:
                 trainer.lightning_module.on_rl_eval_end(result)
 
     def _judge(
-        self, record: Record, monitors: Monitors, result: EvalResult, scores: dict[str, torch.Tensor], taken: Taken
+        self, record: Scoreboard, monitors: Monitors, result: EvalResult, scores: dict[str, torch.Tensor], taken: Taken
     ) -> None:
         metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
         record.add({"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics})

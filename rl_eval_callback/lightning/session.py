@@ -17,7 +17,7 @@ from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.listener import Listener
 from rl_eval_callback.lightning.private import Module, Trainer
-from rl_eval_callback.lightning.publisher import Publisher, Record
+from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
 from rl_eval_callback.lightning.view import Known, ModuleView
@@ -38,7 +38,7 @@ class Session:
         """`earlier` is this Trainer's previous fit, which this one carries on."""
         self.trainer, self.module, self.config = trainer, module, config
         self.view = ModuleView(trainer, module, config)
-        self.record: Record = earlier.record if earlier else Record()
+        self.record: Scoreboard = earlier.record if earlier else Scoreboard()
         self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)
         self.backlog: Backlog | None = None
         self._stack = ExitStack()
@@ -60,7 +60,7 @@ class Session:
         """What goes with the weights at the end."""
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        self.record = Record(state["last"], state["best"], state["best_success"])
+        self.record = Scoreboard(state["last"], state["best"], state["best_success"])
         same_unit = state["schedule"]["unit"] == self.schedule.unit
         self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
         if state["owed"]:  # It was saved while its own weights awaited their score.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.layers import RemoteEnvs, all_layers, remote_envs
+from rl_eval_callback.envs.layers import SubprocessEnvs, all_layers, remote_envs
 from rl_eval_callback.envs.wrappers import holds_moments, input_wrappers
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import Env, has_float64, is_env, patched
@@ -186,7 +186,7 @@ def _update_switch(wrapper: Env) -> str | None:
     return integration.update_switch if is_listed(type(wrapper), integration.normalizers) else None
 
 
-def _normalizing_remote(env: Env) -> RemoteEnvs | None:
+def _normalizing_remote(env: Env) -> SubprocessEnvs | None:
     remote = remote_envs(env)
     if remote is None or not remote.has("obs_rms"):
         return None

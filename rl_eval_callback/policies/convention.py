@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.vector.utils import create_empty_array
 
 from rl_eval_callback import trees
@@ -54,7 +53,7 @@ class ExplicitActor(Convention):
             action = action if self.batched else trees.take(action, 0)
         observation = self.inputs(step.observation)
         # Copies, since an env may reuse its tensors and an actor may keep them.
-        observation, action = trees.map_leaves(_own_tensor, (observation, place(action)))
+        observation, action = trees.copied((observation, place(action)))
         info = list(step.info) if isinstance(step.info, list) else step.info
         task = [None] * step.time.size if step.task is None and self.batched else step.task
         own = replace(step, observation=observation, action=action, info=info, task=task)
@@ -67,7 +66,3 @@ def no_mask(policy_name: str, parameter: str) -> EvalError:
         f"{policy_name} needs {parameter!r}, but the env has neither info['action_mask'] nor an `action_masks()` "
         "method."
     )
-
-
-def _own_tensor(leaf: torch.Tensor) -> torch.Tensor:
-    return leaf.clone()

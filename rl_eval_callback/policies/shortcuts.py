@@ -14,9 +14,9 @@ from rl_eval_callback.foreign import patched
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.signature import BySignature
 
-Step = Callable[[Any], Any]
+Stage = Callable[[Any], Any]
 
-_IN_PLACE: dict[type, Step] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+_IN_PLACE: dict[type, Stage] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def take_shortcuts(modules: Iterable[nn.Module], stack: ExitStack) -> bool:
@@ -50,8 +50,8 @@ def straight_call(pipeline: Pipeline) -> Callable[[Any], Actions]:
     return partial(_run, [attrgetter("observation"), *stages, function, pipeline.reading.read])
 
 
-def _steps(chain: nn.Sequential) -> list[Step]:
-    steps: list[Step] = []
+def _steps(chain: nn.Sequential) -> list[Stage]:
+    steps: list[Stage] = []
     after_linear = False
     for layer in chain:
         cls = None if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer) else type(layer)
@@ -68,7 +68,7 @@ def _linear(parameters: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
     return nn.functional.linear(values, parameters["weight"], parameters["bias"])
 
 
-def _run(steps: list[Step], input: Any) -> Any:
+def _run(steps: list[Stage], input: Any) -> Any:
     for step in steps:
         input = step(input)
     return input

@@ -53,7 +53,7 @@ class Suite:
             yield name, range(first, first := first + source.settings.num_episodes)
 
 
-class Group:
+class TaskGroup:
     """Tasks that share a batch."""
 
     def __init__(
@@ -105,9 +105,9 @@ class SuitePlayer:
         self._keepers = {name: keeper_of(name, source) for name, source in suite.sources.items()}
         self._players = {name: Player(self._keepers[name], each.settings, name) for name, each in suite.sources.items()}
         self._settings = {name: source.settings for name, source in suite.sources.items()}
-        self._groups: dict[str | None, Group] = {}
+        self._groups: dict[str | None, TaskGroup] = {}
         for names in _groups(self._positions, next(iter(self._settings.values()))):
-            self._groups |= dict.fromkeys(names, Group(names, self._positions, self._keepers, self._settings))
+            self._groups |= dict.fromkeys(names, TaskGroup(names, self._positions, self._keepers, self._settings))
 
     def start_simulator(self, job: Job) -> None:
         """Before a policy is unpickled, since some simulators' modules cannot be imported until their app runs."""

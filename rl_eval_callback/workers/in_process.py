@@ -10,7 +10,7 @@ from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import KeeperOf, Suite, SuitePlayer
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers.env_pool import Channel, EnvPool
+from rl_eval_callback.workers.env_workers import Channel, EnvWorkers
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.remote_envs import RemoteKeeper
 from rl_eval_callback.workers.snapshot import opened
@@ -65,7 +65,7 @@ class WithEnvWorkers(InProcess):
     def __init__(
         self, suite: Suite, settings: Settings, plans: Callable[[], bytes], connect: Callable[[], Channel]
     ) -> None:
-        self._plans, self._pool = plans, EnvPool(plans(), settings, connect)
+        self._plans, self._pool = plans, EnvWorkers(plans(), settings, connect)
         super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name))
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:

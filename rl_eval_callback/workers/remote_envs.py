@@ -18,13 +18,13 @@ from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistic
 from rl_eval_callback.rollout.keeper import Ready, Request
 from rl_eval_callback.trees import Array, Tree
 from rl_eval_callback.workers.env_host import Frame, Opened
-from rl_eval_callback.workers.env_pool import EnvPool, Reply
+from rl_eval_callback.workers.env_workers import EnvWorkers, Reply
 
 
 class RemoteKeeper:
     """Implements `Keeper`."""
 
-    def __init__(self, pool: EnvPool, task: str | None) -> None:
+    def __init__(self, pool: EnvWorkers, task: str | None) -> None:
         self._pool, self._task = pool, task
         self._workers = 1
 
@@ -67,7 +67,7 @@ class RemoteEnvs(EnvBatch):
     can_build = is_seeded = True
     is_remote = True
 
-    def __init__(self, pool: EnvPool, task: str | None, workers: int, opened: Opened) -> None:
+    def __init__(self, pool: EnvWorkers, task: str | None, workers: int, opened: Opened) -> None:
         vars(self).update(opened.facts)
         self._pool, self._task = pool, task
         self._homes = [

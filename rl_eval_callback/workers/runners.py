@@ -32,7 +32,7 @@ def open_runner(suite: Suite, settings: Settings, configuration: EnvConfiguratio
         from rl_eval_callback.workers.ray_actors import on_ray
 
         return on_ray(suite, settings, plans, copies_policy)
-    from rl_eval_callback.workers.env_pool import LocalChannel
+    from rl_eval_callback.workers.env_workers import LocalChannel
     from rl_eval_callback.workers.in_process import WithEnvWorkers
     from rl_eval_callback.workers.local import LocalLink
     from rl_eval_callback.workers.pool import Pool

@@ -5,7 +5,7 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -35,7 +35,7 @@ def snapshot(subject: Subject) -> bytes:
     entered = [each for way in subject.ways(deterministic=True) for each in way.conventions[0].entered]
     called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
     functions = subject.episode_metrics, subject.success
-    reach = reach_of((called, subject.policy, *entered, *functions), also=("reset", "freeze"))
+    reach = Reach({"": (called, subject.policy, *entered, *functions)}, also=("reset", "freeze"))
     parts = subject.policy, normalizer, replace(subject.training, cores=frozenset()), None, *functions
     # The module stays behind, and with it an override of `train` that switches its parts.
     switches = module is not None and any(map(overrides_train, module.modules()))
@@ -53,11 +53,6 @@ def snapshot(subject: Subject) -> bytes:
 def _is_state(module: str, name: str, value: object) -> bool:
     """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
     return is_users(module) or is_light(value) or isinstance(value, nn.Module | torch.Tensor)
-
-
-def reach_of(root: object, path: str = "", also: Iterable[str] = ()) -> Reach:
-    """What a copy of it has to hold."""
-    return Reach({path: root}, also)
 
 
 @contextmanager

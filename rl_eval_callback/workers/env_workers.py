@@ -43,7 +43,7 @@ class Reply:
         return answer
 
 
-class EnvPool:
+class EnvWorkers:
     def __init__(self, plans: bytes, settings: Settings, connect: Callable[[], Channel]) -> None:
         self._plans, self._connect, self._silence_limit = plans, connect, settings.worker_timeout
         self.size = settings.workers
