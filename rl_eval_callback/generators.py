@@ -2,15 +2,16 @@
 
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from rl_eval_callback.lazy_torch import Tensor, has_torch, torch
 
+T = TypeVar("T")
 Generator: TypeAlias = Any
 """One of Python's, NumPy's or torch's."""
 
@@ -87,3 +88,18 @@ def kept_generators(own: Sequence[Generator] = ()) -> Iterator[None]:
     finally:
         for generator, state in saved:
             _set_state(generator, state)
+
+
+def with_own_draws(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """It draws on from where the global generators stand now, whoever else draws or seeds between its calls."""
+    states = [(generator, _get_state(generator)) for generator in _with_global(())]
+
+    def call(argument: Any) -> T:
+        with kept_generators():
+            for generator, state in states:
+                _set_state(generator, state)
+            result = function(argument)
+            states[:] = [(generator, _get_state(generator)) for generator, _ in states]
+        return result
+
+    return call

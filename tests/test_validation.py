@@ -78,6 +78,12 @@ def test_during_validation_in_the_background_and_after_a_start():
     assert (trainer.logger.scores(), weight_in("best.ckpt")) == ([(4, 40), (6, 60)], 60)
 
 
+def test_a_start_after_the_last_validation_is_mentioned():
+    with pytest.warns(UserWarning, match="No validation ran from `start_after=5` on"):
+        trainer = fit(Validated(batches=2), callback(during_validation=True, start_after=5), max_steps=5)
+    assert trainer.logger.scores() == []
+
+
 def test_early_stopping_counts_validations():
     stop = EarlyStopping("eval/avg_reward", mode="max", patience=2)
     trainer = fit(Validated({1: 5.0}, batches=1), callback(during_validation=True), stop, max_epochs=9)

@@ -9,8 +9,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks import finite, memory, sampling, statistics
-from rl_eval_callback.checks.rows import check_row_mixing
+from rl_eval_callback.checks import finite, memory, rows, sampling, statistics
 from rl_eval_callback.checks.two_ways import choose_way
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.envs.batch import Actions, EnvBatch
@@ -22,6 +21,7 @@ from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.batching import CALLS_TO_TIME, WORTH_PLANNING_S, Batcher, KnownPlans
+from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.shortcuts import skip_module_calls, straight_call, take_shortcuts
 from rl_eval_callback.policies.threads import WORTH_THREADS_S, KnownShapes, Threaded
@@ -130,7 +130,7 @@ class CheckedActor:
         is_blankable = memory.check_memory(trials, checks)
         trials.remember([reset.owner for reset in pipeline.resets])
         self._checks_sampling = draws and pipeline.reader.deterministic and sampling.check_sampling(trials)
-        check_row_mixing(trials, checks, draws)
+        self._check_rows(trials, draws)
         check_unused_normalizer(trials, checks)
         self._take_shortcuts(trials)
         self._journal.tallies.update(memory.tallies(trials) if is_blankable else ())
@@ -145,6 +145,15 @@ class CheckedActor:
         self._journal.rewind()
         self._journal.disclaim()
         self._journal.start_watching()
+
+    def _check_rows(self, trials: Trials, draws: bool) -> None:
+        looks = self._checks.wants("row_mixing")
+        mixes = looks and not self.pipeline.reader.unbatched and rows.mixes_rows(trials, draws)
+        # An `Actor` is told each row's task and info, and may take the first row's for all at any later step.
+        if mixes or not looks or isinstance(self.pipeline.convention, ExplicitActor):
+            self._envs.require_one_task()
+        if mixes:
+            rows.refuse_mixing(trials, self._checks)
 
     def _with_memory(self, trials: Trials) -> Act:
         known, pipeline, seconds = self._findings.shapes, self.pipeline, []

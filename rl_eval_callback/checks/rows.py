@@ -17,26 +17,28 @@ from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 _STEPS_WITH_MEMORY = 3
 
 
-def check_row_mixing(trials: Trials, checks: Checks, draws: bool) -> None:
+def mixes_rows(trials: Trials, draws: bool) -> bool:
     pipeline = trials.pipeline
-    if pipeline.reader.unbatched or not checks.wants("row_mixing"):
-        return
     rows = pipeline.reader.rows
     step = trials.step if rows > 1 else trials.of_rows(4)
     mixes = False
     with suppress(Exception):  # It need not bear made-up observations, or more rows.
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
-        mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), 0]), draws)
+        mixes = mixes and _mixes(trials, row_of(step, [0, *range(len(step.time))]), draws)
         if pipeline.remembers and not draws and not mixes:  # Its memory may count rows, where it means steps.
             larger = row_of(step, [*range(len(step.time))] * 2)
             mixes = rows > 1 and not _alike(_answer(trials, step), _answer(trials, larger), 0)
-    if mixes:
-        checks.fail(
-            "row_mixing",
-            f"What {pipeline.convention.description} answers for one observation depends on the others in its batch, "
-            "as with `softmax(dim=0)` or `x - x.mean()`. If it is written for one observation, pass `batched=False`.",
-        )
+    return mixes
+
+
+def refuse_mixing(trials: Trials, checks: Checks) -> None:
+    checks.fail(
+        "row_mixing",
+        f"What {trials.pipeline.convention.description} answers for one observation depends on the others in its "
+        "batch, as with `softmax(dim=0)` or `x - x.mean()`. If it is written for one observation, pass "
+        "`batched=False`.",
+    )
 
 
 def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
@@ -45,17 +47,17 @@ def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
     before = trials.first if is_first else _answer(trials, step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
     rows = list(range(len(step.time)))
-    probes = [([0, rows[-1]], rows[1:-1:2], rows[2:-1:2])]
-    if len(rows) < 4:  # Too few to do it all in one call.
-        probes = [([0], rows[1:], []), (rows[-1:], [], rows[:-1])]
+    probes = [(end, rows[1:-1:2], rows[2:-1:2]) for end in (0, rows[-1])]
+    if len(rows) < 4:  # Too few lie between the ends.
+        probes = [(0, rows[1:], []), (rows[-1], [], rows[:-1])]
     for watched, raised, lowered in probes:
-        other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), step))
-        if trees.digest(other.observation) == trees.digest(step.observation):  # Whole numbers cannot be made up.
-            other = row_of(step, [row if row in watched else watched[0] for row in rows])
+        # Text, whole numbers, the task and the info cannot be made up, so the other rows get the watched one's.
+        alike = row_of(step, [watched] * len(rows))
+        other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), alike))
         after = _answer(trials, other)
         if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
-            return False  # The other rows changed how much is drawn, and so the noise of the watched ones.
-        if not all(_alike(before, after, row) for row in watched):
+            return False  # The other rows changed how much is drawn, and so the noise of the watched one.
+        if not _alike(before, after, watched):
             return True
     return False
 

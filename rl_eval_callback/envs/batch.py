@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -108,6 +108,9 @@ class EnvBatch(ABC):
         """An episode's task, and its index there."""
         return self.task, position
 
+    def require_one_task(self) -> None:  # noqa: B027 (most batches hold only one)
+        """A batch that tasks share gives up, so that they are played apart."""
+
     def cap_of(self, row: int) -> int:
         return self.cap
 
@@ -180,6 +183,12 @@ class LocalEnvs(EnvBatch):
                 f"The env gave a non-finite reward in {self.locate(step, row)}. Reset it with that seed to see why."
             )
         step.reward = np.nan_to_num(step.reward, posinf=0, neginf=0)
+
+
+def stacked_masks(masks: Sequence[Any]) -> Array | None:
+    """A row that has none may take any action."""
+    given = next((mask for mask in masks if mask is not None), None)
+    return None if given is None else np.array([np.ones_like(given) if mask is None else mask for mask in masks])
 
 
 def may_be_non_finite(values: Array) -> bool:

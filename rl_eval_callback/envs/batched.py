@@ -9,7 +9,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
 from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
@@ -80,9 +80,11 @@ class BatchedEnv(LocalEnvs):
     def masks(self, step: Step) -> Array | None:
         info = step.info
         if isinstance(info, Mapping):
-            mask = info.get("action_mask", None)
+            mask, reported = look_up(info, "action_mask")
+            if isinstance(reported, np.ndarray) and not reported.all():
+                mask = stacked_masks([each if has else None for each, has in zip(mask, reported, strict=True)])
         else:
-            mask = np.array([row["action_mask"] for row in info]) if all("action_mask" in row for row in info) else None
+            mask = stacked_masks([row.get("action_mask") for row in info])
         mask = self._adapter.masks() if mask is None else mask
         if mask is None:
             return None

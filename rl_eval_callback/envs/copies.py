@@ -36,6 +36,8 @@ class Copies:
         self._wears, self._needs_proof = self[0].wears, not self[0].stays_fresh
         self._proofs = 0
         self._looked_once = False
+        self.draws_globally = False
+        """Whether the env's steps take from the global generators, so that each episode needs their state to itself."""
 
     def __getitem__(self, slot: int) -> Adapter:
         copy = self.slots.copies[slot]
@@ -48,6 +50,8 @@ class Copies:
         self._checks = checks
         with self.slots.in_use(prepare, checks):
             self.starts = self.starts or self._find_starts(self.slots.seed_of(first))
+            if self._recording is not None and not self._looked_once and self.slots.can_build:
+                self._record_again()
             yield
 
     def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
@@ -72,6 +76,7 @@ class Copies:
         slots, recording, sequence = self.slots, self._recording, self._sequence
         if recording is None:
             return
+        self._heed_global_draws(recording)
         first_time, briefly = not self._looked_once, max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
         if sequence is not None and sequence.jumps:
             lengths = [None] * REPLAYS_BEFORE_TRUST if first_time else [briefly]
@@ -102,6 +107,18 @@ class Copies:
             seeds = map(slots.seed_of, range(min(slots.start_count, _HELD_OUT_STARTS_TO_COMPARE)))
             if all(copy.start(seed) == copy.start(seed - slots.seed + usual) for seed in seeds):
                 self._checks.note(f"The held-out seeds give the same starts as those {_NOT_HELD_OUT}")
+
+    def _record_again(self) -> None:
+        """The first try was given up, perhaps before its first step, so its recording may prove nothing."""
+        self._recording, self._proofs = None, 0
+        for slot, copy in enumerate(self.slots.copies):
+            if copy is not None and copy.plays:
+                self.slots.renew(slot, copy.built_with)
+
+    def _heed_global_draws(self, recording: Recording) -> None:
+        if recording.drew_globally and not self.draws_globally:
+            self.draws_globally = True
+            raise StartOver
 
     def _find_starts(self, trial_seed: int) -> Starts:
         slots, source, copy = self.slots, self._source, self.slots.ready(0)
@@ -171,6 +188,7 @@ class Copies:
             self._replay(slot, recording)
 
     def _replay(self, slot: int, recording: Recording, steps: int | None = None) -> bool:
+        self._heed_global_draws(recording)
         slots, copy = self.slots, self.slots.ready(slot)
         if recording.repeats_on(copy, steps):
             return True

@@ -10,8 +10,10 @@ from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.foreign import Env, is_library
-from rl_eval_callback.generators import seed_generators
+from rl_eval_callback.generators import generator_fingerprint, seed_generators
 from rl_eval_callback.trees import Tree
+
+_STEPS_TO_WATCH_DRAWS = 100
 
 
 @dataclass
@@ -62,15 +64,18 @@ class Recording:
     outcomes: list[int] = field(default_factory=list)
     counted: list[int] = field(default_factory=list)
     """The positions of the counters that a reset of the last replayed env did not bring back."""
+    drew_globally: bool = False
 
-    def recorded(self, step: Callable[[Tree], Transition]) -> Callable[[Tree], Transition]:
+    def recorded(self, step: Callable[[Tree], Transition], watches_draws: bool = False) -> Callable[[Tree], Transition]:
         """The env's `step`, taking notes."""
 
         def recording_step(action: Tree) -> Transition:
             if len(self.actions) >= self.longest:
                 return step(action)
             self.actions.append(trees.copied(action))
+            undrawn = watches_draws and len(self.actions) <= _STEPS_TO_WATCH_DRAWS and generator_fingerprint()
             self.outcomes.append(trees.digest((transition := step(action))[:4]))
+            self.drew_globally |= bool(undrawn) and undrawn != generator_fingerprint()
             return transition
 
         return recording_step

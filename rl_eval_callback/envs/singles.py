@@ -10,7 +10,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward
+from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
 from rl_eval_callback.envs.copies import Copies
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
@@ -18,6 +18,7 @@ from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.foreign import Env
+from rl_eval_callback.generators import with_own_draws
 from rl_eval_callback.results import Ending
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
@@ -73,7 +74,8 @@ class SingleEnvs(LocalEnvs):
             if step.info is None:
                 step.info = [info] * self.rows
             self._observations[row], step.info[row] = observation, info
-            self._steps[row] = recording.recorded(adapter.fastest_step) if recording else adapter.fastest_step
+            env_step = with_own_draws(adapter.fastest_step) if self.copies.draws_globally else adapter.fastest_step
+            self._steps[row] = recording.recorded(env_step, adapter.may_draw_globally) if recording else env_step
 
     def observe(self) -> Tree:
         batch = self._observations
@@ -88,13 +90,10 @@ class SingleEnvs(LocalEnvs):
     def masks(self, step: Step) -> Array | None:
         masks = {}
         for row in step.playing:
-            mask, env = step.info[row].get("action_mask"), self.copies[row].env
-            if mask is None and env.has_wrapper_attr("action_masks"):
-                mask = env.get_wrapper_attr("action_masks")()
-            if mask is None:
-                return None
-            masks[row] = mask
-        return np.array([masks.get(row, mask) for row in range(self.rows)])
+            masks[row], env = step.info[row].get("action_mask"), self.copies[row].env
+            if masks[row] is None and env.has_wrapper_attr("action_masks"):
+                masks[row] = env.get_wrapper_attr("action_masks")()
+        return stacked_masks([masks.get(row) for row in range(self.rows)])
 
     def step(self, actions: Actions, step: Step) -> None:
         values, floats, _ = actions

@@ -132,6 +132,8 @@ class Session:
         self.backlog.publisher.finish()
         if not self._has_begun(counter):
             self._warn(f"Training ended before `start_after={self.config.start_after}`, so nothing was evaluated.")
+        elif self.config.start_after and self.schedule.mark is None and self.config.during_validation:
+            self._warn(f"No validation ran from `start_after={self.config.start_after}` on, so nothing was evaluated.")
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
         self.known = Known(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)

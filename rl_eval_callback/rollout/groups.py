@@ -13,7 +13,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, EnvBatch
+from rl_eval_callback.envs.batch import Actions, EnvBatch, stacked_masks
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.errors import Checks, named_task
 from rl_eval_callback.rollout.keeper import Keeper, Ready, Request
@@ -30,10 +30,10 @@ class Member:
 
 
 class Misfit(BaseException):
-    """This member cannot be played beside the first. If it `plays_alone`, it cannot have rows in any group."""
+    """The batch has to end before this member. The `loners` cannot have rows in any shared batch."""
 
-    def __init__(self, member: Member, plays_alone: bool) -> None:
-        self.member, self.plays_alone = member, plays_alone
+    def __init__(self, member: Member, loners: Iterable[Member] = ()) -> None:
+        self.member, self.loners = member, loners
 
 
 class GroupKeeper:
@@ -51,13 +51,13 @@ class GroupKeeper:
                 own = ready[member] = member.keeper.open(request._replace(first_episode=first), checks, stack)
             leader = ready[self.playing[0]]
             if not own.envs.independent or own.envs.rows != len(member.rows):
-                raise Misfit(member, plays_alone=True)
+                raise Misfit(member, [member])
             if (own.envs.action_space, own.normalizes, own.envs.layout) != (
                 leader.envs.action_space,
                 leader.normalizes,
                 leader.envs.layout,
             ):
-                raise Misfit(member, plays_alone=False)
+                raise Misfit(member)
         return leader._replace(envs=GroupEnvs({member: each.envs for member, each in ready.items()}, self._rows))
 
     def finish(self, steps: int, checks: Checks) -> None:
@@ -98,6 +98,9 @@ class GroupEnvs(EnvBatch):
         member = self._members.get(position) or next(iter(self._parts))
         return member.name, position - member.rows.start
 
+    def require_one_task(self) -> None:
+        raise Misfit(next(iter(self._parts)), self._parts)
+
     def cap_of(self, row: int) -> int:
         return self._parts[self._members[row]].cap
 
@@ -112,6 +115,8 @@ class GroupEnvs(EnvBatch):
             )
             with named_task(member.name):
                 envs.reset(_own_rows(member, episodes), own)
+            if _may_name_its_task(envs.observe()):
+                self.require_one_task()
         # The rows of the other members repeat the first row in play.
         starts = dict(zip(self._started, np.cumsum([0, *(len(each.rows) for each in self._started)]), strict=False))
         self._order = [0] * self.rows
@@ -126,11 +131,11 @@ class GroupEnvs(EnvBatch):
         return self._joined([self._parts[member].observe() for member in self._started])
 
     def masks(self, step: Step) -> Array | None:
-        masks: dict[Member, Array] = {member: self._parts[member].masks(own) for member, own in self._playing(step)}
-        if any(mask is None for mask in masks.values()):
-            return None
-        usable = next(iter(masks.values()))[0]
-        return self._joined([masks.get(member, np.array([usable] * len(member.rows))) for member in self._started])
+        masks: dict[int, Array] = {}
+        for member, own in self._playing(step):
+            if (mask := self._parts[member].masks(own)) is not None:
+                masks |= zip(member.rows, mask, strict=True)
+        return stacked_masks([masks.get(row) for row in range(self.rows)])
 
     def send(self, actions: Actions, step: Step) -> bool:
         self._sent = [(member, own, _rows_of(actions, member.rows)) for member, own in self._playing(step)]
@@ -183,6 +188,16 @@ class GroupEnvs(EnvBatch):
 
     def _joined(self, parts: list[Tree]) -> Tree:
         return trees.take(trees.concatenate(parts), self._order)
+
+
+def _may_name_its_task(observations: Tree) -> bool:
+    """Text and whole numbers cannot be made up, so no check would see a policy take the first row's for all."""
+    if isinstance(observations, Mapping):
+        return any(map(_may_name_its_task, observations.values()))
+    if isinstance(observations, tuple):
+        return any(map(_may_name_its_task, observations))
+    is_array = isinstance(observations, np.ndarray)
+    return not (is_array and (trees.is_float(observations) or observations.dtype == np.uint8))
 
 
 def _own_rows(member: Member, rows: Iterable[int]) -> dict[int, int]:

@@ -83,7 +83,7 @@ class TaskGroup:
                 with named_task(*(each.name for each in members)):
                     outcome = self._player.play(subject, self._joined(members, jobs), on_step, on_progress)
             except Misfit as misfit:
-                self.loners.update([misfit.member.name] * misfit.plays_alone)
+                self.loners.update(each.name for each in misfit.loners)
                 members = members[: members.index(misfit.member)]
             else:
                 for member in members:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, EnvBatch
+from rl_eval_callback.envs.batch import Actions, EnvBatch, stacked_masks
 from rl_eval_callback.envs.info import BatchInfo, Column, column_of_rows
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
@@ -79,7 +79,7 @@ class RemoteEnvs(EnvBatch):
             for worker in range(workers)
         ]
         self._observations: Any = None
-        self._masks: Any = None
+        self._masks: Any = [None] * self.rows
         self._done = np.zeros(self.rows, bool)
         self._time_limits: dict[int, float] = {}
         self._records: dict[int, tuple[float | None, int | None]] = {}
@@ -98,10 +98,10 @@ class RemoteEnvs(EnvBatch):
         return self._observations
 
     def masks(self, step: Step) -> Array | None:
-        if not self.independent or self._masks is None:
+        if not self.independent:
             return self._masks
-        first = next(iter(step.playing))  # A finished row may have no legal action left.
-        return self._masks[[row if row in step.playing else first for row in range(self.rows)]]
+        # A finished row may have no legal action left.
+        return stacked_masks([self._masks[row] if row in step.playing else None for row in range(self.rows)])
 
     def send(self, actions: Actions, step: Step) -> bool:
         if any(frames for _, frames in self._arrived.get(id(step), ())):
@@ -175,7 +175,8 @@ class RemoteEnvs(EnvBatch):
         rows = [self._rows_of[worker][row] for row in frame.rows]
         self._observations = self._merged(self._observations, frame.observations, rows)
         step.info = self._merged(step.info, frame.infos, rows)
-        self._masks = None if frame.masks is None else self._merged(self._masks, frame.masks, rows)
+        if self.wants_masks:
+            self._masks = self._merged(self._masks, [None] * len(rows) if frame.masks is None else frame.masks, rows)
 
     def _merged(self, batch: Tree, values: Tree, rows: list[int]) -> Tree:
         """Idle rows repeat a real value, so that the policy never sees an impossible one."""
