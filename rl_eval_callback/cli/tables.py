@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from rl_eval_callback.cli.ranking import RETURN, Metric
-from rl_eval_callback.cli.runs import Run, Scored, shared_metric
+from rl_eval_callback.cli.runs import Run, Scored
 from rl_eval_callback.cli.summaries import ENOUGH_RUNS, Comparison, Summary, comparisons_of, summaries_of
 
 Row = dict[str, str]
@@ -38,7 +38,7 @@ def _checkpoint_table(runs: Sequence[Run], numbers: dict[str, str]) -> Iterator[
     decimals = {each.name: _decimals(row.get(each.name, 0) for row in everything) for each in (RETURN, *ranking)}
     rows = []
     for run in runs:
-        shown = dict.fromkeys((*ranking, shared_metric(runs)))
+        shown = dict.fromkeys((*ranking, RETURN))
         for scored, verdict in zip(run.checkpoints, run.verdicts(), strict=True):
             row = {"": _MARKS[verdict], "task": numbers[run.task], **_figures(scored, decimals[RETURN.name])}
             held_out = run.held_out.metrics if verdict == "best" and run.held_out else {}
