@@ -71,7 +71,7 @@ def logged_rows():
 
 
 HOVERS = """
-    import sys, time
+    import signal, sys, time
     from pathlib import Path
     from lightning.pytorch.loggers import CSVLogger
     from rl_eval_callback.lightning import backlog
@@ -79,6 +79,7 @@ HOVERS = """
     from tests.training import Climber, callback, fit
 
     backlog.GRACE_S = 1
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
     class Hovers(Echo):
         def step(self, action):
