@@ -63,7 +63,7 @@ FORMS = {
     "factory": lambda make: make,
     "sync": lambda make: partial(sync, make),
     "opaque": lambda make: lambda: Opaque(sync(make)),
-    "async": lambda make: partial(AsyncVectorEnv, [make] * 2),
+    "async": lambda make: partial(AsyncVectorEnv, [make] * 2, context="fork"),  # So that it knows our ids.
 }
 
 

@@ -55,6 +55,22 @@ def test_rounds_that_share_a_generator_are_handed_out_whole(env, policy, setting
     assert shared.episodes == alone.episodes
 
 
+@pytest.mark.parametrize(("first", "score"), [("torch", 3), ("numpy", 0)])
+def test_a_worker_loads_torch_and_numpy_in_the_scripts_order(first, score):
+    script = f"""
+        import {first}, sys, torch
+        from rl_eval_callback import evaluate
+        from tests.fakes import Echo
+
+        def policy(obs):
+            packages = [name.partition(".")[0] for name in list(sys.modules)]
+            return torch.full_like(obs, 3 * (packages.index("torch") < packages.index("numpy")))
+
+        print(*(evaluate(policy, Echo, num_episodes=1, num_workers=count).returns[0] for count in (0, 1)))
+    """
+    assert run_script(script).stdout.split() == [f"{score}.0"] * 2
+
+
 def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
     script = """
         import gymnasium as gym, torch

@@ -3,9 +3,14 @@
 import math
 import multiprocessing
 import os
+import sys
 from concurrent import futures
 from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
+from operator import itemgetter
+from typing import Any
 
 import loky
 
@@ -22,7 +27,7 @@ class LocalLink:
         self._pulses, self._workers_end = multiprocessing.Pipe(duplex=False)
         self._executor = loky.ProcessPoolExecutor(
             1,
-            initializer=_start,
+            initializer=_Starter(),
             initargs=(self._workers_end, os.getpid(), multiprocessing.get_start_method(allow_none=True)),
             env=ENVIRONMENT,
         )
@@ -55,6 +60,29 @@ class LocalLink:
         self._executor.shutdown(kill_workers=True)
         self._pulses.close()
         self._workers_end.close()
+
+
+class _Starter:
+    """Stands for `_start`, and unpickles to it after importing torch and NumPy in this process's order.
+
+    Where each brings its own MKL, the one that is loaded first does torch's products, and their last bits differ.
+    """
+
+    def __call__(self, *arguments: Any) -> None:
+        _start(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        packages = (name.partition(".")[0] for name in list(sys.modules))
+        first = next(name for name in packages if name in ("torch", "numpy"))
+        return itemgetter(1), ((_Import(first), _start),)
+
+
+@dataclass
+class _Import:
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, (self.name,)
 
 
 def _one_line(error: BaseException) -> str:
