@@ -11,6 +11,7 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import patched
 from rl_eval_callback.generators import generator_fingerprint
+from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 
@@ -47,19 +48,26 @@ def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
     before = trials.first if is_first else _answer(trials, step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
     rows = list(range(len(step.time)))
-    probes = [(end, rows[1:-1:2], rows[2:-1:2]) for end in (0, rows[-1])]
+    ends = [[0, rows[-1]]] if _ends_look_alike(trials, step) else [[0], rows[-1:]]
+    probes = [(watched, rows[1:-1:2], rows[2:-1:2]) for watched in ends]
     if len(rows) < 4:  # Too few lie between the ends.
-        probes = [(0, rows[1:], []), (rows[-1], [], rows[:-1])]
+        probes = [([0], rows[1:], []), (rows[-1:], [], rows[:-1])]
     for watched, raised, lowered in probes:
         # Text, whole numbers, the task and the info cannot be made up, so the other rows get the watched one's.
-        alike = row_of(step, [watched] * len(rows))
+        alike = row_of(step, [row if row in watched else watched[0] for row in rows])
         other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), alike))
         after = _answer(trials, other)
         if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
             return False  # The other rows changed how much is drawn, and so the noise of the watched one.
-        if not _alike(before, after, watched):
+        if not all(_alike(before, after, row) for row in watched):
             return True
     return False
+
+
+def _ends_look_alike(trials: Trials, step: Step) -> bool:
+    """Then one call can watch both. An `Actor` sees more than the observations."""
+    first, last = (trees.digest(trees.take(step.observation, row)) for row in (0, len(step.time) - 1))
+    return first == last and not isinstance(trials.pipeline.convention, ExplicitActor)
 
 
 def _answer(trials: Trials, step: Step) -> Answer:
