@@ -165,7 +165,7 @@ def by_first_row(read):
 )
 def test_a_policy_that_takes_the_first_rows_task_for_all_gets_one_task_at_a_time(policy, tells, last):
     tasks = {str(wanted): partial(Wants, wanted, tells=tells) for wanted in (0, 1)}
-    assert evaluate(policy, tasks=tasks, num_episodes=4).returns.tolist() == [3] * 4 + [last] * 4
+    assert evaluate(policy, tasks=tasks, num_episodes=6).returns.tolist() == [3] * 6 + [last] * 6
 
 
 @pytest.mark.parametrize("row", [0, -1])

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import patched
 from rl_eval_callback.generators import generator_fingerprint
-from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 
@@ -43,31 +43,40 @@ def refuse_mixing(trials: Trials, checks: Checks) -> None:
 
 
 def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
-    """Both ends and both signs: a layer that takes the batch for time spares the first row, and `min` a rise."""
     is_first = step is trials.step and not draws and not trials.pipeline.remembers
     before = trials.first if is_first else _answer(trials, step)
     drawn = draws and generator_fingerprint(trials.pipeline.generators)
-    rows = list(range(len(step.time)))
-    ends = [[0, rows[-1]]] if _ends_look_alike(trials, step) else [[0], rows[-1:]]
-    probes = [(watched, rows[1:-1:2], rows[2:-1:2]) for watched in ends]
-    if len(rows) < 4:  # Too few lie between the ends.
-        probes = [([0], rows[1:], []), (rows[-1:], [], rows[:-1])]
-    for watched, raised, lowered in probes:
-        # Text, whole numbers, the task and the info cannot be made up, so the other rows get the watched one's.
-        alike = row_of(step, [row if row in watched else watched[0] for row in rows])
-        other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), alike))
+    for watched, sources, raised, lowered in _probes(len(step.time)):
+        moved = row_of(step, sources)
+        other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), moved))
         after = _answer(trials, other)
         if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
-            return False  # The other rows changed how much is drawn, and so the noise of the watched one.
+            return False  # The other rows changed how much is drawn, and so the noise of the watched ones.
         if not all(_alike(before, after, row) for row in watched):
             return True
     return False
 
 
-def _ends_look_alike(trials: Trials, step: Step) -> bool:
-    """Then one call can watch both. An `Actor` sees more than the observations."""
-    first, last = (trees.digest(trees.take(step.observation, row)) for row in (0, len(step.time) - 1))
-    return first == last and not isinstance(trials.pipeline.convention, ExplicitActor)
+class Probe(NamedTuple):
+    """A batch in which only the `watched` rows are as they were."""
+
+    watched: list[int]
+    sources: list[int]
+    """Whose step each row gets. Text, whole numbers, the task and the info cannot be made up, only moved."""
+    raised: list[int]
+    lowered: list[int]
+
+
+def _probes(count: int) -> list[Probe]:
+    """Both sides and both signs: a layer that takes the batch for time spares the first rows, and `min` a rise."""
+    rows, last = list(range(count)), count - 1
+    if count < 4:  # Too few to do it all in one call.
+        return [Probe([0], [0] * count, rows[1:], []), Probe([last], [last] * count, [], rows[:-1])]
+    watched, between = [1, last - 1], rows[2:-2]
+    if count < 6:
+        return [Probe(watched, [last, *rows[1:-1], 1], [0, *between], [last])]
+    # The ends swap, since a policy may read one of them for all.
+    return [Probe(watched, [last, *[1] * (count - 3), last - 1, 0], between[::2], between[1::2])]
 
 
 def _answer(trials: Trials, step: Step) -> Answer:
