@@ -26,7 +26,7 @@ def mixes_rows(trials: Trials, draws: bool) -> bool:
     with suppress(Exception):  # It need not bear made-up observations, or more rows.
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
-        mixes = mixes and _mixes(trials, row_of(step, [0, *range(len(step.time))]), draws)
+        mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), -1]), draws)
         if pipeline.remembers and not draws and not mixes:  # Its memory may count rows, where it means steps.
             larger = row_of(step, [*range(len(step.time))] * 2)
             mixes = rows > 1 and not _alike(_answer(trials, step), _answer(trials, larger), 0)
