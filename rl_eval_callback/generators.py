@@ -80,26 +80,33 @@ def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:
     return list(map(generator_state, _with_global(own)))
 
 
+def _get_states(own: Sequence[Generator] = ()) -> list[tuple[Generator, Any]]:
+    return [(generator, _get_state(generator)) for generator in _with_global(own)]
+
+
+def _set_states(states: list[tuple[Generator, Any]]) -> None:
+    for generator, state in states:
+        _set_state(generator, state)
+
+
 @contextmanager
 def kept_generators(own: Sequence[Generator] = ()) -> Iterator[None]:
-    saved = [(generator, _get_state(generator)) for generator in _with_global(own)]
+    saved = _get_states(own)
     try:
         yield
     finally:
-        for generator, state in saved:
-            _set_state(generator, state)
+        _set_states(saved)
 
 
 def with_own_draws(function: Callable[[Any], T]) -> Callable[[Any], T]:
     """It draws on from where the global generators stand now, whoever else draws or seeds between its calls."""
-    states = [(generator, _get_state(generator)) for generator in _with_global(())]
+    states = _get_states()
 
     def call(argument: Any) -> T:
         with kept_generators():
-            for generator, state in states:
-                _set_state(generator, state)
+            _set_states(states)
             result = function(argument)
-            states[:] = [(generator, _get_state(generator)) for generator, _ in states]
+            states[:] = _get_states()
         return result
 
     return call

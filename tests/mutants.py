@@ -68,7 +68,7 @@ MUTANTS = [
         (9, "checks/memory.py", "refuse(trials, checks, state)", "pass", "memory_anywhere"),
         (9, "checks/actor.py", "agrees=agree(blank, actions)", "agrees=True", "memory"),
         (9, "checks/sampling.py", "if _has_an_eval_mode(trials):", "if True:", "outputs"),
-        (9, "checks/rows.py", "if mixes:", "if False:", "policy_checks"),
+        (9, "checks/rows.py", "return mixes", "return False", "policy_checks"),
         (9, "checks/two_ways.py", "for other in others:", "for other in ():", "policy_checks"),
         (9, "checks/finite.py", "if hides_nan(trials.first.own_choices)", "if False", "policy_checks"),
         (9, "checks/finite.py", "else hides_nan(choices)", "else False", "policy_checks"),
