@@ -1,5 +1,6 @@
 """How we refuse: the one public exception, the named checks, and the phrases that messages share."""
 
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -80,3 +81,28 @@ class Checks:
 
 class StartOver(Exception):
     """Playing has shown that the episodes must be played in another way. Whoever raises it has noted how."""
+
+
+class RemoteTraceback(Exception):
+    """The traceback from the worker or rank where the error happened."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error on its way to another process. It is text, since the user's exceptions may not survive pickling."""
+
+    message: str
+    trace: str
+    kind: type[EvalError]
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        trace = "".join(traceback.format_exception(error))
+        if isinstance(error, EvalError) and type(error).__module__.startswith("rl_eval_callback."):
+            return cls(str(error), trace, type(error))
+        return cls(f"The evaluation raised {quote(error)}", trace, EvalError)
+
+    def error(self) -> EvalError:
+        error = self.kind(self.message)
+        error.__cause__ = RemoteTraceback(f"\n{self.trace}")
+        return error

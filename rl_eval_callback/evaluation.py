@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from rl_eval_callback.errors import EvalError, blamed_on
+from rl_eval_callback.errors import EvalError, Failure, blamed_on
 from rl_eval_callback.metrics import summarize
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
-from rl_eval_callback.rollout.outcome import Failure, Outcome, Recognised, merge
+from rl_eval_callback.rollout.outcome import Outcome, Recognised, merge
 from rl_eval_callback.rollout.plan import Job, Share
 from rl_eval_callback.rollout.video import NoRenderer, most_informative
 from rl_eval_callback.selectors import function_named

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
@@ -105,7 +105,9 @@ class Evaluations:
             known = None
             with suppress(EvalError):  # The evaluation reports it, and on every rank.
                 known = subject() if subject and depends_on_policy(self.settings) else None
-            self._runner = open_runner(self._suite, self.settings, self._configuration, known)
-            # Also when a spawned rank exits on an error: it would wait for its workers forever.
-            self._release = Finalize(self, self._runner.close, exitpriority=100)
+            with ExitStack() as stack:
+                self._runner = open_runner(self._suite, self.settings, self._configuration, known, stack)
+                stack.callback(self._runner.close)
+                # Also when a spawned rank exits on an error: it would wait for its workers forever.
+                self._release = Finalize(self, stack.pop_all().close, exitpriority=100)
         return self._runner

@@ -13,7 +13,8 @@ from torch.distributions import Beta
 
 from rl_eval_callback import EvalError, Evaluator, evaluate, evaluations
 from tests.fakes import SEED, Corridor, Echo, Opaque, TensorCorridor, identity, mlp, sync, zeros
-from tests.processes import run_script
+from tests.plain_envs import Hallway
+from tests.processes import run_script, wait_until
 
 pytestmark = pytest.mark.usefixtures("clean_exit")
 
@@ -100,7 +101,7 @@ def test_a_worker_with_a_large_env_is_started_only_once():
         def __init__(self):
             super().__init__(value=os.getpid() % 2**20)
             self.world = b"x" * 400_000_000
-            time.sleep(1.1)  # loky looks at a worker's memory at most once a second.
+            time.sleep(1.1)  # Pools that restart a worker which has grown look about once a second.
 
     with Evaluator(Large, num_episodes=1, num_workers=1) as shared:
         assert shared.evaluate(identity).episodes == shared.evaluate(identity).episodes
@@ -184,6 +185,38 @@ def test_an_env_that_blocks_forever_is_stopped(backend):
 def test_a_slow_env_that_keeps_stepping_is_not():
     env = partial(Corridor, (12,), lambda t, _: time.sleep(0.2) or {})
     assert evaluate(zeros, env, num_episodes=1, num_workers=1, worker_timeout=2).metrics["avg_length"] == 12
+
+
+@pytest.mark.ray
+def test_nor_is_an_actor_on_ray_that_plays_one_long_chunk():
+    env = partial(Hallway, pause=0.7)
+    settings = {"num_workers": 1, "policy_in_workers": False, "backend": "ray", "worker_timeout": 3}
+    result = evaluate(lambda obs: zeros(obs).expand(1, 6), env, n_action_steps=6, num_episodes=1, seed=4, **settings)
+    assert result.lengths.tolist() == [6]
+
+
+@pytest.mark.ray
+def test_a_ray_that_the_user_has_shut_down_is_not_started_again():
+    import ray
+
+    with Evaluator(Echo, num_episodes=1, backend="ray") as shared:
+        shared.evaluate(identity)
+        ray.shutdown()
+        with pytest.raises(EvalError, match="Ray was shut down"):
+            shared.evaluate(identity)
+        assert not ray.is_initialized()
+
+
+def test_a_death_is_noticed_although_the_envs_own_subprocess_lives_on():
+    def forks_and_dies():
+        if os.fork() == 0:
+            wait_until(Path("noticed").exists)
+            os._exit(0)
+        die()
+
+    with pytest.raises(EvalError, match="died twice"):
+        evaluate(zeros, misbehaving(forks_and_dies, 2), num_episodes=4, num_workers=1, worker_timeout=3)
+    Path("noticed").touch()
 
 
 def test_a_worker_closes_its_envs_and_may_have_subprocesses_of_its_own():

@@ -1,13 +1,12 @@
 """What a player sends back, across processes and ranks."""
 
-import traceback
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from rl_eval_callback.envs.task import Task
-from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.errors import Failure
 from rl_eval_callback.results import Episode
 
 
@@ -61,34 +60,6 @@ class Outcome:
         tasks = len({each.task for each in self.episodes.values()})
         alike = len(self.paths) == len(results) == tasks and all(path is not None for _, path in self.paths)
         return alike and len(self.episodes) > tasks
-
-
-class RemoteTraceback(Exception):
-    """The traceback from the worker or rank where the error happened."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error as text, since the user's exceptions may not survive pickling."""
-
-    message: str
-    trace: str
-    kind: type[EvalError] = EvalError
-    needs_new_process: bool = False
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        message = str(error) if isinstance(error, EvalError) else f"The evaluation raised {quote(error)}"
-        return cls(
-            message,
-            "".join(traceback.format_exception(error)),
-            type(error) if isinstance(error, EvalError) else EvalError,
-        )
-
-    def error(self) -> EvalError:
-        error = self.kind(self.message)
-        error.__cause__ = RemoteTraceback(f"\n{self.trace}")
-        return error
 
 
 def merge(parts: Sequence[Outcome | Failure]) -> Outcome:

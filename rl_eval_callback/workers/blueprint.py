@@ -16,7 +16,7 @@ from rl_eval_callback.workers.globals import Globals
 Sources = dict[str | None, EnvSource]
 
 
-def dump(sources: Sources, configuration: Globals) -> bytes:
+def blueprint_of(sources: Sources, configuration: Globals) -> bytes:
     if not all(source.owned for source in sources.values()):
         raise EvalError(
             "Workers build their own envs, so `num_workers`, `backend='ray'` and `background` need an env id or a "
@@ -37,8 +37,8 @@ def dump(sources: Sources, configuration: Globals) -> bytes:
         ) from error
 
 
-def load(plans: bytes) -> Sources:
-    sources, registry, gpu, configuration = pickle.loads(plans)
+def sources_in(blueprint: bytes) -> Sources:
+    sources, registry, gpu, configuration = pickle.loads(blueprint)
     for_good = ExitStack()
     configuration.apply(for_good)
     if gpu:  # A rank's workers use that rank's GPU.

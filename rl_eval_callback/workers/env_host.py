@@ -1,7 +1,6 @@
 """A worker that only steps envs. It holds some of the batch's rows, and answers the requests of `RemoteEnvs`."""
 
-import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,12 +11,13 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, LocalEnvs
 from rl_eval_callback.envs.task import Task
-from rl_eval_callback.errors import Checks, StartOver
+from rl_eval_callback.errors import Checks
 from rl_eval_callback.results import Ending
 from rl_eval_callback.rollout.keeper import LocalKeeper, Request
-from rl_eval_callback.rollout.outcome import Failure
+from rl_eval_callback.rollout.observers import Progress
 from rl_eval_callback.trees import Tree
-from rl_eval_callback.workers import blueprint
+from rl_eval_callback.workers.blueprint import sources_in
+from rl_eval_callback.workers.host import Host
 
 FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded", "layout")
 
@@ -109,43 +109,22 @@ class HostedEnvs:
         return Frame(observations, infos, masks, rows, step.reward[rows], dict(step.ended), records)
 
 
-class EnvHost:
-    def __init__(self, pulse: Callable[[], None]) -> None:
-        self._pulse = pulse
+class EnvHost(Host):
+    def __init__(self, send: Callable[[bytes], object]) -> None:
+        super().__init__(send)
         self._tasks: dict[str | None, HostedEnvs] = {}
 
-    def answer(self, message: bytes) -> bytes:
-        """To a pickled (task, method, arguments). Never raises."""
-        try:
-            task, method, arguments = pickle.loads(message)
-            answer = getattr(self if method in ("load", "close_all") else self._tasks[task], method)(*arguments)
-        except StartOver:
-            answer = StartOver()
-        except Exception as error:
-            answer = Failure.of(error)
-        try:
-            return pickle.dumps(answer)
-        except Exception:  # An info may hold a simulator's own objects.
-            return pickle.dumps(_plain(answer))
+    def load(self, blueprint: bytes) -> None:
+        self.close()
+        pulse = Progress(self.heartbeat).pulse
+        self._tasks = {
+            name: HostedEnvs(LocalKeeper(replace(source, holds_some_rows=True)), pulse)
+            for name, source in sources_in(blueprint).items()
+        }
 
-    def load(self, plans: bytes) -> None:
-        self.close_all()
-        sources = blueprint.load(plans)
-        keepers = {name: LocalKeeper(replace(source, holds_some_rows=True)) for name, source in sources.items()}
-        self._tasks = {name: HostedEnvs(keeper, self._pulse) for name, keeper in keepers.items()}
+    def call(self, task: str | None, method: str, *arguments: object) -> Any:
+        return getattr(self._tasks[task], method)(*arguments)
 
-    def close_all(self) -> None:
+    def close(self) -> None:
         for hosted in self._tasks.values():
             hosted.close()
-
-
-def _plain(value: Any) -> Tree:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(*map(_plain, value)) if hasattr(value, "_fields") else type(value)(map(_plain, value))
-    try:
-        pickle.dumps(value)
-    except Exception:
-        return None
-    return value

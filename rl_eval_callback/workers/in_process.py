@@ -10,7 +10,8 @@ from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import KeeperOf, Suite, SuitePlayer
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers.env_workers import Channel, EnvWorkers
+from rl_eval_callback.workers.channel import Channel
+from rl_eval_callback.workers.env_workers import EnvWorkers
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.remote_envs import RemoteKeeper
 from rl_eval_callback.workers.snapshot import opened
@@ -63,9 +64,9 @@ class WithEnvWorkers(InProcess):
     """The policy plays in this process, on envs that live in workers."""
 
     def __init__(
-        self, suite: Suite, settings: Settings, plans: Callable[[], bytes], connect: Callable[[], Channel]
+        self, suite: Suite, settings: Settings, blueprint: Callable[[], bytes], connect: Callable[[], Channel]
     ) -> None:
-        self._plans, self._pool = plans, EnvWorkers(plans(), settings, connect)
+        self._blueprint, self._pool = blueprint, EnvWorkers(blueprint(), settings, connect)
         super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name))
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
@@ -73,7 +74,7 @@ class WithEnvWorkers(InProcess):
         return super().submit(payload, job, on_step)
 
     def reconfigure(self) -> None:
-        self._pool.load(self._plans())
+        self._pool.load(self._blueprint())
 
     def close(self) -> None:
         self._pool.close()

@@ -1,109 +1,78 @@
 """A worker in a process on this machine. loky starts it without forking and without importing the user's script."""
 
-import math
 import multiprocessing
 import os
+import signal
 import sys
-from concurrent import futures
+import threading
+import time
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
-from operator import itemgetter
-from typing import Any
+from pkgutil import resolve_name
 
-import loky
+import psutil
+from loky.backend import get_context
+from loky.backend.utils import kill_process_tree
 
-from rl_eval_callback.rollout.outcome import Failure, Outcome
-from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.workers.process import CLOSE_PATIENCE_S, ENVIRONMENT, WorkerDied, settle_in
-from rl_eval_callback.workers.worker import Worker
+from rl_eval_callback.workers.channel import WorkerDied
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-class LocalLink:
-    """Implements `Link`. Each has an executor of its own, so that a worker keeps its share and its envs."""
+class LocalChannel:
+    """Implements `Channel`. A bare pipe, since an executor's round trip takes longer than most env steps."""
 
-    def __init__(self) -> None:
-        self._pulses, self._workers_end = multiprocessing.Pipe(duplex=False)
-        self._executor = loky.ProcessPoolExecutor(
-            1,
-            initializer=_Starter(),
-            initargs=(self._workers_end, os.getpid(), multiprocessing.get_start_method(allow_none=True)),
-            env=ENVIRONMENT,
-        )
-        self._future: futures.Future[Outcome | Failure] = self._executor.submit(os.getpid)
+    def __init__(self, host: str, uses_torch: bool) -> None:
+        """`host` is the import path of a `Host`."""
+        self._pipe, theirs = multiprocessing.Pipe()
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        arguments = theirs, host, _first_imported() if uses_torch else "numpy", os.getpid(), start_method
+        self._process = get_context("loky").Process(target=_serve, args=arguments, env=_ONE_THREAD)
+        self._process.start()
+        theirs.close()
 
-    def submit(self, plans: bytes | None, payload: bytes, job: Job) -> None:
+    def send(self, message: bytes) -> None:
         try:
-            self._future = self._executor.submit(_run, plans, payload, job)
-        except futures.BrokenExecutor as error:
-            raise WorkerDied(_one_line(error)) from None
+            self._pipe.send_bytes(message)
+        except OSError as error:
+            raise WorkerDied(str(error)) from None
 
-    def wait(self, timeout: float) -> Outcome | Failure | None:
-        try:
-            return self._future.result(timeout)
-        except TimeoutError:
-            return None
-        except (futures.BrokenExecutor, SystemExit) as error:
-            raise WorkerDied(_one_line(error)) from None
+    def receive(self, timeout: float) -> bytes | None:
+        with suppress(EOFError, OSError):
+            return self._pipe.recv_bytes() if self._pipe.poll(timeout) else None
+        self._process.join(1)
+        raise WorkerDied(f"Its exit code was {self._process.exitcode}.")
 
-    def pulse(self) -> tuple[int, int] | None:
-        latest = None
-        while self._pulses.poll():
-            latest = self._pulses.recv()
-        return latest
-
-    def stop(self, gently: bool) -> None:
-        if gently and self._future.done():
-            with suppress(Exception):
-                self._executor.submit(_close).result(CLOSE_PATIENCE_S)
-        self._executor.shutdown(kill_workers=True)
-        self._pulses.close()
-        self._workers_end.close()
+    def kill(self) -> None:
+        if self._process.is_alive():
+            kill_process_tree(self._process)
+        self._pipe.close()
 
 
-class _Starter:
-    """Stands for `_start`, and unpickles to it after importing torch and NumPy in this process's order.
-
-    Where each brings its own MKL, the one that is loaded first does torch's products, and their last bits differ.
-    """
-
-    def __call__(self, *arguments: Any) -> None:
-        _start(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        packages = (name.partition(".")[0] for name in list(sys.modules))
-        first = next(name for name in packages if name in ("torch", "numpy"))
-        return itemgetter(1), ((_Import(first), _start),)
+def _first_imported() -> str:
+    """Where torch and NumPy each bring an MKL, the first does torch's products, and their last bits differ."""
+    packages = (name.partition(".")[0] for name in list(sys.modules))
+    return next(name for name in packages if name in ("torch", "numpy"))
 
 
-@dataclass
-class _Import:
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, (self.name,)
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())
-
-
-_worker: Worker
-_pulses: Connection
+def _serve(pipe: Connection, host: str, first_import: str, parent: int, start_method: str | None) -> None:
+    multiprocessing.set_start_method(start_method, force=True)  # An AsyncVectorEnv cannot start under loky's own.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent decides.
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    if sys.platform != "win32":  # An env's own subprocesses would keep the pipe open after we have died.
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
+    import_module(first_import)
+    answer = resolve_name(host)(pipe.send_bytes).answer
+    with pipe, suppress(EOFError, ConnectionError):
+        while True:
+            answer(pipe.recv_bytes())
 
 
-def _start(pulses: Connection, parent: int, start_method: str | None) -> None:
-    global _worker, _pulses
-    settle_in(parent, start_method)
-    # loky restarts a worker that has grown by 300 MB, which imports and envs alone can do.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
-    _worker, _pulses = Worker(), pulses
-
-
-def _run(plans: bytes | None, payload: bytes, job: Job) -> Outcome | Failure:
-    return _worker.run(plans, payload, job, lambda finished, step: _pulses.send((finished, step)))
-
-
-def _close() -> None:
-    _worker.close()
+def _exit_with(parent: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        watched = psutil.Process(parent)
+        while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)

@@ -1,110 +1,96 @@
 """Long-lived workers that each play a fixed share of every evaluation, in the order of submission."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.observers import PROGRESS_INTERVAL_S, OnProgress, OnStep
-from rl_eval_callback.rollout.outcome import Failure, Outcome, merge
+from rl_eval_callback.rollout.outcome import Outcome, merge
 from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers.process import START_PATIENCE_S, WorkerDied, died_twice, stuck
+from rl_eval_callback.workers.channel import Channel, Heartbeat, Worker, WorkerDied, close_all
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.snapshot import snapshot
-
-
-class Link(Protocol):
-    """One worker process. `submit`, `wait` and `pulse` raise `WorkerDied` once it is gone."""
-
-    def submit(self, plans: bytes | None, payload: bytes, job: Job) -> None: ...
-
-    def wait(self, timeout: float) -> Outcome | Failure | None: ...
-
-    def pulse(self) -> tuple[int, int] | None:
-        """The latest progress, if there has been any since the last call."""
-
-    def stop(self, gently: bool) -> None:
-        """End the process; `gently`, let it close its envs first."""
 
 
 class Supervisor:
     """A worker, and the thread that watches it, replaces it, and feeds it one job at a time."""
 
-    def __init__(self, connect: Callable[[], Link], silence_limit: float) -> None:
-        self._connect = connect
-        self._silence_limit = silence_limit
-        self._link: Link | None = None
-        self._plans: bytes | None = None
+    def __init__(self, connect: Callable[[], Channel], timeout: float) -> None:
+        self._connect, self._timeout = connect, timeout
+        self._worker: Worker | None = None
+        self._blueprint: bytes | None = None
         self._closing = threading.Event()
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="rl-eval")
-        self._thread.submit(self._linked)
-        self.progress = (0, 0)
+        self._thread.submit(self._started)
 
-    def submit(self, plans: bytes, payload: bytes, job: Job) -> futures.Future[Outcome | Failure]:
-        return self._thread.submit(self._play, plans, payload, job)
+    @property
+    def progress(self) -> Heartbeat:
+        return Heartbeat() if (worker := self._worker) is None else worker.progress
 
-    def begin_closing(self) -> None:
+    def submit(self, blueprint: bytes, snapshot: bytes, job: Job) -> futures.Future[Outcome]:
+        return self._thread.submit(self._play, blueprint, snapshot, job)
+
+    def give_up(self) -> None:
         self._closing.set()
-        with suppress(RuntimeError):  # At the interpreter's exit, the thread has ended already.
-            self._thread.submit(self._drop, gently=True)
 
-    def finish_closing(self) -> None:
+    def release(self) -> Worker | None:
+        """After `give_up`: end the thread, and hand over its worker."""
         self._thread.shutdown()
-        self._drop()
+        return self._worker
 
-    def _linked(self) -> Link:
-        self._link = self._link or self._connect()
-        return self._link
+    def _started(self) -> Worker:
+        if self._worker is None:
+            self._worker, self._blueprint = Worker(self._connect(), self._timeout, self._refuse_if_closed), None
+            # Sending it anything large would block until it has done its imports.
+            self._worker.ask("ping", may_import=True)()
+        return self._worker
 
-    def _drop(self, gently: bool = False) -> None:
-        link, self._link, self._plans = self._link, None, None
-        if link is not None:
-            link.stop(gently)
-
-    def _play(self, plans: bytes, payload: bytes, job: Job) -> Outcome | Failure:
+    def _play(self, blueprint: bytes, snapshot: bytes, job: Job) -> Outcome:
+        with suppress(WorkerDied):
+            return self._attempt(blueprint, snapshot, job)
         try:
-            return self._attempt(plans, payload, job)
-        except WorkerDied:
-            self._drop()
-        try:
-            return self._attempt(plans, payload, job)  # The same seeds and rows, so the same bits.
+            return self._attempt(blueprint, snapshot, job)  # The same seeds and rows, so the same bits.
         except WorkerDied as death:
-            self._drop()
-            raise died_twice(death) from None
+            raise death.for_the_second_time() from None
 
-    def _attempt(self, plans: bytes, payload: bytes, job: Job) -> Outcome | Failure:
-        if self._is_abandoned():
-            raise EvalError("The evaluator was closed.")
-        link = self._linked()
-        link.submit(None if plans is self._plans else plans, payload, job)
-        self._plans, self.progress = plans, (0, 0)
-        deadline = time.monotonic() + max(self._silence_limit, START_PATIENCE_S)  # Importing torch takes a while.
-        while (outcome := link.wait(PROGRESS_INTERVAL_S)) is None:
-            if (pulse := link.pulse()) is not None:
-                self.progress, deadline = pulse, time.monotonic() + self._silence_limit
-            if self._is_abandoned() or time.monotonic() > deadline:
-                self._drop()
-                raise stuck(self._silence_limit)
-        link.pulse()
-        if isinstance(outcome, Failure) and outcome.needs_new_process:
-            self._drop()
-        self.progress = (len(outcome.episodes) if isinstance(outcome, Outcome) else 0, 0)
+    def _attempt(self, blueprint: bytes, snapshot: bytes, job: Job) -> Outcome:
+        self._refuse_if_closed()
+        try:
+            worker = self._started()
+            worker.progress = Heartbeat()
+            if blueprint is not self._blueprint:
+                worker.ask("load", blueprint, may_import=True)()
+                self._blueprint = blueprint
+            outcome: Outcome = worker.ask("play", snapshot, job, may_import=True)()
+        except Exception:
+            self._kill_unless_usable()
+            raise
+        worker.progress = Heartbeat(len(outcome.episodes))
         return outcome
 
-    def _is_abandoned(self) -> bool:
-        return self._closing.is_set() or not threading.main_thread().is_alive()
+    def _kill_unless_usable(self) -> None:
+        if (worker := self._worker) is None:
+            return
+        with suppress(Exception):
+            if worker.is_idle and worker.ask("can_build_again")():
+                return
+        self._worker = None
+        worker.kill()
+
+    def _refuse_if_closed(self) -> None:
+        if self._closing.is_set() or not threading.main_thread().is_alive():
+            raise EvalError("The evaluator was closed.")
 
 
 class Replies:
     """Implements `Pending`."""
 
-    def __init__(self, supervisors: list[Supervisor], parts: list[futures.Future[Outcome | Failure]]) -> None:
+    def __init__(self, supervisors: list[Supervisor], parts: list[futures.Future[Outcome]]) -> None:
         self._supervisors = supervisors
         self._parts = parts
 
@@ -116,8 +102,7 @@ class Replies:
         while waiting:
             done, waiting = futures.wait(waiting, PROGRESS_INTERVAL_S, futures.FIRST_COMPLETED)
             for part in done:
-                if isinstance(failure := part.result(), Failure):
-                    raise failure.error()
+                part.result()  # A failure does not wait for the other workers.
             if waiting and on_progress is not None:
                 finished, steps = zip(*(supervisor.progress for supervisor in self._supervisors), strict=True)
                 on_progress(sum(finished), max(steps))
@@ -129,12 +114,12 @@ class Pool:
 
     plays_meanwhile = True
 
-    def __init__(self, plans: Callable[[], bytes], settings: Settings, connect: Callable[[], Link]) -> None:
-        self._draw_plans, self._plans = plans, plans()
+    def __init__(self, blueprint: Callable[[], bytes], settings: Settings, connect: Callable[[], Channel]) -> None:
+        self._current_blueprint, self._blueprint = blueprint, blueprint()
         self._supervisors = [Supervisor(connect, settings.worker_timeout) for _ in range(settings.workers)]
 
     def reconfigure(self) -> None:
-        self._plans = self._draw_plans()
+        self._blueprint = self._current_blueprint()
 
     def take(self, subject: Subject) -> Payload:
         return snapshot(subject)
@@ -151,7 +136,7 @@ class Pool:
         return Replies(
             self._supervisors,
             [
-                supervisor.submit(self._plans, payload, part)
+                supervisor.submit(self._blueprint, payload, part)
                 for supervisor, part in zip(self._supervisors, jobs, strict=False)
             ],
         )
@@ -159,6 +144,5 @@ class Pool:
     def close(self) -> None:
         supervisors, self._supervisors = self._supervisors, []
         for supervisor in supervisors:
-            supervisor.begin_closing()
-        for supervisor in supervisors:
-            supervisor.finish_closing()
+            supervisor.give_up()
+        close_all(filter(None, (supervisor.release() for supervisor in supervisors)))

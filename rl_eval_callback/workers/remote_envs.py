@@ -17,8 +17,9 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
 from rl_eval_callback.rollout.keeper import Ready, Request
 from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.workers.channel import Reply
 from rl_eval_callback.workers.env_host import Frame, Opened
-from rl_eval_callback.workers.env_workers import EnvWorkers, Reply
+from rl_eval_callback.workers.env_workers import EnvWorkers
 
 
 class RemoteKeeper:
@@ -32,29 +33,29 @@ class RemoteKeeper:
         pool, normalizer = self._pool, request.normalizer
         normalizer = normalizer if isinstance(normalizer, EnvStatistics | None) else AppliedElsewhere()
         request = request._replace(normalizer=normalizer, training=Training(request.training.tasks))
-        pool.pulse, own_checks = checks.pulse, Checks(checks.skipped, checks.refuses)
+        pool.while_waiting, own_checks = checks.pulse, Checks(checks.skipped, checks.refuses)
         stack.callback(lambda: self._tell_all("release") if pool.is_running else None)
         replies = self._tell_all("open", request, own_checks)
-        opened: Opened = replies[0].get()
+        opened: Opened = replies[0]()
         # A batched env is one piece.
         self._workers = min(pool.size, opened.facts["rows"]) if opened.facts["independent"] else 1
         replies += [
             pool.ask(each, self._task, "open", request, own_checks) for each in range(len(replies), self._workers)
         ]
         for reply in replies:
-            reply.get()
+            reply()
         self._envs = RemoteEnvs(pool, self._task, self._workers, opened)
         return Ready(self._envs, opened.task, opened.normalizes)
 
     def finish(self, steps: int, checks: Checks) -> None:
         for reply in self._tell_all("finish", steps // self._workers):
-            notes, is_seeded = reply.get()
+            notes, is_seeded = reply()
             checks.notes |= notes
             self._envs.is_seeded &= is_seeded
 
     def close(self) -> None:
         for reply in self._tell_all("close") if self._pool.is_running else ():
-            reply.get()
+            reply()
 
     def abandon(self) -> None:
         self._pool.kill()
@@ -90,7 +91,7 @@ class RemoteEnvs(EnvBatch):
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
         parts = self._by_worker(episodes).items()
         for worker, reply in [(each, self._ask(each, "reset", part, self.wants_masks)) for each, part in parts]:
-            frame, limits = reply.get()
+            frame, limits = reply()
             self._take(worker, frame, step)
             self._time_limits |= {self._rows_of[worker][row]: limit for row, limit in limits.items()}
 
@@ -118,7 +119,7 @@ class RemoteEnvs(EnvBatch):
     def step(self, actions: Actions, step: Step) -> None:
         if id(step) in self._sent:
             started = time.perf_counter()
-            self._arrived[id(step)] = [(worker, deque(reply.get())) for worker, reply in self._sent.pop(id(step))]
+            self._arrived[id(step)] = [(worker, deque(reply())) for worker, reply in self._sent.pop(id(step))]
             self.waited_s += time.perf_counter() - started
         step.action, step.unclipped = trees.map_leaves(trees.to_numpy, actions[:2])
         step.reward, step.ended = np.zeros(self.rows), {}
@@ -159,7 +160,7 @@ class RemoteEnvs(EnvBatch):
 
     def _ask_row(self, method: str, row: int) -> Any:
         worker, number = self._homes[row]
-        return self._ask(worker, "ask", method, number).get()
+        return self._ask(worker, "ask", method, number)()
 
     def _by_worker(self, episodes: Mapping[int, int]) -> dict[int, dict[int, int]]:
         parts: dict[int, dict[int, int]] = {}

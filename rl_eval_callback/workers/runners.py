@@ -1,15 +1,25 @@
 """Choose who plays, from the settings and from where the policy is."""
 
+from contextlib import ExitStack
+
 import torch
 
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers import blueprint
+from rl_eval_callback.workers import ray_actors
+from rl_eval_callback.workers.blueprint import blueprint_of
+from rl_eval_callback.workers.channel import Channel
 from rl_eval_callback.workers.configuration import EnvConfiguration
-from rl_eval_callback.workers.in_process import InProcess
-from rl_eval_callback.workers.process import refuse_workers_of_workers
+from rl_eval_callback.workers.host import refuse_workers_of_workers
+from rl_eval_callback.workers.in_process import InProcess, WithEnvWorkers
+from rl_eval_callback.workers.local import LocalChannel
+from rl_eval_callback.workers.pool import Pool
 from rl_eval_callback.workers.protocol import Runner
+
+# By name, so that a worker can choose what it imports first.
+_POLICY_HOST = "rl_eval_callback.workers.policy_host:PolicyHost"
+_ENV_HOST = "rl_eval_callback.workers.env_host:EnvHost"
 
 
 def depends_on_policy(settings: Settings) -> bool:
@@ -17,24 +27,25 @@ def depends_on_policy(settings: Settings) -> bool:
     return bool(settings.workers) and settings.policy_in_workers is None and torch.accelerator.is_available()
 
 
-def open_runner(suite: Suite, settings: Settings, configuration: EnvConfiguration, subject: Subject | None) -> Runner:
+def open_runner(
+    suite: Suite, settings: Settings, configuration: EnvConfiguration, subject: Subject | None, stack: ExitStack
+) -> Runner:
+    """Close it before the stack."""
     if not settings.workers:
         return InProcess(suite)
     refuse_workers_of_workers()
-
-    def plans() -> bytes:
-        return blueprint.dump(suite.sources, configuration.current())
-
     copies_policy = settings.policy_in_workers
     if copies_policy is None:  # Each copy on an accelerator would cost a context of its own.
         copies_policy = subject is None or not subject.is_on_accelerator
+    host = _POLICY_HOST if copies_policy else _ENV_HOST
+
+    def blueprint() -> bytes:
+        return blueprint_of(suite.sources, configuration.current())
+
+    def connect() -> Channel:
+        return ray_actors.RayChannel(host) if settings.backend == "ray" else LocalChannel(host, copies_policy)
+
     if settings.backend == "ray":
-        from rl_eval_callback.workers.ray_actors import on_ray
-
-        return on_ray(suite, settings, plans, copies_policy)
-    from rl_eval_callback.workers.env_workers import LocalChannel
-    from rl_eval_callback.workers.in_process import WithEnvWorkers
-    from rl_eval_callback.workers.local import LocalLink
-    from rl_eval_callback.workers.pool import Pool
-
-    return Pool(plans, settings, LocalLink) if copies_policy else WithEnvWorkers(suite, settings, plans, LocalChannel)
+        blueprint()  # What cannot be sent is refused before Ray starts.
+        stack.enter_context(ray_actors.connected())
+    return Pool(blueprint, settings, connect) if copies_policy else WithEnvWorkers(suite, settings, blueprint, connect)
