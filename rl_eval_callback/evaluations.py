@@ -35,7 +35,6 @@ class Evaluations:
         self._told: set[str] = set()
         self._tried_clipping = False
         self._runner: Runner | None = None
-        self._configured: list[bytes] = []
         self._configuration = EnvConfiguration(each for each in self._suite.sources.values() if each.owned)
         if not depends_on_policy(settings):
             self._opened(None)
@@ -63,7 +62,7 @@ class Evaluations:
     def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
         if not self.settings.workers:  # What our own envs have written is no new configuration.
-            self._configured = self._configuration.fingerprint()
+            self._configuration.has_changed()
         self._tried_clipping |= evaluation.tried_clipping
         if result is not None and self._would_gain_from_workers(evaluation, result):
             self.tell(
@@ -96,11 +95,9 @@ class Evaluations:
         return divisible and usable_cores() > evaluation.ranks
 
     def _opened(self, subject: Callable[[], Subject] | None) -> Runner:
-        configured = self._configuration.fingerprint()
         # Some simulators hang when a second env is built.
-        if self._runner is not None and configured != self._configured and not has_single_use_simulator():
+        if self._configuration.has_changed() and self._runner is not None and not has_single_use_simulator():
             self._runner.reconfigure()
-        self._configured = configured
         if self._runner is None:
             known = None
             with suppress(EvalError):  # The evaluation reports it, and on every rank.

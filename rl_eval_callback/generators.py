@@ -18,7 +18,8 @@ Generator: TypeAlias = Any
 
 def is_generator(value: object) -> bool:
     """One whose state can be kept. A subclass may be only a front for others, or draw from the system."""
-    if not isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+    is_torchs = has_torch() and isinstance(value, torch.Generator)
+    if not is_torchs and not isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         return False
     try:
         _get_state(value)

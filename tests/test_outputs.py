@@ -12,7 +12,7 @@ from torch import distributions as D
 from torch import tensor
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from tests.fakes import Echo, Spaces, records
+from tests.fakes import Echo, Spaces, mlp, records
 
 BOX, THREE = spaces.Box(-9, 9, (2,)), spaces.Discrete(3)
 MEAN, LOGITS, VALUE = tensor([[0.5, 2.0]] * 4), tensor([[0.0, -math.inf, 3.0]] * 4), torch.zeros(4, 1)
@@ -158,3 +158,23 @@ def test_sampling_repeats_exactly(policy):
 def test_scores_are_not_sampled_from_since_they_may_be_q_values():
     with pytest.raises(EvalError, match=r"Categorical\(logits="):
         played(THREE, lambda: LOGITS, deterministic=False)
+
+
+def test_an_exported_policy_is_scored():
+    policy = mlp(4, 2)
+    rows = {0: torch.export.Dim("rows")}
+    exported = torch.export.export(policy, (torch.zeros(2, 4),), dynamic_shapes=(rows,)).module()
+    assert evaluate(exported, "CartPole-v1").episodes == evaluate(policy, "CartPole-v1").episodes
+
+
+def test_an_ensemble_whose_base_is_on_the_meta_device_is_scored():
+    members = [torch.nn.Linear(4, 2) for _ in range(3)]
+    state, base = torch.func.stack_module_state(members), torch.nn.Linear(4, 2, device="meta")
+
+    def stacked(obs):
+        return torch.vmap(lambda *each: torch.func.functional_call(base, each, (obs,)))(*state).mean(0)
+
+    def one_by_one(obs):
+        return sum(member(obs) for member in members)
+
+    assert evaluate(stacked, "CartPole-v1").episodes == evaluate(one_by_one, "CartPole-v1").episodes

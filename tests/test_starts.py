@@ -142,6 +142,45 @@ def test_an_envs_own_sequence_is_played_in_order_each_time(make, expected, form)
     assert twice(wrap(make), **settings) == expected
 
 
+class TwoGoals(PaysItsStart):
+    """Its first two starts often agree by chance."""
+
+    def __init__(self, seed, source, is_shown):
+        self.goals, self.is_shown = gym.spaces.Discrete(2, seed=seed), is_shown
+        self.generator = np.random.default_rng(seed) if source == "generator" else None
+
+    def draw(self):
+        self.goal = np.array(self.goals.sample() if self.generator is None else self.generator.integers(2))
+        return self.goal * self.is_shown
+
+    def pay(self):
+        return float(self.goal)
+
+
+@pytest.mark.filterwarnings("ignore:All episodes had")
+@pytest.mark.parametrize("form", ["one-row", "three-rows", "sync"])
+@pytest.mark.parametrize("source", ["generator", "space"])
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_sequence_is_played_although_its_first_starts_agree(form, source, is_shown):
+    wrap, settings = FORMS[form]
+    for seed in range(12):
+        expected = np.random.default_rng(seed).integers(2, size=8).tolist()
+        assert twice(wrap(partial(TwoGoals, seed, source, is_shown)), **settings) == expected
+
+
+def test_an_unseeded_generator_that_no_start_shows_changes_nothing(recwarn):
+    class Tinted(PaysItsStart):
+        def __init__(self):
+            self.tints = np.random.default_rng()
+
+        def draw(self):
+            self.tint = self.tints.random(3)
+            return super().draw()
+
+    assert twice(Tinted, num_envs=3) == plain_returns(Tinted)
+    assert not recwarn
+
+
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_rows_with_different_sequences_each_play_their_own(num_workers):
     def make():

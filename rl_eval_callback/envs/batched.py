@@ -96,8 +96,9 @@ class BatchedEnv(LocalEnvs):
 
     def step(self, actions: Actions, step: Step) -> None:
         step.action = self._for_the_env(actions.values)
+        own = trees.copied(step.action)  # Some envs write to it.
         try:
-            self._observations, reward, terminated, truncated, step.info = self._step(step.action)
+            self._observations, reward, terminated, truncated, step.info = self._step(own)
         except EvalError:
             raise
         except Exception as error:

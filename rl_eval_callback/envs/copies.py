@@ -127,7 +127,7 @@ class Copies:
         if copy.adapter.ignores_seed and source.takes("seed"):
             return Starts.FACTORY_SEED
         first = TwoStarts(copy, trial_seed)
-        follows = len({*first.observations}) == len({*first.infos}) == 1 and not copy.adapter.ignores_seed
+        follows = first.look_alike and not first.draws and not copy.adapter.ignores_seed
         if source.leaves_seed_alone(env_follows_its_reset_seed=follows):
             if slots.renew(0, slots.seed).start(trial_seed) != first.observations[0]:
                 raise Reopen(source, overrides_seed=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import Adapter
-from rl_eval_callback.envs.layers import all_layers
+from rl_eval_callback.envs.layers import all_layers, layers
 from rl_eval_callback.envs.reward import Transition
-from rl_eval_callback.foreign import Env, is_library
-from rl_eval_callback.generators import generator_fingerprint, seed_generators
+from rl_eval_callback.foreign import Env, is_env, is_library
+from rl_eval_callback.generators import generator_fingerprint, generator_state, is_generator, seed_generators
 from rl_eval_callback.trees import Tree
 
 _STEPS_TO_WATCH_DRAWS = 100
@@ -114,6 +114,14 @@ def counters_of(env: Env) -> list[Any]:
     values += [each for value in inner for each in getattr(value, "__dict__", {}).values()]
     values += [each for value in values if isinstance(value, dict) for each in value.values()]
     return [len(each) if isinstance(each, list | set) else each for each in values if isinstance(each, _COUNTS)]
+
+
+def generators_of(env: Env) -> dict[str, bytes]:
+    """By path, the states of the generators in the env's attributes, and in the objects and spaces among them."""
+    values = {f"{depth}.{name}": each for depth, layer in enumerate(layers(env)) for name, each in vars(layer).items()}
+    parts = {path: vars(each) for path, each in values.items() if hasattr(each, "__dict__") and not is_env(each)}
+    values |= {f"{path}.{name}": each for path, part in parts.items() for name, each in part.items()}
+    return {path: generator_state(each) for path, each in values.items() if is_generator(each)}
 
 
 _COUNTS = (int, float, list, set)

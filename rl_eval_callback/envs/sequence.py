@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers
-from rl_eval_callback.envs.replay import Copy, Recording, counters_of
+from rl_eval_callback.envs.replay import Copy, Recording, counters_of, generators_of
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import TwoStarts
 from rl_eval_callback.errors import StartOver
@@ -64,11 +64,8 @@ class Start(NamedTuple):
     before: Bookmark
     observation: int
     info: int
-    counters: list[Any]
-
-    @classmethod
-    def of(cls, before: Bookmark, start: tuple[Tree, object], env: Copy) -> "Start":
-        return cls(before, trees.digest(start[0]), trees.digest(start[1]), counters_of(env.adapter.env))
+    state: list[Any]
+    """Its counters and its own generators afterwards."""
 
 
 @dataclass(eq=False)
@@ -95,6 +92,7 @@ class OwnSequence:
         self._slots, self._walks_on = slots, not wears
         self.jumps = not wears and not slots.is_batch
         self._compares_info = first.info_repeats and not slots.is_batch
+        self._drawn_from = sorted(first.draws)
         self._walks: dict[int, Walk] = {}
         for group in self._slots_that_start_alike(first):
             self._walks |= dict.fromkeys(group, self._survey(group))
@@ -150,19 +148,30 @@ class OwnSequence:
         played = [self._identity(start) in usual for walk in walks for start in walk.starts[walk.skipped :]]
         return sum(played), len(played)
 
+    def _describe(self, before: Bookmark, start: tuple[Tree, object], copy: Copy) -> Start:
+        state = [*counters_of(copy.adapter.env), *self._generators(copy)]
+        return Start(before, trees.digest(start[0]), trees.digest(start[1]), state)
+
+    def _generators(self, copy: Copy) -> list[bytes | None]:
+        states = generators_of(copy.adapter.env) if self._drawn_from else {}
+        return [states.get(path) for path in self._drawn_from]
+
     def _identity(self, start: Start) -> tuple[int, int]:
         return start.observation, start.info * self._compares_info
 
     def _is_as_new(self, used: Copy, start: tuple[Tree, object], expected: Start) -> bool:
-        found = Start.of(expected.before, start, used)
-        return self._identity(found) == self._identity(expected) and found.counters == expected.counters
+        found = self._describe(expected.before, start, used)
+        return self._identity(found) == self._identity(expected) and found.state == expected.state
 
     def _slots_that_start_alike(self, first: TwoStarts) -> list[list[int]]:
         """A vector env's rows may be different tasks, or seeded differently. Each then has a sequence of its own."""
-        slots, groups = self._slots, {first.observations[0]: [0]}
+        slots = self._slots
+        if not slots.source.split:
+            return [list(range(len(slots.copies)))]
+        groups = {(first.observations[0], *map(first.draws.get, self._drawn_from)): [0]}
         for slot in range(1, len(slots.copies)):
-            start = slots.unused(slot).start(first.seed) if slots.source.split else first.observations[0]
-            groups.setdefault(start, []).append(slot)
+            new = slots.unused(slot)
+            groups.setdefault((new.start(first.seed), *self._generators(new)), []).append(slot)
         return list(groups.values())
 
     def _survey(self, group: list[int]) -> Walk:
@@ -174,7 +183,7 @@ class OwnSequence:
             for position in range(walk.skipped + len(numbers)):
                 before = Bookmark(walker.adapter.env)
                 start = walker.reset(slots.seed_of(walk.number_at(position)))
-                walk.starts.append(Start.of(before, start, walker))
+                walk.starts.append(self._describe(before, start, walker))
             later = [start.before for start in walk.starts[1:]]
             for _ in range(2 if self.jumps else 0):
                 later.append(Bookmark(walker.adapter.env))

@@ -98,12 +98,12 @@ class SingleEnvs(LocalEnvs):
     def step(self, actions: Actions, step: Step) -> None:
         values, floats, _ = actions
         batch = step.action = trees.moved(values, None)
-        step.unclipped = batch if floats is values else floats if floats is None else trees.to_numpy(floats)
+        step.unclipped = batch if floats is values else trees.to_numpy(floats)
         if floats is not None and may_be_non_finite(step.unclipped):
             self.refuse_non_finite_actions(step)
         for transform in self._action_transforms:
-            batch = transform(batch)
-        by_row = batch if type(batch) is np.ndarray else _rows_of(batch)
+            batch = transform(trees.copied(batch))
+        by_row = batch.copy() if type(batch) is np.ndarray else _rows_of(trees.copied(batch))  # Some envs write to it.
         observations, rewards, infos = self._observations, self._rewards, step.info
         steps: list[Callable[[Tree], Transition]] = self._steps
         ended: dict[int, Ending] = {}

@@ -46,7 +46,7 @@ class EnvSource:
     holds_some_rows: bool = False
     """Whether other processes hold the rest of the batch."""
     configure: Callable[[], bool] = bool
-    """In a worker, gives the user's run-time settings to the modules imported by now. True if that changed any."""
+    """In a worker, gives run-time settings to the modules that building has imported. True if that changed any."""
 
     @classmethod
     def of(cls, env: Any, settings: Settings) -> "EnvSource":

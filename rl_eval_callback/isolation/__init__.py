@@ -1,7 +1,7 @@
 """Play a live policy so that training cannot tell."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import nn
@@ -65,7 +65,8 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
     # Through `train`, parents first, so that overrides run; then the flags, whatever the overrides did.
     for module, training in modes.items():
         if module.training != training:
-            module.train(training)
+            with suppress(NotImplementedError):  # An exported module has no modes.
+                module.train(training)
     for module, training in modes.items():
         if module.training != training:
             module.training = training

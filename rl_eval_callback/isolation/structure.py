@@ -83,6 +83,17 @@ class Structure:
     def arrays(self) -> Iterator[Array]:
         return (holder.contents for holder in self.holders if isinstance(holder.contents, ARRAYS))
 
+    def _reads_code(self, module: str | None) -> bool:
+        """Whether to look inside the functions and the classes that a module defines."""
+        return self._through_code and not is_library(module)
+
+    def _reads_module(self, module: str) -> bool:
+        """Whether to follow `module.name`."""
+        return is_users(module)
+
+    def _globals_of(self, function: FunctionType) -> frozenset[str]:
+        return names_in(function.__code__)
+
     def _walk(self) -> None:
         while self._waiting:
             value, path, owner, count = self._waiting.popleft()
@@ -109,6 +120,8 @@ class Structure:
             parts = getattr(value, "__self__", None), value.__func__
         elif isinstance(value, property | cached_property):
             parts = [value.fget if isinstance(value, property) else value.func]
+        elif is_a(value, "_lru_cache_wrapper"):
+            parts = [value.__wrapped__]
         elif isinstance(value, partial):
             parts = value.func, *value.args, *value.keywords.values()
         elif isinstance(value, gym.Space):
@@ -138,12 +151,12 @@ class Structure:
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
         parts = [getattr(function, "__wrapped__", None)]
-        if is_library(function.__globals__.get("__name__")) or not self._through_code:
+        if not self._reads_code(function.__globals__.get("__name__")):
             return parts
         self.functions.append(function)
         if function.__closure__:
             self._visit_view(View.of_closure(function), "", owner, count)
-        self._visit_globals(function.__globals__, names_in(function.__code__), owner, count)
+        self._visit_globals(function.__globals__, self._globals_of(function), owner, count)
         attributes = {name: value for name, value in vars(function).items() if not name.startswith("__")}
         if attributes:
             self._visit_table(vars(function), function.__name__, function, count, attributes)
@@ -153,18 +166,18 @@ class Structure:
         found = sorted(name for name in names if name in namespace and not name.startswith("__"))
         for name in found:
             value = namespace[name]
-            if isinstance(value, ModuleType) and is_users(value.__name__) and value.__name__ != namespace["__name__"]:
+            if isinstance(value, ModuleType) and self._reads_module(value.__name__) and vars(value) is not namespace:
                 self._visit_globals(vars(value), names - {name}, owner, count)
         self._visit_view(View.of_globals(namespace, found), "", owner, count)
 
     def _visit_class(self, cls: type, path: str, owner: object, count: int) -> None:
-        if is_library(cls.__module__) or not self._through_code:
+        if not self._reads_code(getattr(cls, "__module__", "builtins")):
             return
         names = [name for name in vars(cls) if not name.startswith(("__", "_abc_")) or name in _CALLED_BY_PYTHON]
         if issubclass(cls, Enum):  # Its members never change, and it refuses to have one written.
             names = [name for name in names if name not in cls.__members__]
         view = View.of_class(cls, names)
-        self._visit_view(view, path, owner, count, with_code=self._only is not None or is_users(cls.__module__))
+        self._visit_view(view, path, owner, count, with_code=is_users(cls.__module__))
         self._waiting.extend((base, path, owner, count) for base in cls.__bases__)
 
     def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
@@ -187,7 +200,7 @@ class Structure:
     def _visit_object(self, value: Any, path: str, count: int) -> None:
         cls: type = type(value)
         is_module = isinstance(value, nn.Module)
-        if is_library(cls.__module__) and not _is_plain_data(value) and not is_module:
+        if is_library(package_of(cls)) and not _is_plain_data(value) and not is_module:
             return
         self.objects.append((path, value))
         self._waiting.append((cls, path, value, count))

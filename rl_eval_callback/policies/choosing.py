@@ -139,12 +139,17 @@ def _placements(pipeline: Pipeline, observation: Tree) -> Iterator[Any]:
 def _float_tensors(structure: Structure) -> Iterator[torch.Tensor]:
     for holder in structure.holders:
         tensor = holder.contents
-        if isinstance(tensor, torch.Tensor) and holder.owner is not None and tensor.is_floating_point():
+        if isinstance(tensor, torch.Tensor) and holder.owner is not None and _holds_floats(tensor):
             yield tensor
 
 
 def _weights(module: nn.Module) -> list[torch.Tensor]:
-    return [each for each in module.parameters(recurse=False) if each.ndim > 1 and each.is_floating_point()]
+    return [each for each in module.parameters(recurse=False) if each.ndim > 1 and _holds_floats(each)]
+
+
+def _holds_floats(tensor: torch.Tensor) -> bool:
+    """A meta tensor holds nothing: `functional_call` replaces it for each call."""
+    return tensor.is_floating_point() and not tensor.is_meta
 
 
 def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:

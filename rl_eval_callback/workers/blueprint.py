@@ -1,10 +1,13 @@
 """All that a worker needs to build the envs: their sources, the ids that the user registered, and their settings."""
 
+import os
 import pickle
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import gymnasium as gym
 
@@ -16,21 +19,22 @@ from rl_eval_callback.workers.globals import Globals
 Sources = dict[str | None, EnvSource]
 
 
-def blueprint_of(sources: Sources, configuration: Globals) -> bytes:
+def blueprint_of(sources: Sources, configuration: Globals, dumps: Callable[[object], bytes]) -> bytes:
+    """`dumps` pickles the sources."""
     if not all(source.owned for source in sources.values()):
         raise EvalError(
             "Workers build their own envs, so `num_workers`, `backend='ray'` and `background` need an env id or a "
             "factory, not an env that is already built."
         )
+    specs = gym.registry if any(source.factory for source in sources.values()) else {}
     registry = {}
-    for name, spec in gym.registry.items() if any(source.factory for source in sources.values()) else ():
+    for name, spec in specs.items():
         with suppress(Exception):  # If the factory needs this one, Gymnasium says so in the worker.
             registry[name] = pickling.dumps(portable(spec))
     cuda = sys.modules["torch"].cuda
+    gpu = cuda.current_device() if cuda.is_initialized() else None
     try:
-        return bytes(
-            pickling.dumps((sources, registry, cuda.is_initialized() and cuda.current_device(), configuration))
-        )
+        return pickling.with_path(dumps((sources, registry, gpu, os.getcwd(), configuration)))
     except Exception as error:
         raise EvalError(
             f"The env factory cannot be sent to a worker. Let it hold only plain data. ({quote(error)})"
@@ -38,9 +42,11 @@ def blueprint_of(sources: Sources, configuration: Globals) -> bytes:
 
 
 def sources_in(blueprint: bytes) -> Sources:
-    sources, registry, gpu, configuration = pickle.loads(blueprint)
+    sources, registry, gpu, folder, configuration = pickling.loads(blueprint)
+    with suppress(OSError):  # Another node need not have it.
+        os.chdir(folder)
     for_good = ExitStack()
-    configuration.apply(for_good)
+    configuration.apply(for_good, imports=False)
     if gpu:  # A rank's workers use that rank's GPU.
         import torch
 
@@ -50,4 +56,5 @@ def sources_in(blueprint: bytes) -> Sources:
     for name, spec in registry.items():
         with suppress(Exception):
             gym.registry[name] = pickle.loads(spec)
-    return {name: replace(each, configure=lambda: configuration.apply(for_good)) for name, each in sources.items()}
+    configure = partial(configuration.apply, for_good, imports=True)
+    return {name: replace(each, configure=configure) for name, each in sources.items()}

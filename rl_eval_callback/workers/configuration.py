@@ -1,113 +1,170 @@
-"""The globals and class attributes that a policy or an env reads, found by what its code names."""
+"""The globals, class attributes and environment variables that a policy or an env reads, as they are at run time."""
 
-import dis
-import pickle
+import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from types import CodeType
+from types import FunctionType, ModuleType
 
 import gymnasium as gym
+import torch
+from torch import nn
 
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.foreign import is_library
+from rl_eval_callback.foreign import is_users
 from rl_eval_callback.isolation.holders import View
-from rl_eval_callback.isolation.structure import names_in
-from rl_eval_callback.workers.globals import Globals
+from rl_eval_callback.workers import pickling
+from rl_eval_callback.workers.bytecode import mentioned_in, texts_in, written_in
+from rl_eval_callback.workers.contents import Comparer, is_config
+from rl_eval_callback.workers.globals import (
+    DEFAULTS,
+    Globals,
+    Home,
+    Setting,
+    code_digest,
+    function_in,
+    is_compiled_as_written,
+)
 from rl_eval_callback.workers.pruning import is_light
 from rl_eval_callback.workers.reach import Reach
 
-_MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop", "clear", "insert", "remove"})
+_ENV_METHODS = (
+    *("__init__", "__post_init__", "reset", "step", "render", "close", "action_masks"),
+    *("observation", "action", "reward", "observations", "actions", "rewards"),
+)
+_OF_EACH_PROCESS = re.compile(r"RANK|LOCALID|PROCID|NODEID|VISIBLE_DEVICES|_NUM_THREADS|^RL_EVAL")
 
 
-def globals_in(reach: Reach, travels: Callable[[str, str, object], bool]) -> Globals:
-    """`travels` is given a value's module, its name and the value. What the script defines travels with its code."""
-    found = Globals()
-    for view, name, value in _entries(reach):
-        owner = view.source
-        if isinstance(owner, dict):
-            home: tuple[str, ...] = (owner.get("__name__", "__main__"),)
-        elif isinstance(owner, type) and reach.follows(name) and is_light(value) and not hasattr(owner, "__members__"):
-            home = (owner.__module__, *owner.__qualname__.split("."))
-        else:
+def policy_globals(reach: Reach) -> Globals:
+    """Its data is pickled along with the policy, which may hold the same objects."""
+    found = Globals(variables=_environment_variables(reach))
+    for owner, name, value in reach.variables():
+        if (home := _home(owner, name)) is None or isinstance(value, ModuleType):
             continue
-        if home[0] != "__main__" and "<locals>" not in home and travels(home[0], name, value):
-            found.values[*home, name] = value
+        if function_in(value) is not None or isinstance(value, type):
+            if is_users(home[0]) or not _is_importable(value):
+                found.values[home] = _setting(home, value, found.comparer)
+        elif _is_state(owner, home[0], value):
+            found.values[home] = value
     return found
 
 
+def _is_state(owner: object, module: str, value: object) -> bool:
+    """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
+    if is_light(value) or is_config(value) or isinstance(value, nn.Module | torch.Tensor):
+        return True
+    return is_users(module) and (not isinstance(owner, type) or Comparer().contents(value) is not None)
+
+
 class EnvConfiguration:
-    """The plain values that the envs' code reads and never writes. A simulator's "already started" is not one."""
+    """What the envs' code reads and does not write. A simulator's "already started" is no part of it."""
 
     def __init__(self, sources: Iterable[EnvSource]) -> None:
-        roots = [(*_builders(source), source.settings.reset_options) for source in sources]
-        self._reach = Reach({"": roots}, also=("__init__", "reset", "step"))
-        self._written = {name for function in self._reach.functions for name in _written_by(function.__code__)}
+        self._sources = list(sources)
+        self._survey()
+        self._last = self._fingerprint()
 
     def current(self) -> Globals:
-        return globals_in(self._reach, lambda module, name, value: self._is_setting(name, value))
-
-    def fingerprint(self) -> list[bytes]:
-        found = []
-        for _, name, value in _entries(self._reach):
-            with suppress(Exception):
-                found += [pickle.dumps(value)] * self._is_setting(name, value) if is_light(value) else []
+        found = Globals(variables=_environment_variables(self.reach), comparer=self._comparer, is_for_good=True)
+        for owner, name, value in self._settings():
+            if (home := _home(owner, name)) is None or isinstance(value, ModuleType):
+                continue
+            setting = _setting(home, value, self._comparer)
+            # An installed package's registry may hold anything.
+            if setting.pickled is not None or is_users(home[0]):
+                found.values[home] = setting
         return found
 
-    def _is_setting(self, name: str, value: object) -> bool:
-        return name not in self._written and is_light(value)
+    def has_changed(self) -> bool:
+        """Since this was last asked."""
+        if self._fingerprint() == self._last:
+            return False
+        self._survey()  # A new value may lead to other code.
+        self._last = self._fingerprint()
+        return True
 
+    def _survey(self) -> None:
+        factories = Reach({"": [(source.factory, source.settings.env_kwargs) for source in self._sources]}, ())
+        texts = _texts_of(factories, self._sources)
+        self._ids = sorted({text.rpartition(":")[2] for text in texts} & gym.registry.keys())
+        specs = [*(source.spec for source in self._sources), *map(gym.registry.get, self._ids)]
+        roots = self._arguments(), [_entry_point(spec) for spec in specs if spec is not None]
+        self.reach = Reach({"": roots}, _ENV_METHODS)
+        self._written = {write for function in self.reach.functions for write in written_in(function.__code__)}
+        self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"))
 
-def _entries(reach: Reach) -> Iterator[tuple[View, str, object]]:
-    for view in (holder.contents for holder in reach.holders if isinstance(holder.contents, View)):
-        yield from ((view, name, value) for name, value in view.copy().items())
+    def _arguments(self) -> list[object]:
+        return [(each.factory, each.settings.env_kwargs, each.settings.reset_options) for each in self._sources]
 
+    def _settings(self) -> Iterator[tuple[object, str, object]]:
+        for owner, name, value in self.reach.variables():
+            kinds = ("entry", "container") if isinstance(owner, type) else ("variable",)
+            # A config that is made at its first use is still a config.
+            if is_config(value) or not any((kind, name) in self._written for kind in kinds):
+                yield owner, name, value
 
-def _builders(source: EnvSource) -> Iterator[object]:
-    """A factory may make a registered id, or import inside itself."""
-    yield source.factory
-    reach = Reach({"": (source.factory, source.settings.env_kwargs)})
-    texts = {text for each in reach.functions for text in _texts_in(each.__code__)}
-    held = (holder.contents for holder in reach.holders)
-    texts |= {
-        each for table in held if isinstance(table, dict | View) for each in table.copy().values() if type(each) is str
-    }
-    texts |= {each for each in getattr(source.factory, "args", ()) if type(each) is str}
-    specs = [source.spec, *(gym.registry.get(text.rpartition(":")[2]) for text in texts)]
-    for entry_point in (spec.entry_point for spec in specs if spec is not None):
-        module, _, name = entry_point.partition(":") if isinstance(entry_point, str) else ("", "", "")
-        # Only an imported module can hold run-time settings, so do not import it.
-        yield getattr(sys.modules.get(module), name, None) if module else entry_point
-    for names in (names_in(function.__code__) for function in reach.functions):
-        for imported in (sys.modules[name] for name in names if name in sys.modules and not is_library(name)):
-            yield from (value for name, value in vars(imported).items() if name in names)
-
-
-def _texts_in(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        yield from _texts_in(constant) if isinstance(constant, CodeType) else [constant] * isinstance(constant, str)
-
-
-@lru_cache(maxsize=4096)
-def _written_by(code: CodeType) -> frozenset[str]:
-    """The names that it assigns, or whose entries or attributes it does."""
-    written, instructions = set(), list(dis.get_instructions(code))
-    for position, each in enumerate(instructions):
-        following = instructions[position + 1 : position + 3]
-        is_assigned = each.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
-            each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+    def _fingerprint(self) -> object:
+        comparer = Comparer({name for _, name in self._written}, self.reach.names)
+        values = [value for _, _, value in self._settings()]
+        return (
+            comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
+            list(map(code_digest, values)),
+            _environment_variables(self.reach),
+            os.getcwd(),
         )
-        is_changed = (
-            each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-            and len(following) == 2
-            and (
-                following[0].opname == "STORE_ATTR"
-                or (following[0].opname in ("LOAD_METHOD", "LOAD_ATTR") and following[0].argval in _MUTATORS)
-                or following[1].opname in ("STORE_SUBSCR", "COPY")
-            )
-        )
-        is_own_attribute = each.opname == "STORE_ATTR" and instructions[position - 1].argval == "self"
-        if (is_assigned and not is_own_attribute) or is_changed:
-            written.add(each.argval)
-    return frozenset(written).union(*(_written_by(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def _home(owner: object, name: str) -> Home | None:
+    """None for what travels with the code: a closure, and all that the script defines."""
+    if isinstance(owner, dict):
+        home: Home = (owner.get("__name__", "__main__"), name)
+    elif (isinstance(owner, type) and not hasattr(owner, "__members__")) or (
+        isinstance(owner, FunctionType) and name == DEFAULTS and is_users(owner.__module__)
+    ):
+        home = (owner.__module__, *owner.__qualname__.split("."), name)
+    else:
+        return None
+    return None if home[0] == "__main__" or "<locals>" in home else home
+
+
+def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
+    function, code = function_in(value), None
+    if function is not None and _is_importable(function):
+        code = code_digest(function) if is_compiled_as_written(function.__module__) else None
+        if home == (function.__module__, *function.__qualname__.split(".")):  # Its name would bring nothing new.
+            return Setting(None, None, code)
+    contents, pickled = comparer.contents(value), None
+    with suppress(Exception):  # That matters only if the worker's own differs.
+        pickled = None if contents is None else pickling.dumps(value)
+    return Setting(contents, pickled, code)
+
+
+def _is_importable(value: object) -> bool:
+    definition = function_in(value) or value
+    return getattr(definition, "__module__", None) != "__main__" and "<" not in getattr(definition, "__qualname__", "")
+
+
+def _environment_variables(reach: Reach) -> dict[str, str | None]:
+    codes = (function.__code__ for function in reach.functions)
+    readers = [code for code in codes if not mentioned_in(code).isdisjoint(("environ", "getenv"))]
+    names = {text for code in readers for text in texts_in(code) if text.isidentifier()}
+    return {name: os.environ.get(name) for name in sorted(names) if not _OF_EACH_PROCESS.search(name)}
+
+
+def _texts_of(reach: Reach, sources: list[EnvSource]) -> set[str]:
+    """Among them are the ids that a factory makes."""
+    tables = (holder.contents.copy() for holder in reach.holders if isinstance(holder.contents, dict | View))
+    values = [each for table in tables for each in table.values()]
+    for factory in (source.factory for source in sources):
+        values += [*getattr(factory, "args", ()), *getattr(factory, "keywords", {}).values()]
+    texts = {text for function in reach.functions for text in texts_in(function.__code__)}
+    return texts | {each for each in values if type(each) is str}
+
+
+def _entry_point(spec: gym.envs.registration.EnvSpec) -> object:
+    if not isinstance(spec.entry_point, str):
+        return spec.entry_point
+    module, _, name = spec.entry_point.partition(":")
+    # Only an imported module can hold run-time settings, so do not import it.
+    return getattr(sys.modules.get(module), name, None)

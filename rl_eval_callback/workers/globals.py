@@ -1,65 +1,143 @@
-"""State that pickling by name would lose: a worker imports modules afresh, with the values that they have at import."""
+"""What a worker would lose: it imports modules afresh, with the values and the code that their files give."""
 
+import inspect
+import os
+import pickle
 import sys
+import zlib
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any
+from functools import lru_cache, partial, reduce
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
-TORCH_DEFAULTS = ("float32", "highest", (False, False), (False, False, True))
+from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.foreign import is_users, uncompiled
+from rl_eval_callback.workers.bytecode import with_inner
+from rl_eval_callback.workers.contents import Comparer, Contents
+from rl_eval_callback.workers.torch_settings import apply_torch_settings, torch_settings
+
+Home = tuple[str, ...]
+"""A module's name, and an attribute path in it."""
+
+DEFAULTS = "__defaults__"
+"""Ends the home of a function's default arguments."""
+
+
+class Setting(NamedTuple):
+    """A value that is unpickled only where the worker's own differs, since that may import things."""
+
+    contents: Contents
+    """None if they cannot or need not be compared."""
+    pickled: bytes | None
+    """None if it cannot be pickled."""
+    code: int | None = None
+    """For a function of the user's, which is pickled only by its name."""
 
 
 @dataclass
 class Globals:
-    values: dict[tuple[str, ...], object] = field(default_factory=dict)
-    """By a module's name and an attribute path in it."""
-    torch_settings: tuple[Any, ...] = field(default_factory=lambda: torch_settings())
+    values: dict[Home, object] = field(default_factory=dict)
+    """Each is a `Setting`, or a value that takes the place of the worker's own."""
+    variables: dict[str, str | None] = field(default_factory=dict)
+    """Of the environment."""
+    comparer: Comparer = field(default_factory=Comparer)
+    is_for_good: bool = False
+    """Otherwise the process may be a rank that trains, whose own objects must not be written into."""
+    torch_settings: tuple[Any, ...] = field(default_factory=torch_settings)
 
-    def apply(self, stack: ExitStack) -> bool:
-        """To the modules that are imported by now; closing the stack undoes it. True if that changed anything."""
-        if self.torch_settings != (before := torch_settings()):
-            stack.callback(_set_torch, before)
-            _set_torch(self.torch_settings)
+    def apply(self, stack: ExitStack, imports: bool) -> bool:
+        """Until the stack closes. True if that changed any module.
+
+        Without `imports`, the modules that are not imported yet are left for a later call.
+        """
+        apply_torch_settings(self.torch_settings, stack)
+        for name, text in self.variables.items():
+            stack.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, text)
+        self.variables = {}
         changed = False
-        for module, *path, name in [key for key in self.values if key[0] in sys.modules]:
-            value = self.values.pop((module, *path, name))
-            with suppress(AttributeError, TypeError):  # A class may be immutable, or exist only in the parent.
-                owner = reduce(getattr, path, sys.modules[module])
-                own = getattr(owner, name, None)
-                setattr(owner, name, value)
-                stack.callback(setattr, owner, name, own)
-                changed |= type(own) is not type(value) or _differ(own, value)
+        for home in list(self.values):
+            if imports and home[0] not in sys.modules:
+                with suppress(ImportError):
+                    import_module(home[0])
+            if home[0] in sys.modules:
+                changed |= self._set(home, self.values[home], stack)
+                del self.values[home]
         return changed
 
+    def _set(self, home: Home, value: object, stack: ExitStack) -> bool:
+        module, *path, name = home
+        try:
+            owner: Any = reduce(getattr, path, sys.modules[module])
+            owner = inspect.unwrap(getattr(owner, "__func__", owner)) if name == DEFAULTS else owner
+            own = owner.__defaults__ if name == DEFAULTS else vars(owner).get(name, _ABSENT)
+        except AttributeError:  # The class exists only in the parent.
+            return False
+        if isinstance(value, Setting):
+            if self._matches(own, value):
+                return False
+            value = self._unpickled(home, own, value)
+        with suppress(TypeError):  # A class may be immutable.
+            setattr(owner, name, value)
+            stack.callback(partial(delattr, owner, name) if own is _ABSENT else partial(setattr, owner, name, own))
+        return True
 
-def torch_settings() -> tuple[Any, ...]:
-    """Those that can change a result."""
-    if (torch := sys.modules.get("torch")) is None:
-        return TORCH_DEFAULTS
-    cudnn = torch.backends.cudnn
-    try:
-        precision, tf32 = torch.get_float32_matmul_precision(), cudnn.allow_tf32
-    except RuntimeError:  # They were set by backend, and torch then refuses to sum them up.
-        precision, tf32 = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision == "tf32"
-        precision = "high" if precision == "tf32" else "highest"
-    return (
-        str(torch.get_default_dtype()).removeprefix("torch."),
-        precision,
-        (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
-        (cudnn.deterministic, cudnn.benchmark, tf32),
+    def _matches(self, own: object, setting: Setting) -> bool:
+        has_its_code = setting.code is None or setting.code == code_digest(own)
+        return has_its_code and setting.contents in (None, self.comparer.contents(own))
+
+    def _unpickled(self, home: Home, own: object, setting: Setting) -> object:
+        try:
+            value = None if setting.pickled is None else pickle.loads(setting.pickled)
+        except Exception as error:
+            raise _cannot_follow(home, f" ({quote(error)})") from error
+        if setting.pickled is None or (setting.code is not None and setting.code != code_digest(value)):
+            raise _cannot_follow(home)
+        return self.comparer.updated(own, value) if self.is_for_good else value
+
+
+_ABSENT = object()
+
+
+def function_in(value: object) -> FunctionType | None:
+    """Also that of a static method or a property."""
+    function = value.fget if isinstance(value, property) else uncompiled(getattr(value, "__func__", value))
+    return function if isinstance(function, FunctionType) else None
+
+
+def is_compiled_as_written(module: str) -> bool:
+    """Whether a worker would get the same bytecode from the same file. pytest, for one, rewrites what it imports."""
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    return is_users(module) and type(loader) is SourceFileLoader and not sys.flags.optimize
+
+
+def code_digest(value: object) -> int | None:
+    if (function := function_in(value)) is None:
+        return None
+    codes = (getattr(each, "__code__", function.__code__) for each in (function, inspect.unwrap(function)))
+    return hash(tuple(map(_digest, codes)))
+
+
+@lru_cache(maxsize=4096)
+def _digest(code: CodeType) -> int:
+    """Comments and line numbers do not count."""
+    parts = [(each.co_code, each.co_names, Comparer().contents(each.co_consts)) for each in with_inner(code)]
+    return zlib.crc32(repr(parts).encode())
+
+
+def _set_variable(name: str, text: str | None) -> None:
+    if text is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = text
+
+
+def _cannot_follow(home: Home, detail: str = "") -> EvalError:
+    return EvalError(
+        f"`{'.'.join(home)}` is not the same in a worker, which imports it afresh, and it cannot be sent there. If its "
+        "file was edited, restart the program. If it is set at run time, set it inside the env factory or as its "
+        f"module is imported. Or evaluate in-process.{detail}"
     )
-
-
-def _set_torch(settings: tuple[Any, ...]) -> None:
-    import torch
-
-    dtype, precision, (deterministic, warn_only), cudnn = settings
-    torch.set_default_dtype(getattr(torch, dtype))
-    torch.set_float32_matmul_precision(precision)
-    if torch_settings()[2] != (deterministic, warn_only):  # Setting it imports the compiler.
-        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = cudnn
-
-
-def _differ(one: object, other: object) -> bool:
-    return repr(getattr(one, "__dict__", one)) != repr(getattr(other, "__dict__", other))

@@ -1,4 +1,4 @@
-"""cloudpickle, for functions whose annotations name what only a type checker imports."""
+"""cloudpickle, for another process that finds our modules where this one does."""
 
 import io
 import pickle
@@ -7,6 +7,8 @@ from types import FunctionType
 from typing import Any
 
 import cloudpickle
+
+from rl_eval_callback.errors import EvalError, quote
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,3 +37,20 @@ def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
+
+
+def with_path(pickled: bytes) -> bytes:
+    """For `loads`. A folder may have been added since the worker started."""
+    return pickle.dumps(sys.path) + pickled
+
+
+def loads(data: bytes) -> Any:
+    file = io.BytesIO(data)
+    sys.path += [folder for folder in pickle.load(file) if folder not in sys.path]
+    try:
+        return pickle.load(file)
+    except ModuleNotFoundError as error:
+        raise EvalError(
+            f"A worker cannot import the module {error.name!r} by its name. Put its folder on `sys.path`, or call "
+            f"`cloudpickle.register_pickle_by_value` on it, or evaluate in-process. ({quote(error)})"
+        ) from error

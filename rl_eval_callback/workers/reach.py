@@ -1,20 +1,24 @@
-"""The part of a policy's structure that its code names, found by reading its bytecode.
+"""The part of a structure that its code names. A worker needs a copy of this, and of no more.
 
-A policy is often a method of, or a closure over, an object that also holds replay buffers and other networks. This is
-used only to keep copies of it small. What it misses is replaced by something that fails loudly; see `pruning`.
+A policy is often a method of, or a closure over, an object that also holds replay buffers and other networks. What is
+missed of those is replaced by something that fails loudly; see `pruning`.
 """
 
-import dis
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from types import CodeType
+from types import FunctionType
 
 from torch import nn
 
-from rl_eval_callback.foreign import is_a
+from rl_eval_callback.foreign import is_a, is_library
+from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.isolation.structure import Structure, has_library_behaviour
+from rl_eval_callback.workers.bytecode import imported_in, mentioned_in
+from rl_eval_callback.workers.contents import is_config
+from rl_eval_callback.workers.globals import DEFAULTS
 
-_CALLED_IMPLICITLY = ("forward", "train", "__call__", "__getitem__", "__getattr__")
+_CALLED_BY_PYTHON = ("__call__", "__getitem__", "__getattr__")
 _WALKS_BUFFERS = {"buffers", "named_buffers", "_buffers", "get_buffer", "state_dict"}
 _WALKS_A_MODULE = {
     *(*_WALKS_BUFFERS, "getattr", "apply", "get_submodule", "get_parameter"),
@@ -23,19 +27,59 @@ _WALKS_A_MODULE = {
 
 
 class Reach(Structure):
-    def __init__(self, roots: Mapping[str, object], also: Iterable[str] = ()) -> None:
-        """`also` names more methods that will be called."""
-        self.names = {*_CALLED_IMPLICITLY, *also}
+    def __init__(self, roots: Mapping[str, object], methods: Iterable[str] = ("forward", "train")) -> None:
+        """`methods` are those that a library will call."""
+        self.names = {*_CALLED_BY_PYTHON, *methods}
+        self._views: list[View] = []
         super().__init__(roots, only=self.names)
         read, size = 0, None
         # Each method that is found mentions more names, which lead to more objects.
         while size != (size := (len(self.names), len(self.functions), len(self.objects))):
-            self.names.update(*(_mentioned(function.__code__) for function in self.functions[read:]))
+            self.names.update(*(mentioned_in(function.__code__) for function in self.functions[read:]))
             read = len(self.functions)
             for module in filter(lambda each: is_a(each, "LightningModule"), self.modules):
                 properties = _lightning_properties(type(module))  # type: ignore[arg-type]
                 self.names.update(*(properties[name] for name in self.names & properties.keys()))
             self.widen(self._admits)
+
+    def variables(self) -> Iterator[tuple[object, str, object]]:
+        """Each global, class attribute or closure's variable as it is now, with its namespace, class or function."""
+        seen = set()
+        for view in self._views:
+            for name, value in view.copy().items():
+                is_named = self.follows(name) or not isinstance(view.source, type)
+                if is_named and (id(view.source), name) not in seen:
+                    seen.add((id(view.source), name))
+                    yield view.source, name, value
+        for function in self.functions:
+            if any(isinstance(each, dict | list) or is_config(each) for each in function.__defaults__ or ()):
+                yield function, DEFAULTS, function.__defaults__
+
+    def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
+        self._views.append(view)
+        super()._visit_view(view, path, owner, count)
+
+    def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
+        parts = super()._visit_function(function, owner, count)
+        if self.functions[-1:] == [function]:
+            self._views.append(View.of_globals(function.__globals__, [function.__name__]))
+            package = function.__globals__.get("__package__")
+            for name in imported_in(function.__code__):
+                for module in filter(None, map(sys.modules.get, (name, f"{package}.{name}".rstrip(".")))):
+                    if self._reads_module(module.__name__):
+                        self._visit_globals(vars(module), self._globals_of(function), owner, count)
+        return parts
+
+    def _globals_of(self, function: FunctionType) -> frozenset[str]:
+        return super()._globals_of(function) | mentioned_in(function.__code__)
+
+    def _reads_code(self, module: str | None) -> bool:
+        """Gymnasium's own tasks have constants that people change."""
+        name = module or ""
+        return not is_library(name) or (name.startswith("gymnasium.envs.") and not name.endswith("registration"))
+
+    def _reads_module(self, module: str) -> bool:
+        return self._reads_code(module)
 
     def _admits(self, name: str, value: object, owner: object) -> bool:
         if name in self.names or not isinstance(owner, nn.Module):
@@ -47,35 +91,9 @@ class Reach(Structure):
         return (is_own and not is_a(owner, "LightningModule")) or (name in vars(owner) and has_library_behaviour(owner))
 
 
-@lru_cache(maxsize=4096)
-def _mentioned(code: CodeType) -> frozenset[str]:
-    names = set(code.co_names) - _only_measured(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _mentioned(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.add(constant)
-    return frozenset(names)
-
-
-def _only_measured(code: CodeType) -> set[str]:
-    """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
-    if "len" not in code.co_names:
-        return set()
-    steps = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
-    measured, used = set[str](), set[str]()
-    for position, step in enumerate(steps):
-        start = position
-        while steps[start].opname == "LOAD_ATTR":
-            start -= 1
-        is_measured = start < position and steps[start - 1].argval == "len" and steps[position + 1].opname == "CALL"
-        if isinstance(step.argval, str):
-            (measured if is_measured else used).add(step.argval)
-    return measured - used
-
-
 @lru_cache(maxsize=256)
 def _lightning_properties(cls: type) -> dict[str, frozenset[str]]:
     """They lead to state, as `hparams` and `global_step` do."""
     members = (member for base in cls.__mro__ if "lightning" in base.__module__ for member in vars(base).items())
-    return {name: _mentioned(each.fget.__code__) for name, each in members if isinstance(each, property) and each.fget}
+    properties = {name: each.fget for name, each in members if isinstance(each, property) and each.fget}
+    return {name: mentioned_in(getter.__code__) for name, getter in properties.items()}

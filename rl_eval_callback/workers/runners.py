@@ -1,13 +1,15 @@
 """Choose who plays, from the settings and from where the policy is."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
+from rl_eval_callback.foreign import is_a
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers import ray_actors
+from rl_eval_callback.workers import pickling, ray_actors
 from rl_eval_callback.workers.blueprint import blueprint_of
 from rl_eval_callback.workers.channel import Channel
 from rl_eval_callback.workers.configuration import EnvConfiguration
@@ -16,6 +18,7 @@ from rl_eval_callback.workers.in_process import InProcess, WithEnvWorkers
 from rl_eval_callback.workers.local import LocalChannel
 from rl_eval_callback.workers.pool import Pool
 from rl_eval_callback.workers.protocol import Runner
+from rl_eval_callback.workers.snapshot import pruned_pickle
 
 # By name, so that a worker can choose what it imports first.
 _POLICY_HOST = "rl_eval_callback.workers.policy_host:PolicyHost"
@@ -40,7 +43,10 @@ def open_runner(
     host = _POLICY_HOST if copies_policy else _ENV_HOST
 
     def blueprint() -> bytes:
-        return blueprint_of(suite.sources, configuration.current())
+        # A factory may be a method of the module, which also holds its Trainer and its replay buffer.
+        holds_module = any(is_a(each, "LightningModule") for each in configuration.reach.modules)
+        dumps = partial(pruned_pickle, reach=configuration.reach) if holds_module else pickling.dumps
+        return blueprint_of(suite.sources, configuration.current(), dumps)
 
     def connect() -> Channel:
         return ray_actors.RayChannel(host) if settings.backend == "ray" else LocalChannel(host, copies_policy)

@@ -12,54 +12,56 @@ from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_a, is_library, is_users, unwrapped
+from rl_eval_callback.foreign import is_a, is_library, unwrapped
 from rl_eval_callback.isolation import isolated, overrides_train
 from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.parsers import plain
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.workers import pickling
-from rl_eval_callback.workers.configuration import globals_in
-from rl_eval_callback.workers.pruning import LeftOut, is_light, pruned, stand_in, without_training_hooks
+from rl_eval_callback.workers.configuration import policy_globals
+from rl_eval_callback.workers.pruning import LeftOut, pruned, stand_in, without_training_hooks
 from rl_eval_callback.workers.reach import Reach
+from rl_eval_callback.workers.tensors import local_device, reduce_array, reduce_tensor
 
 _BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper")
 
 
 def snapshot(subject: Subject) -> bytes:
-    module, normalizer, buffer = subject.module, subject.normalizer, io.BytesIO()
+    module, normalizer = subject.module, subject.normalizer
     entered = [each for way in subject.ways(deterministic=True) for each in way.conventions[0].entered]
     called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
     functions = subject.episode_metrics, subject.success
-    reach = Reach({"": (called, subject.policy, *entered, *functions)}, also=("reset", "freeze"))
+    reach = Reach({"": (called, subject.policy, *entered, *functions)}, ("forward", "train", "reset", "freeze"))
     parts = subject.policy, normalizer, replace(subject.training, cores=frozenset()), None, *functions
     # The module stays behind, and with it an override of `train` that switches its parts.
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:
         with isolated(subject.structures, module) if switches else nullcontext():
-            _Pickler(buffer, reach).dump((*parts, globals_in(reach, _is_state)))
+            return pickling.with_path(pruned_pickle((*parts, policy_globals(reach)), reach))
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
             f"evaluate in-process. ({quote(error)})"
         ) from error
+
+
+def pruned_pickle(value: object, reach: Reach) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, reach).dump(value)
     return buffer.getvalue()
-
-
-def _is_state(module: str, name: str, value: object) -> bool:
-    """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
-    return is_users(module) or is_light(value) or isinstance(value, nn.Module | torch.Tensor)
 
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Subject]:
-    *parts, found = pickle.loads(payload)
+    *parts, found = pickling.loads(payload)
     with ExitStack() as stack:
-        found.apply(stack)
+        found.apply(stack, imports=True)
         yield Subject(*parts)
 
 
@@ -80,7 +82,9 @@ class _Pickler(pickling.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, nn.Parameter):
-            return _reduce_tensor(value)
+            return reduce_tensor(value, self._reach)
+        if type(value) is np.ndarray:
+            return reduce_array(value, self._reach)
         if isinstance(value, nn.Module | FunctionType) and (inner := unwrapped(value)) is not value:
             return _itself, (inner,)
         if isinstance(value, torch.jit.ScriptModule):
@@ -89,7 +93,7 @@ class _Pickler(pickling.Pickler):
             devices = (str(each.device) for each in (*value.parameters(), *value.buffers()))
             return _load_script, (script.getvalue(), next(devices, "cpu"))
         if isinstance(value, torch.device) and value.type != "cpu":  # As in a LightningModule's `self.device`.
-            return _local_device, (str(value),)
+            return local_device, (str(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return import_module, (value.__name__,)
         if id(value) in self._unused_methods:
@@ -131,16 +135,8 @@ class _Pickler(pickling.Pickler):
 _NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
 
 
-def _local_device(name: str) -> torch.device:
-    """Each rank uses its own GPU. A Ray node may have none."""
-    device = torch.device(name)
-    if device.type != "cuda":
-        return device
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def _load_script(script: bytes, device: str) -> Any:
-    return torch.jit.load(io.BytesIO(script), _local_device(device))
+    return torch.jit.load(io.BytesIO(script), local_device(device))
 
 
 def _new_lock() -> Any:
@@ -149,35 +145,3 @@ def _new_lock() -> Any:
 
 def _itself(value: Any) -> Any:
     return value
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """Several times faster than torch's own, and a view does not bring its whole storage."""
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-        return NotImplemented
-    # The layout is kept because it decides the order in which a matrix product adds.
-    strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
-    return _rebuild_tensor, (
-        pickle.PickleBuffer(data.data),
-        tensor.dtype,
-        tuple(tensor.shape),
-        strides,
-        tensor.device.type,
-        trainable,
-    )
-
-
-def _rebuild_tensor(
-    data: bytearray,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    device: str,
-    trainable: bool | None,
-) -> torch.Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_local_device(device))
-    if data:
-        tensor.copy_(torch.frombuffer(data, dtype=dtype).reshape(shape))
-    return tensor if trainable is None else nn.Parameter(tensor, requires_grad=trainable)

@@ -1,0 +1,138 @@
+"""Compare a setting by its contents, between two times or two processes, and bring a copy of it up to date."""
+
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Set
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_eval_callback import trees
+from rl_eval_callback.foreign import is_a, is_env, is_library, package_of, uncompiled
+from rl_eval_callback.lazy_torch import Tensor
+
+Contents = str | None
+"""Equal for equal data. None for machinery, such as a handle, a lock or an env."""
+
+_SHOWN_WHOLE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum, range, slice, PurePath)
+_PROGRESS = ("global_step", "current_epoch")
+
+
+def is_config(value: object) -> bool:
+    return is_dataclass(value) or is_a(value, "Namespace", "SimpleNamespace", "DictConfig", "ListConfig")
+
+
+@dataclass(frozen=True)
+class Comparer:
+    ignored: Set[str] = frozenset()
+    """The keys and attributes that are no settings."""
+    read_in_machinery: Set[str] = frozenset()
+    """The attributes that count even in an object that is no data as a whole, such as a LightningModule."""
+
+    def contents(self, value: Any, seen: dict[int, tuple[object, Contents]] | None = None) -> Contents:
+        if isinstance(value, _SHOWN_WHOLE):
+            return repr(value)
+        seen = {} if seen is None else seen
+        if id(value) not in seen:
+            seen[id(value)] = value, "itself"
+            parts = None
+            with suppress(Exception):  # Such as a lazy tensor, or a proxy that answers nothing.
+                parts = self._parts(value, partial(self.contents, seen=seen))
+            seen[id(value)] = value, None if parts is None else f"#{zlib.crc32(repr(parts).encode())}"
+        return seen[id(value)][1]
+
+    def updated(self, own: Any, value: Any) -> Any:
+        """With the contents of `value`, and if possible still `own`, which others may hold."""
+        if type(own) is list and type(value) is list:
+            own[:] = value
+            return own
+        if type(own) is tuple and type(value) is tuple and len(own) == len(value):
+            return tuple(map(self._updated_if_stale, own, value))
+        ours, theirs = _table_of(own), _table_of(value)
+        if type(own) is not type(value) or ours is None or theirs is None:
+            return value
+        for key in ours.keys() - theirs.keys() - self.ignored:
+            del ours[key]
+        for key, item in theirs.items():
+            if key not in ours:
+                ours[key] = item
+            elif key not in self.ignored:
+                ours[key] = self._updated_if_stale(ours[key], item)
+        return own
+
+    def _updated_if_stale(self, own: Any, value: Any) -> Any:
+        return own if self.contents(own) == self.contents(value) else self.updated(own, value)
+
+    def _parts(self, value: Any, contents: Callable[[object], Contents]) -> object:
+        """What has an equal `repr` for equal data; None for machinery."""
+        if isinstance(value, trees.ARRAYS):
+            return tuple(value.shape), trees.digest(value)
+        if isinstance(value, type | ModuleType | BuiltinFunctionType | np.ufunc):
+            return getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__)
+        if isinstance(value, gym.Space) or is_a(value, "dtype", "device"):
+            return value
+        if isinstance(value, set | frozenset):
+            return sorted(map(str, map(contents, value)))
+        if isinstance(value, list | tuple | deque):
+            return list(map(contents, value))
+        if (parts := _parts_of_callable(value)) is not None:
+            return list(map(contents, parts))
+        if package_of(type(value)) == "omegaconf" and is_config(value):
+            return contents(sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False))
+        if (table := _table_of(value)) is not None:
+            entries = {key: item for key, item in table.items() if key not in self.ignored}
+            if isinstance(value, dict) or is_config(value) or all(map(contents, entries.values())):
+                return type(value).__name__, [(contents(key), contents(item)) for key, item in entries.items()]
+        return [(name, contents(item)) for name, item in self._read_in(value).items()] or None
+
+    def _read_in(self, machinery: Any) -> dict[str, object]:
+        names = self.read_in_machinery - self.ignored
+        if is_a(machinery, "Trainer") and is_library(type(machinery).__module__):
+            return {name: getattr(machinery, name) for name in _PROGRESS if name in names}
+        if not names or is_env(machinery) or is_library(type(machinery).__module__):
+            return {}
+        own = getattr(machinery, "__dict__", {})
+        tables = [own, *(own[kind] for kind in ("_modules", "_buffers", "_parameters") if is_a(machinery, "Module"))]
+        return {name: table[name] for table in tables for name in sorted(names & table.keys())}
+
+
+def _table_of(value: Any) -> dict[Any, Any] | None:
+    """The entries of a dict, or the attributes of an object that may be data."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, type | FunctionType | ModuleType | Enum | Tensor) or is_env(value):
+        return None
+    is_data = not is_library(type(value).__module__) or is_a(value, "Namespace", "SimpleNamespace", "RunningMeanStd")
+    if (is_data or is_a(value, "Module", "EnvSpec")) and not is_a(value, "LightningModule"):
+        return getattr(value, "__dict__", None) or None
+    return None
+
+
+def _parts_of_callable(value: Any) -> list[object] | None:
+    value = uncompiled(value) if isinstance(value, FunctionType) else value
+    if isinstance(value, FunctionType):
+        code, module = value.__code__, value.__globals__.get("__name__")
+        if is_library(module):  # A decorator's own variables are machinery.
+            return [module, code.co_qualname, getattr(value, "__wrapped__", None)]
+        return [module, code.co_qualname, value.__defaults__, value.__kwdefaults__, _closure_of(value)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return [value.__func__, getattr(value, "__self__", None)]
+    return [value.fget] if isinstance(value, property) else None
+
+
+def _closure_of(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not assigned yet.
+            values[name] = cell.cell_contents
+    return values

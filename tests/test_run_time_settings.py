@@ -1,0 +1,241 @@
+"""Settings that are made at run time hold in workers, and from one evaluation to the next."""
+
+import importlib
+import os
+import sys
+import textwrap
+from argparse import Namespace
+from functools import partial, wraps
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.envs.classic_control import pendulum
+from omegaconf import OmegaConf
+
+from rl_eval_callback import EvalError, Evaluator, evaluate
+from tests.fakes import Echo, Spy, identity
+from tests.training import Climber, callback, fit
+
+pytestmark = pytest.mark.usefixtures("clean_exit")
+
+LAB = """
+    import dataclasses, functools, os, pathlib
+    import gymnasium as gym, numpy as np
+    from omegaconf import OmegaConf
+
+    @dataclasses.dataclass
+    class Physics:
+        level: int = 1
+        folder: pathlib.Path = pathlib.Path("runs")
+
+    @dataclasses.dataclass
+    class Config:
+        physics: Physics = dataclasses.field(default_factory=Physics)
+
+    NESTED, OMEGA, FOLDER, LEVELS = Config(), OmegaConf.create({"level": 1}), pathlib.Path("1"), [1] * 300
+    MAP, COUNTED, DEFAULT, REWARDS = np.ones((200, 200)), {"level": 1, "reads": 0}, {"level": 1}, {"dense": lambda: 1}
+    CACHED, _lazy = 1, None
+
+    def lazy():
+        global _lazy
+        _lazy = _lazy or Physics()
+        return _lazy
+
+    def counted():
+        COUNTED["reads"] += 1
+        return COUNTED["level"]
+
+    def by_default(table=DEFAULT):
+        return table["level"]
+
+    def imported_late():
+        import lab_settings
+        return getattr(lab_settings, "LEVEL", 1)
+
+    @functools.lru_cache
+    def cached():
+        return CACHED
+
+    def shaping():
+        return 1
+
+    class Body:
+        level = 1
+
+        def __init__(self):
+            self.engine = Physics()
+            self.engine.level = self.level
+
+        def bonus(self):
+            return 1
+
+    def read_all():
+        return {
+            "nested": NESTED.physics.level, "omegaconf": OMEGA.level, "path": int(FOLDER.name), "list": LEVELS[-1],
+            "array": MAP[7, 7], "lazy": lazy().level, "counted": counted(), "default": by_default(),
+            "late": imported_late(), "function": shaping(), "registry": REWARDS["dense"](), "cached": cached(),
+            "class": Body().engine.level, "method": Body().bonus(), "environ": int(os.environ.get("LAB_LEVEL", 1)),
+        }
+
+    class Lab(gym.Env):
+        observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+        def __init__(self):
+            self.read = read_all()
+
+        def reset(self, *, seed=None, options=None):
+            return np.ones(1, "f"), {}
+
+        def step(self, action):
+            return np.ones(1, "f"), 0.0, True, False, {"metrics": self.read}
+
+    def policy(obs):
+        return obs * min(read_all().values())
+"""
+
+
+@pytest.fixture
+def written(monkeypatch, tmp_path):
+    """Writes a module of the user's, and imports it."""
+
+    def write(name, source):
+        Path(f"{name}.py").write_text(textwrap.dedent(source))
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return write
+
+
+@pytest.fixture
+def lab(written, monkeypatch):
+    settings, lab = written("lab_settings", ""), written("lab", LAB)
+
+    def set_all(level):
+        lab.NESTED.physics.level = lab.OMEGA.level = lab.lazy().level = settings.LEVEL = lab.Body.level = level
+        lab.FOLDER, lab.LEVELS[-1], lab.MAP[7, 7] = Path(str(level)), level, level
+        lab.COUNTED["level"] = lab.DEFAULT["level"] = level
+        lab.shaping = lab.REWARDS["dense"] = lab.Body.bonus = lambda *_: level
+        monkeypatch.setenv("LAB_LEVEL", str(level))
+
+    lab.set_all, lab.CACHED = set_all, 9
+    return lab
+
+
+def read_by_the_env(evaluator):
+    return evaluator.evaluate(identity).episodes[0].info
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 1}, {"num_workers": 1, "policy_in_workers": False}])
+def test_an_env_is_built_with_the_settings_as_they_are_at_each_evaluation(lab, settings):
+    lab.set_all(3)
+    with Evaluator(lab.Lab, num_episodes=1, **settings) as evaluator:
+        assert read_by_the_env(evaluator) == dict.fromkeys(lab.read_all(), 3) | {"cached": 9}
+        lab.set_all(5)
+        assert read_by_the_env(evaluator) == dict.fromkeys(lab.read_all(), 5) | {"cached": 9}
+
+
+def test_a_policy_in_a_worker_reads_them_too(lab):
+    with Evaluator(Echo, num_episodes=1, num_workers=1) as evaluator:
+        for level in (3, 5):
+            lab.set_all(level)
+            assert evaluator.evaluate(lab.policy).returns.tolist() == [level]
+
+
+CONFIGS = [Namespace(level=1, folder=Path("runs")), OmegaConf.create({"level": 1})]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_config_that_the_factory_closes_over_may_change_and_envs_are_kept_while_it_does_not(config):
+    built, config.level = Spy(), 1
+    with Evaluator(lambda: built(1) or Echo(config.level), num_episodes=1) as evaluator:
+        evaluator.evaluate(identity)
+        built.seen.clear()
+        assert (evaluator.evaluate(identity).returns.tolist(), built.seen) == ([1], [])
+        config.level = 5
+        assert evaluator.evaluate(identity).returns.tolist() == [5]
+
+
+class Curriculum(Climber):
+    level = 1
+
+    def make_env(self):
+        return Echo(10 * self.level + self.global_step)
+
+    def on_train_batch_start(self, *_):
+        self.level += 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 1}])
+def test_a_factory_that_is_a_method_of_the_module_follows_it(settings):
+    module = Curriculum()
+    evaluation = callback(module.make_env, policy=lambda _: identity, every_n_steps=1, **settings)
+    assert list(dict(fit(module, evaluation, max_steps=2).logger.scores()).values()) == [10, 21, 32]
+
+
+def test_the_constants_of_gymnasiums_own_tasks_are_settings_too(monkeypatch):
+    play = partial(evaluate, lambda obs: obs[:, :1] * 0, "Pendulum-v1", num_episodes=2, max_episode_steps=5)
+    usual = play().episodes
+    monkeypatch.setattr(pendulum, "DEFAULT_X", 0.1)
+    assert usual != play().episodes == play(num_workers=1, policy_in_workers=False).episodes
+
+
+def test_a_worker_follows_the_working_folder_and_the_import_path(written, monkeypatch, tmp_path):
+    for name in "12":
+        Path(name).mkdir()
+    monkeypatch.chdir("1")
+    with Evaluator(lambda: Echo(int(Path(os.getcwd()).name)), num_episodes=1, num_workers=1) as evaluator:
+        assert evaluator.evaluate(identity).returns.tolist() == [1]
+        monkeypatch.chdir("../2")
+        monkeypatch.syspath_prepend(tmp_path / "2")
+        assert evaluator.evaluate(written("late", "def act(obs): return 3 * obs").act).returns.tolist() == [6]
+
+
+def test_a_file_that_was_edited_after_its_import_is_refused_unless_only_comments_moved(written):
+    model = written("model", "def act(obs): return 3 * obs")
+    Path("model.py").write_text("# Triples.\n\ndef act(obs): return 3 * obs")
+    assert evaluate(model.act, Echo, num_episodes=1, num_workers=1).returns.tolist() == [3]
+    Path("model.py").write_text("def act(obs): return 4 * obs")
+    with pytest.raises(EvalError, match=r"`model.act` is not the same in a worker"):
+        evaluate(model.act, Echo, num_episodes=1, num_workers=1)
+
+
+def test_a_patch_that_keeps_the_name_of_what_it_replaces_is_refused(lab):
+    lab.shaping = wraps(lab.shaping)(lambda: 5)
+    with pytest.raises(EvalError, match=r"`lab.shaping` is not the same in a worker.*inside the env factory"):
+        evaluate(identity, lab.Lab, num_episodes=1, num_workers=1, policy_in_workers=False)
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_a_view_stays_one_in_a_worker(library):
+    class Padded:
+        def __init__(self):
+            self.padded = library.zeros((1, 3))
+            self.middle = self.padded[:, 1:2]
+
+        def __call__(self, obs):
+            self.middle[:] = 3 * obs
+            return self.padded.sum(1)[:, None] * 1
+
+    policy = Padded()
+    assert evaluate(policy, partial(Echo, 2.0), num_episodes=1, num_workers=1).returns.tolist() == [6]
+
+
+@pytest.mark.parametrize("vector", [lambda make: make(), lambda make: gym.vector.AsyncVectorEnv([make])])
+def test_an_env_that_scales_its_action_in_place_does_not_change_the_record(vector):
+    class Scales(Echo):
+        action_space = gym.spaces.Box(-1, 1, (1,))
+
+        def step(self, action):
+            action *= 10
+            return super().step(action)
+
+    metrics = {"action": lambda episode: episode["action"].sum()}
+    found = evaluate(identity, lambda: vector(lambda: Scales(0.5)), num_episodes=1, episode_metrics=metrics).metrics
+    assert (found["avg_reward"], found["metrics/action"], found["out_of_bounds_rate"]) == (5, 0.5, 0)
