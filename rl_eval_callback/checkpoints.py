@@ -1,4 +1,4 @@
-"""Our state in a Lightning checkpoint: tensors and builtins only. `docs/lightning.md` gives the format."""
+"""Our state in a Lightning checkpoint: tensors and builtins only. `docs/architecture.md` gives the format."""
 
 import os
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ def migrated(state: State) -> State:
             f"The checkpoint's evaluation state has format {state.get('format')!r}, and this release reads up to "
             f"{FORMAT}. Upgrade rl_eval_callback."
         )
-    return state
+    return {"policy_arrays": {}, **state}
 
 
 def stored_states(checkpoint: Mapping[str, Any]) -> dict[str, State]:

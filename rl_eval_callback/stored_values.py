@@ -1,10 +1,11 @@
-"""The numbers in a normalizer of the user's own, by the paths under which checkpoints store them.
+"""The numbers in a normalizer or a policy of the user's own, by the paths under which checkpoints store them.
 
-A path starts with `normalizer`, or with the name of a closure's variable or a global, and goes on as Python would
-write it. Where two objects have one path, the second gets a `'`.
+A path starts with `normalizer` or `policy`, or with the name of a closure's variable or a global, and goes on as Python
+would write it. Where two objects have one path, the second gets a `'`.
 """
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping
 from types import FunctionType
@@ -18,6 +19,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import is_a
 from rl_eval_callback.isolation.holders import Holder, View
+from rl_eval_callback.isolation.records import size_of
 from rl_eval_callback.isolation.structure import MANY, MODULE_INTERNALS
 from rl_eval_callback.workers.reach import Reach
 
@@ -32,8 +34,12 @@ class _Entry(NamedTuple):
 
 
 def values_of(normalizer: object) -> dict[str, Any]:
+    return _stored(_entries(normalizer))
+
+
+def _stored(entries: Mapping[str, _Entry]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for path, (holder, _, value) in _entries(normalizer).items():
+    for path, (holder, _, value) in entries.items():
         source = holder.contents.source if isinstance(holder.contents, View) else None
         if isinstance(value, torch.Tensor) and not trees.is_lazy(value) and not _is_weights(value):
             values[path] = {"tensor": value.detach().to("cpu", copy=True)}
@@ -53,15 +59,55 @@ def restore(values: Mapping[str, Any], normalizer: object) -> None:
         raise EvalError(f"The checkpoint's normalizer has {', '.join(missing)}, which this one lacks.")
     for path, entry in found.items():
         assert entry is not None
-        ((form, value),) = values[path].items()
-        if form == "tensor" and isinstance(entry.value, torch.Tensor):
-            entry.value.data = value.to(entry.value.device, copy=True)
-        else:
-            entry.holder.contents[entry.key] = value.numpy().copy()[()] if form == "array" else copy.deepcopy(value)
+        _write(entry, values[path])
 
 
-def _entries(normalizer: object) -> dict[str, _Entry]:
-    reach = Reach({"normalizer": normalizer})
+def resume(values: Mapping[str, Any], normalizer: object) -> None:
+    """Only what Lightning does not restore: the arrays outside any state dict, and the counts beside them."""
+    entries = _entries(normalizer)
+    found = [(entry, stored) for path, stored in values.items() if (entry := _find(path, entries)) is not None]
+    arrays = [(entry, stored) for entry, stored in found if "number" not in stored and not _is_in_state_dict(entry)]
+    owners = [entry.holder.owner for entry, _ in arrays if not is_a(entry.holder.owner, "LightningModule")]
+    counts = [each for each in found if "number" in each[1] and any(each[0].holder.owner is owner for owner in owners)]
+    for entry, stored in arrays + counts:
+        _write(entry, stored)
+
+
+def arrays_of(policy: object) -> dict[str, Any]:
+    """The small arrays that a policy reads and no state dict holds, such as statistics in NumPy."""
+    entries = _entries(policy, "policy").items()
+    arrays = ((path, entry) for path, entry in entries if isinstance(entry.value, trees.ARRAYS))
+    small = ((path, entry) for path, entry in arrays if (size_of(entry.value) or math.inf) <= _LARGEST_FROZEN_PARAMETER)
+    return _stored({path: entry for path, entry in small if entry.holder.near and not _is_in_state_dict(entry)})
+
+
+def restore_arrays(values: Mapping[str, Any], policy: object) -> None:
+    """Those that it has, since it may be another part of the module than the one that was scored."""
+    entries = _entries(policy, "policy")
+    for path, stored in values.items():
+        if (entry := _find(path, entries)) is not None and isinstance(entry.value, (*trees.ARRAYS, type(None))):
+            _write(entry, stored)
+
+
+def _write(entry: _Entry, stored: Mapping[str, Any]) -> None:
+    ((form, value),) = stored.items()
+    if form == "tensor" and isinstance(entry.value, torch.Tensor):
+        entry.value.data = value.to(entry.value.device, copy=True)
+    else:
+        entry.holder.contents[entry.key] = value.numpy().copy()[()] if form == "array" else copy.deepcopy(value)
+
+
+def _is_in_state_dict(entry: _Entry) -> bool:
+    owner, table = entry.holder.owner, entry.holder.contents
+    if not isinstance(owner, nn.Module):
+        return False
+    return table is owner._parameters or (
+        table is owner._buffers and entry.key not in owner._non_persistent_buffers_set
+    )
+
+
+def _entries(root: object, root_name: str = "normalizer") -> dict[str, _Entry]:
+    reach = Reach({root_name: root})
     entries: dict[str, _Entry] = {}
     owners: dict[str, int] = {}
     for holder in reach.holders:

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from rl_eval_callback import Evaluator, evaluate
-from rl_eval_callback.checks import actor
-from rl_eval_callback.policies import batching
+from rl_eval_callback import Evaluator, evaluate, speed
+from rl_eval_callback.speed import batching
 from tests.fakes import Opaque, Spy, mlp, sync
 from tests.test_windows import Drift
 
@@ -24,7 +23,7 @@ class Long(Drift):
 
 
 def play(monkeypatch, plans, policy, env=Long, **settings):
-    monkeypatch.setattr(actor, "WORTH_PLANNING_S", 0 if plans else float("inf"))
+    monkeypatch.setattr(speed, "WORTH_BATCHING_S", 0 if plans else float("inf"))
     with Evaluator(env, **settings) as evaluator:
         first, second = evaluator.evaluate(policy), evaluator.evaluate(policy)
     assert first.episodes == second.episodes
@@ -68,7 +67,7 @@ class Clock:
 def costly(monkeypatch):
     clock, spy, threads = Clock(), Spy(), torch.get_num_threads()
     clock.__class__ = type("Outside", (Clock, Spy), {})
-    monkeypatch.setattr("rl_eval_callback.policies.batching.time", clock)
+    monkeypatch.setattr("rl_eval_callback.speed.batching.time", clock)
 
     def charge(obs):
         clock.now += len(obs) / torch.get_num_threads()
@@ -132,7 +131,7 @@ def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_
     monkeypatch, costly, longest, threads
 ):
     charge, calls = costly
-    monkeypatch.setattr(actor, "WORTH_THREADS_S", 0)
-    monkeypatch.setattr("rl_eval_callback.policies.threads.time", batching.time)
+    monkeypatch.setattr(speed, "WORTH_THREADS_S", 0)
+    monkeypatch.setattr("rl_eval_callback.speed.threads.time", batching.time)
     play(monkeypatch, True, Context(charge, longest))
     assert usual(calls) == (32, threads)

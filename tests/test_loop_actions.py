@@ -42,6 +42,24 @@ def test_a_loop_that_stretches_is_refused_and_the_advice_works(seed):
     assert train(Explores(seed, scale=2.0), policy=lambda module: lambda obs: 2 * module.net(obs)) == [0, 0]
 
 
+def test_so_is_one_that_clips_before_it_stretches():
+    module = Explores(0, scale=2.0)
+    module.net[1] = nn.Hardtanh()
+    module.net[0].weight.data *= 2
+    with pytest.raises(EvalError, match="Training stretches"):
+        train(module, policy=lambda module: module.net[0])
+
+
+def test_a_stretch_that_shows_only_once_the_policy_has_learned_is_pointed_out_then():
+    class Learns(Explores):
+        def on_train_batch_start(self, *_):
+            self.net[0].weight.data.zero_()
+            self.net[0].bias.data.fill_(self.global_step > 80)
+
+    with pytest.warns(UserWarning, match="Training stretches"):
+        fit(Learns(0, scale=2.0), callback("Pendulum-v1", policy="net", max_episode_steps=5), max_steps=200)
+
+
 def test_a_loop_that_repeats_is_refused_and_the_advice_works():
     class Thrice(gym.Wrapper):
         def step(self, action):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -44,15 +44,16 @@ class Rehearsal(NamedTuple):
 
 
 @contextmanager
-def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) -> Iterator[Trials]:
-    """Our pipeline, settled on an observation of training's env. It may be called from inside a training step."""
+def tried_on(subject: Subject, settings: Settings, env: Env, observations: Sequence[Tree]) -> Iterator[Trials]:
+    """Our pipeline, settled on the latest observations of training's env. It may be called inside a training step."""
     rows = batch_size(env)
     space = row_action_space(env, rows) if rows else env.action_space
     if rows is None:
-        rows, observation = 1, trees.stack([observation]) if settings.batched else [observation]
+        rows, observations = 1, [trees.stack([each]) if settings.batched else [each] for each in observations]
+    *earlier, observation = observations
     mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
     step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, playing={0: 0})
-    normalizer = subject.normalizer
+    step.earlier, normalizer = earlier or None, subject.normalizer
     if normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live)):
         normalizer = None  # It has been applied.
     with ExitStack() as stack:
@@ -68,10 +69,9 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observation: Tree) 
         yield trials
 
 
-def rehearse(subject: Subject, settings: Settings, env: Env, observation: Tree) -> Rehearsal:
-    if settings.n_obs_steps or settings.n_action_steps:  # We know neither training's history nor its queue.
-        return Rehearsal({}, None)
-    with tried_on(subject, settings, env, observation) as trials:
+def rehearse(subject: Subject, settings: Settings, env: Env, observations: Sequence[Tree]) -> Rehearsal:
+    """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
+    with tried_on(subject, settings, env, observations) as trials:
         pipeline, first = trials.pipeline, trials.first
         inputs = _first_inputs(trials, first)
         if pipeline.remembers or trials.has_drawn():  # Comparable only if neither memory nor noise reaches that layer.
@@ -79,7 +79,7 @@ def rehearse(subject: Subject, settings: Settings, env: Env, observation: Tree) 
             again = _first_inputs(trials, trials.call(seed=1, reset=False))
             inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
         steady = pipeline.reader.deterministic and not pipeline.remembers and isinstance(pipeline.space, spaces.Box)
-        action = trees.flat_values(first.actions.values) if steady else None
+        action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
         return Rehearsal({} if isinstance(pipeline.convention, ExplicitActor) else inputs, action)
 
 

@@ -1,9 +1,12 @@
-"""Does training clip its actions? The actions that its env receives tell."""
+"""Does training clip its actions? The actions that its env receives tell; failing those, it must not matter."""
+
+from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces
 
 from rl_eval_callback import trees
+from rl_eval_callback.errors import Checks
 from rl_eval_callback.trees import Array, Tree
 
 UNDECIDED = (
@@ -11,6 +14,18 @@ UNDECIDED = (
     "bounds. Pass `clip_actions=True` if training clips its actions, and `clip_actions=False` if not."
 )
 _ENOUGH_VALUES, _ENOUGH_STEPS = 12, 4
+
+
+def check_that_clipping_is_moot(repeats: Callable[[bool], bool], is_seeded: bool, checks: Checks) -> None:
+    """`repeats(clips)` plays some episodes again, and says whether they earn the same."""
+    advice = "Pass `clip_actions=True` if training clips its actions to the bounds, and `clip_actions=False` if not."
+    if is_seeded and repeats(True):
+        return
+    if is_seeded and repeats(False):
+        message = f"The policy's actions leave the action space, and clipping them changes the score. {advice}"
+        checks.fail("clipping", message)
+    else:
+        checks.note(f"The policy's actions leave the action space, and are played unclipped. {advice}")
 
 
 class ClippingEvidence:

@@ -16,21 +16,25 @@ class Stretching:
 
     def __init__(self, space: spaces.Box) -> None:
         low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
-        self.is_open = space.is_bounded() and not (np.allclose(low, -1) and np.allclose(high, 1))
+        self._can_show = space.is_bounded() and not (np.allclose(low, -1) and np.allclose(high, 1))
+        self._middle, self._radius = (low / 2 + high / 2, high / 2 - low / 2) if self._can_show else (low, high)
+        self.reopen()
+
+    def reopen(self) -> None:
+        self.is_open = self._can_show
         """Whether more steps could tell."""
-        self._middle, self._radius = (low / 2 + high / 2, high / 2 - low / 2) if self.is_open else (low, high)
         self._expected: list[Array] = []
         self._seen: list[Array] = []
 
     def add(self, action: Tree, ours: Array | None) -> str | None:
         """Gives the refusal once there is enough evidence."""
         theirs, size = trees.flat_values(action), self._middle.size
-        if ours is None or ours.size != theirs.size or np.abs(ours).max() > 1:
+        if ours is None or ours.size != theirs.size:
             self.is_open = False
             return None
-        rows = ours.reshape(-1, size)
-        self._expected.append((self._middle + self._radius * rows - rows).ravel())
-        self._seen.append(theirs - ours)
+        rows, is_inside = ours.reshape(-1, size), np.abs(ours) <= 1  # Beyond that, the loop may clip or squash first.
+        self._expected.append((self._middle + self._radius * rows - rows).ravel() * is_inside)
+        self._seen.append((theirs - ours) * is_inside)
         if len(self._seen) < _ENOUGH_STEPS:
             return None
         share, error = _slope(np.array(self._expected), np.array(self._seen))
@@ -38,7 +42,7 @@ class Stretching:
         # A sample that is squashed into a small `Box` is nearer the middle than its mode, and so is a random action.
         if share < max(0.7, _STANDARD_ERRORS * error) or share > 1.3 or (self._radius < 1).any():
             return None
-        self.is_open = False
+        self.is_open = self._can_show = False
         return (
             "Training stretches the policy's action from [-1, 1] to the bounds of the action space, and we would not. "
             "Do the same in `policy`, as in `policy=lambda module: lambda obs: module.max_action * module.actor(obs)`."

@@ -66,6 +66,7 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
         for way in ways:
             with suppress(EvalError), resetting.envs_blocked(pipeline.subject, ""):
                 choose(single, way)
+                parameters.refuse_unreadable(single)
                 message += " It does work on one observation without a batch axis: pass `batched=False`."
                 break
     error = EvalError(message)

@@ -1,7 +1,11 @@
-"""Where there is no training env to listen to: does the module hold observation statistics that nothing applies?"""
+"""Where there is no training env to listen to: are there statistics that training has and nothing here applies?
+
+Names only say which arrays to try. Whether the policy applies one is settled by changing it.
+"""
 
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -15,51 +19,88 @@ from rl_eval_callback.isolation.records import size_of
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.trees import Array
 
-_MEAN = re.compile(r"\._?(running_|obs_)?mean$")
+_IN_A_NORMALIZER = re.compile(r"\._?(running_|obs_)?mean$")
+_LOOSE = re.compile(r"\._?(?P<of>obs|observations?|states?|inputs?|act|actions?)_mean$")
 _NOT_FOR_OBSERVATIONS = re.compile(
     r"critic|value|reward|target|(^|[_.])(ret|return|adv|advantage|action|rnd|disc|amp)s?($|[_.])"
 )
 
 
-def held_means(structure: Structure) -> tuple[HeldMean, ...]:
-    """The names only say which arrays to try."""
-    found = []
-    for holder in structure.holders:
-        owner, path = holder.owner, holder.path.partition(".")[2]
-        is_mean = isinstance(holder.contents, trees.ARRAYS) and _MEAN.search(holder.path) and holder.copies == 1
-        if is_mean and not _NOT_FOR_OBSERVATIONS.search(path) and (size_of(holder.contents) or 0) > 1:
-            if is_a(owner, "LightningModule") or (
-                is_library(type(owner).__module__) and not is_a(owner, "RunningMeanStd")
-            ):
-                continue
-            applies = False
-            with suppress(Exception):
-                applies = bool(entry_point(owner))
-            arrays = holder.contents, *_cached_copies(holder, structure)
-            found += [HeldMean(path.rpartition(".")[0], array, applies) for array in arrays]
-    return tuple(found)
+def held_means(module: Structure, data: Structure) -> list[HeldMean]:
+    return [*_in_normalizers(module), *_loose(module), *_loose(data)]
 
 
-def _cached_copies(mean: Holder, structure: Structure) -> list[trees.Array]:
-    """Its owner may apply a copy in another type or on another device. A blank mean equals too much to tell."""
-    values = trees.flat_values(mean.contents)
-    siblings = (each.contents for each in structure.holders if each.owner is mean.owner and each is not mean)
-    alike = (each for each in siblings if isinstance(each, trees.ARRAYS) and size_of(each) == values.size)
-    return [each for each in alike if values.any() and np.allclose(trees.flat_values(each), values, 1e-5, 0)]
+def is_copy(array: Array, mean: Array) -> bool:
+    """Perhaps in another type or on another device. A blank mean equals too much to tell."""
+    if array is mean or size_of(array) != size_of(mean):
+        return array is mean
+    values = trees.flat_values(mean)
+    return bool(values.any()) and np.allclose(trees.flat_values(array), values, 1e-5, 0)
 
 
 def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
     pipeline = trials.pipeline
     means = pipeline.subject.training.means if checks.wants("unused_normalizer") else ()
     shapes = [leaf.shape[not pipeline.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
-    fitting = [each for each in means if size_of(each.array) == sum(map(math.prod, shapes))]
+    sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(pipeline.space, "shape", None) or (0,))}
     trials.journal.rewind()
+    for of_actions, size in sizes.items():
+        fitting = [each for each in means if each.of_actions == of_actions and size_of(each.array) == size]
+        if fitting and not any(_is_applied(trials, each.array) for each in fitting):
+            kind = "the mean of training's actions" if of_actions else "an observation normalizer"
+            checks.fail(
+                "unused_normalizer",
+                f"{fitting[0].path} looks like {kind}, but the policy does not use it. {fitting[0].advice}.",
+            )
+
+
+def _is_applied(trials: Trials, mean: Array) -> bool:
+    held = (array for structure in trials.pipeline.subject.structures for array in structure.arrays())
+    copies = [array for array in held if array is not mean and is_copy(array, mean)]
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    if fitting and not any(follows(lambda: trials.fresh().evidence(), each.array) for each in fitting):
-        path = fitting[0].path
-        advice = f"Pass `normalizer={path!r}`" + " once that has a `normalize(obs)` method" * (not fitting[0].applies)
-        checks.fail(
-            "unused_normalizer",
-            f"The module's {path!r} looks like an observation normalizer, but the policy does not use it. {advice}.",
+    return any(follows(lambda: trials.fresh().evidence(), array) for array in (mean, *copies))
+
+
+def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
+    for holder in _arrays_named(module, _IN_A_NORMALIZER):
+        owner, path = holder.owner, holder.path.partition(".")[2]
+        is_a_layer = is_library(type(owner).__module__) and not is_a(owner, "RunningMeanStd")
+        if is_a_layer or is_a(owner, "LightningModule") or _NOT_FOR_OBSERVATIONS.search(path):
+            continue
+        name = path.rpartition(".")[0]
+        advice = f"Pass `normalizer={name!r}` once that has a `normalize(obs)` method"
+        with suppress(Exception):
+            entry_point(owner)
+            advice = f"Pass `normalizer={name!r}`"
+        if (size_of(holder.contents) or 0) > 1:
+            yield HeldMean(f"The module's {name!r}", holder.contents, advice)
+
+
+def _loose(structure: Structure) -> Iterator[HeldMean]:
+    """As in `obs_mean` beside `obs_std`, on the module or with its data."""
+    paths = {holder.path for holder in structure.holders}
+    for holder in _arrays_named(structure, _LOOSE):
+        around, _, name = holder.path.rpartition(".")
+        deviation = name.removesuffix("mean") + "std"
+        if f"{around}.{deviation}" not in paths or _NOT_FOR_OBSERVATIONS.search(around):
+            continue
+        is_of_module = around.startswith("module")
+        whose = "The module's" if is_of_module and "._trainer." not in around else "The training data's"
+        holder_name = around.replace("._trainer.", ".trainer.") if is_of_module else "dataset"
+        mean, std = f"{holder_name}.{name}", f"{holder_name}.{deviation}"
+        if of_actions := "act" in name:
+            advice = f"`policy=lambda module: lambda obs: module.actor(obs) * {std} + {mean}`"
+        else:
+            advice = f"`normalizer=lambda module: lambda obs: (obs - {mean}) / {std}`"
+        yield HeldMean(
+            f"{whose} {name!r}", holder.contents, f"Write out what training does, as in {advice}", of_actions
         )
+
+
+def _arrays_named(structure: Structure, name: re.Pattern[str]) -> Iterator[Holder]:
+    for holder in structure.holders:
+        is_named = isinstance(holder.contents, trees.ARRAYS) and holder.copies == 1 and name.search(holder.path)
+        if is_named and size_of(holder.contents) and trees.is_float(holder.contents):
+            yield holder

@@ -19,6 +19,7 @@ from rl_eval_callback.errors import EvalError, blamed_on
 from rl_eval_callback.foreign import defining_class, is_env
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
+from rl_eval_callback.lightning.statistics import restore_policy_arrays
 from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.selectors import select
 
@@ -60,6 +61,7 @@ class Loader:
         module = self._build(checkpoint, prefix)
         stored = _stored_settings(state) if state else self._from_hparams(checkpoint, prefix)
         config = Config.resolve(prefix, Merger(self.flags, self.trust, self.tell).merge(stored, module), {})
+        restore_policy_arrays(state.get("policy_arrays", {}), config, module)
         config = replace(config, normalizer=self._normalizer(config, module, checkpoint, state.get("normalizer")))
         global_step = int(self._data(checkpoint.get("global_step", 0)))
         return Loaded(module, config, int(state.get("step", global_step)), global_step, monitored(checkpoint, prefix))

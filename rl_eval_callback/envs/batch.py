@@ -11,7 +11,7 @@ import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.copies import Copies
-from rl_eval_callback.envs.info import Column
+from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import core_of, sub_envs
 from rl_eval_callback.envs.reward import Tap
 from rl_eval_callback.envs.slots import Prepare
@@ -43,7 +43,6 @@ class EnvBatch(ABC):
     seed: int
     can_build: bool
     is_seeded: bool
-    is_remote = False
     task: str | None = None
     layout: object = None
     """Equal for envs whose observations stack into one batch."""
@@ -78,13 +77,13 @@ class EnvBatch(ABC):
     def step(self, actions: Actions, step: Step) -> None:
         """Step the rows that are playing, and put what happened into `step`."""
 
-    @abstractmethod
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         """What this step's info says under a dotted key, at least for these rows."""
+        return column_of_rows(step.info, key, rows, strict)
 
-    @abstractmethod
     def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
         """The infos of these rows' envs, as those gave them."""
+        return [step.info[row] for row in rows] if self.independent else [step.info]
 
     @abstractmethod
     def render(self, row: int) -> Any: ...
@@ -117,6 +116,23 @@ class EnvBatch(ABC):
     def locate(self, step: Step, row: int) -> str:
         _, index = self.identify(step.playing[row])
         return f"episode {index} (seed {self.seed + index}), step {step.time[row] + 1}"
+
+
+class JoinedEnvs(EnvBatch):
+    """A batch whose rows belong to other batches: those of several tasks, or of several workers."""
+
+    @abstractmethod
+    def ask_row(self, method: str, row: int) -> Any:
+        """Call that method of the row's own batch, with the row's number there."""
+
+    def render(self, row: int) -> Any:
+        return self.ask_row("render", row)
+
+    def time_next_step(self, row: int) -> None:
+        self.ask_row("time_next_step", row)
+
+    def steps_per_second(self, row: int) -> float:
+        return float(self.ask_row("steps_per_second", row))
 
 
 class LocalEnvs(EnvBatch):
@@ -188,7 +204,10 @@ class LocalEnvs(EnvBatch):
 def stacked_masks(masks: Sequence[Any]) -> Array | None:
     """A row that has none may take any action."""
     given = next((mask for mask in masks if mask is not None), None)
-    return None if given is None else np.array([np.ones_like(given) if mask is None else mask for mask in masks])
+    if given is None:
+        return None
+    anything = np.ones_like(given)
+    return np.array([anything if mask is None else mask for mask in masks])
 
 
 def may_be_non_finite(values: Array) -> bool:

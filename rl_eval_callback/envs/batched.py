@@ -129,9 +129,6 @@ class BatchedEnv(LocalEnvs):
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         return self._info.column(key, rows, strict)
 
-    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
-        return [step.info]
-
     def render(self, row: int) -> Any:
         return self._adapter.render(row)
 

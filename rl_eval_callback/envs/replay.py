@@ -73,9 +73,10 @@ class Recording:
             if len(self.actions) >= self.longest:
                 return step(action)
             self.actions.append(trees.copied(action))
-            undrawn = watches_draws and len(self.actions) <= _STEPS_TO_WATCH_DRAWS and generator_fingerprint()
+            watches = watches_draws and not self.drew_globally and len(self.actions) <= _STEPS_TO_WATCH_DRAWS
+            undrawn = generator_fingerprint() if watches else None
             self.outcomes.append(trees.digest((transition := step(action))[:4]))
-            self.drew_globally |= bool(undrawn) and undrawn != generator_fingerprint()
+            self.drew_globally |= watches and undrawn != generator_fingerprint()
             return transition
 
         return recording_step

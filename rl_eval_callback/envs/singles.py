@@ -1,6 +1,6 @@
 """Single envs, stepped one by one. A finished env is never stepped."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -12,7 +12,6 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
 from rl_eval_callback.envs.copies import Copies
-from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.slots import Prepare
@@ -33,7 +32,9 @@ class SingleEnvs(LocalEnvs):
         super().__init__(copies, settings.seed)
         first = self._adapter(0)
         self.rows, self.vector, self._stacks = rows, vector, settings.batched
-        self.kind = f"{env_name(first.env)} as single envs" + ", raw reward" * first.reward_layers.is_reshaped
+        self.kind = f"{env_name(first.env)} as single envs"
+        if first.reward_layers.is_reshaped:
+            self.kind += ", raw reward"
         self.action_space = first.action_space if vector is None else vector.single_action_space
         self.step_limit = max(
             filter(None, (declared_limit(copy.adapter.env) for copy in copies.slots.held())), default=None
@@ -125,12 +126,6 @@ class SingleEnvs(LocalEnvs):
         step.reward, step.ended = rewards, ended
         if total - total:  # It is not finite.
             self.refuse_non_finite_rewards(step)
-
-    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
-        return column_of_rows(step.info, key, rows, strict)
-
-    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
-        return [step.info[row] for row in rows]
 
     def render(self, row: int) -> Any:
         return self.copies[row].env.render()

@@ -38,12 +38,13 @@ class Task:
 
 
 class HeldMean(NamedTuple):
-    """An array in the module that may be the mean of training's observations."""
+    """An array that may be the mean by which training's observations, or its actions, are normalized."""
 
     path: str
     array: Array
-    applies: bool
-    """Whether the object at `path` can be called to normalize."""
+    advice: str
+    """How to have it applied."""
+    of_actions: bool = False
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,8 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             earlier = session if session and session.trainer is trainer else None
             self._session, self._scoring = Session(trainer, pl_module, resolved, earlier), None
         else:
-            known = self._scoring.known if self._scoring else session.known if session else None
+            latest = self._scoring or session
+            known = None if latest is None else latest.known
             self._scoring = Scoring(trainer, pl_module, resolved, known, held_out=stage == "test")
         timing.move_behind_other_callbacks(trainer, self)
 
@@ -204,7 +205,8 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if session is None:
             return {}
         stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": session.config.stored()}
-        return {**stored, **session.progress(), "normalizer": session.view.normalizer_state()}
+        statistics = {"normalizer": session.view.normalizer_state(), "policy_arrays": session.policy_arrays.changed()}
+        return stored | session.progress() | statistics
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if reader := self._session if self._is_fitting else self._scoring:

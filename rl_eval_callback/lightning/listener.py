@@ -1,5 +1,6 @@
 """Listen to training's first steps, and again now and then, to hold the evaluation to how training really acts."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -42,11 +43,13 @@ class Listener:
         self._layers: LayerListener | None = None
         self._bounds: ClippingEvidence | None = None
         self._stretching: Stretching | None = None
+        self._next_stretching = 2 * EARLY_BATCHES
         self._repeating = Repeating()
         self._findings: dict[str, str] = {}
-        self._observation: Tree = None
+        self._history: deque[Tree] = deque(maxlen=self._settings.n_obs_steps or 1)
+        """The latest observations of one episode."""
         self._before_update: Rehearsal | None = None
-        self._steps_left = self._rehearsals_left = self._next_look = 0
+        self._steps_left = self._rehearsals_left = self._next_look = self._steps_since_acting = 0
         self._batches = self._batches_without_acting = self._first_step = self._last_step = 0
         self._first_acting: int | None = None
         self._wants_match = self._may_have_acted = self._waits_since_early = self._leaves_bounds = self._paused = False
@@ -103,13 +106,17 @@ class Listener:
 
     def close(self) -> None:
         self._patches.close()
-        self._steps_left, self._observation, self._before_update = 0, None, None
+        self._steps_left, self._before_update = 0, None
+        self._history.clear()
         self._repeating = Repeating()
         if self._layers is not None:
             self._layers.switch(on=False)
 
     def _look(self) -> None:
         self._wants_match, self._rehearsals_left = True, _REHEARSALS_OF_A_LOOK
+        if self._stretching is not None and not self._stretching.is_open and self._batches >= self._next_stretching:
+            self._stretching.reopen()  # An untrained policy's actions are often too small to show it.
+            self._next_stretching = 2 * self._batches
         if self._env is not None and self._steps_left:
             self._steps_left = _STEPS_OF_A_LOOK
             return
@@ -118,7 +125,7 @@ class Listener:
             return
         self._steps_left = _STEPS_OF_A_LOOK
         if self._env is None:
-            self._held = [env for _, env in self._view.held_envs(through_code=True)]
+            self._held = self._view.envs_to_listen_to()
         else:
             self._tasks.listen(self._patches)
         for env in self._held:
@@ -133,11 +140,14 @@ class Listener:
         if env is not self._env or not self._steps_left or not self._hears():
             return
         has_info = isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], dict | list | tuple)
-        self._observation, self._before_update = trees.copied(result[0] if has_info else result), None
+        if not has_info or len(result) < 4 or trees.flat_values(result[2:-1]).any():  # An episode may begin here.
+            self._history.clear()
+        self._history.append(trees.copied(result[0] if has_info else result))
+        self._before_update = None
         if self._layers is None:
             view = self._view
             self._layers = LayerListener(self._rehearse(), view.module, view.compiled_wrappers(), self._hears)
-        elif self._layers.is_in_doubt and self._wants_match and self._rehearsals_left > 0:
+        elif self._is_in_doubt():
             self._before_update = self._rehearse()
         self._layers.switch(on=not self._layers.is_deaf and self._wants_more())
 
@@ -148,11 +158,13 @@ class Listener:
         if layers is not None:
             acts = layers.is_deaf or bool(layers.acting_calls())
             self._may_have_acted |= acts or not layers.is_on
+            self._steps_since_acting = 0 if acts else self._steps_since_acting + 1
             if acts and self._first_acting is None:
                 self._first_acting, self._next_look = self._batches, self._batches + 1
             self._wants_match &= not layers.is_deaf
             is_wanted = self._wants_match or self._wants_our_actions() or self._may_stretch()
-            if acts and is_wanted and self._observation is not None and self._rehearsals_left > 0:
+            if acts and is_wanted and len(self._history) == self._history.maxlen and self._rehearsals_left > 0:
+                self._rehearsals_left -= 1
                 ours = self._rehearse()
                 if self._wants_match:
                     self._compare(layers, ours)
@@ -162,7 +174,8 @@ class Listener:
             self._bounds.add(action, ours and ours.action)
             if refusal := self._bounds.refusal():
                 self._findings["clipping"] = refusal
-        self._steps_left -= 1
+        if not self._is_in_doubt():  # A policy that mostly explores may take long to act again.
+            self._steps_left -= 1
         if not self._wants_more():
             self._steps_left = min(self._steps_left, _STEPS_AFTER_A_MATCH)
         if not self._steps_left:
@@ -195,6 +208,15 @@ class Listener:
         self._stretching = Stretching(space) if OutOfBounds.applies_to(space) else None
         return True
 
+    def _is_in_doubt(self) -> bool:
+        """Whether a mismatch has been seen, and more steps may settle it."""
+        has_mismatch = self._layers is not None and self._layers.is_in_doubt
+        is_recent = self._steps_since_acting < _STEPS_OF_A_LOOK * 4
+        return has_mismatch and is_recent and self._wants_match and self._rehearsals_left > 0
+
+    def _padded_history(self) -> list[Tree]:
+        return [self._history[0]] * ((self._history.maxlen or 1) - len(self._history)) + list(self._history)
+
     def _wants_more(self) -> bool:
         return self._wants_match or self._wants_our_actions() or self._may_stretch() or self._repeating.is_open
 
@@ -206,10 +228,9 @@ class Listener:
         return self.leaves_bounds and self._bounds is not None and not self._bounds.explains_our_actions
 
     def _rehearse(self) -> Rehearsal:
-        self._rehearsals_left -= 1
         self._paused = True
         try:
-            return rehearse(self._view.subject(), self._settings, self._env, self._observation)
+            return rehearse(self._view.subject(), self._settings, self._env, self._padded_history())
         except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
             return Rehearsal({}, None)
         finally:
@@ -220,7 +241,7 @@ class Listener:
             self._wants_match = False
             return
         is_comparable = self._before_update is not None or not layers.is_in_doubt
-        if is_comparable and (refusal := layers.note_mismatch(ours, self._observation, batch_size(self._env) or 1)):
+        if is_comparable and (refusal := layers.note_mismatch(ours, self._history[-1], batch_size(self._env) or 1)):
             self._findings["acts_as_training"], self._wants_match = refusal, False
 
     def _judge(self, ours: Task, checks: Checks, give_up: bool) -> None:

@@ -19,6 +19,7 @@ from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher
 from rl_eval_callback.lightning.ranks import ranks_of
+from rl_eval_callback.lightning.statistics import restore_policy_arrays
 from rl_eval_callback.lightning.view import Known, ModuleView
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from rl_eval_callback.normalizers.called import entry_point
@@ -30,7 +31,8 @@ class Scoring:
     def __init__(self, trainer: Trainer, module: Module, config: Config, known: Known | None, held_out: bool) -> None:
         """`known` is what this callback has learned before, which holds only if the weights are still the same."""
         settings = config.settings.held_out() if held_out else config.settings
-        self._config = replace(config, prefix=config.prefix + "_test" * held_out, settings=settings, background=False)
+        prefix = f"{config.prefix}_test" if held_out else config.prefix
+        self._config = replace(config, prefix=prefix, settings=settings, background=False)
         self._trainer, self._module = trainer, module
         self._stored: Mapping[str, Any] | None = None
         self.known = known
@@ -61,17 +63,19 @@ class Scoring:
 
     def _recall(self, view: ModuleView) -> Known:
         weights, state = view.weights_fingerprint(), self._stored
+        untrained = {} if self.known is None else self.known.untrained_arrays
         if state is None:
             if self.known is not None and self.known.weights == weights:
                 return self.known
             self._warn_of_blank_statistics()
-            return Known(weights, self._step(view), self.known and self.known.clips, None)
+            return Known(weights, self._step(view), self.known and self.known.clips, None, untrained)
+        restore_policy_arrays({**untrained, **state["policy_arrays"]}, self._config, self._module)
         stored = state["normalizer"] if self._config.normalizer is not None else None
         if stored is not None and stored["kind"] == CALLED:
             named = select("normalizer", self._config.normalizer, self._module)
             with view.scored_weights():
                 stored_values.restore(stored["values"], entry_point(named))
-        return Known(weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored))
+        return Known(weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored), untrained)
 
     def _step(self, view: ModuleView) -> int:
         with suppress(EvalError):  # The counter may be set only when training starts.

@@ -20,8 +20,8 @@ from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
+from rl_eval_callback.lightning.statistics import PolicyArrays, ResumedNormalizer
 from rl_eval_callback.lightning.view import Known, ModuleView
-from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 
 
@@ -38,6 +38,7 @@ class Session:
         """`earlier` is this Trainer's previous fit, which this one carries on."""
         self.trainer, self.module, self.config = trainer, module, config
         self.view = ModuleView(trainer, module, config)
+        self.policy_arrays: PolicyArrays = earlier.policy_arrays if earlier else PolicyArrays(config, module)
         self.record: Scoreboard = earlier.record if earlier else Scoreboard()
         self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)
         self.backlog: Backlog | None = None
@@ -66,7 +67,7 @@ class Session:
         if state["owed"]:  # It was saved while its own weights awaited their score.
             self.schedule.mark = None
         self._resumed = state
-        self.view.owed_statistics = state["normalizer"] and stored_statistics(state["normalizer"])
+        self.view.resumed = state["normalizer"] and ResumedNormalizer(state["normalizer"])
         self.view.restore_statistics()
         self._clips = state["clips"]
 
@@ -136,7 +137,9 @@ class Session:
             self._warn(f"No validation ran from `start_after={self.config.start_after}` on, so nothing was evaluated.")
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
-        self.known = Known(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)
+        self.known = Known(
+            self.view.weights_fingerprint(), counter, self._clips_now(), statistics, self.policy_arrays.untrained()
+        )
 
     def close(self, error: BaseException | None = None) -> None:
         with self._stack:
@@ -169,7 +172,7 @@ class Session:
     def _check(self, log_step: int) -> None:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
-        if self.view.owed_statistics is not None:
+        if self.view.resumed is not None:
             self.view.restore_statistics(has_started=True)
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)

@@ -86,10 +86,10 @@ class TrainingTasks:
                 wrappers.play_a_copy()
         if envs:
             self._compare_tasks(ours, checks)
-        if envs and (means := survey.unnamed_means(view.config, view.module)):
+        if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
             subject, found = view.subject(), Checks(checks.skipped, refuses=False)
             subject.training = replace(subject.training, means=means)
-            with suppress(Exception), tried_on(subject, self._settings, envs[0], _blank(envs[0])) as trials:
+            with suppress(Exception), tried_on(subject, self._settings, envs[0], [_blank(envs[0])]) as trials:
                 check_unused_normalizer(trials, found)
             if found.notes and checks.refuses:
                 raise EvalError(*found.notes.values())

@@ -1,7 +1,7 @@
 """The module as the callback reads it: its counter, its subject, its statistics and whether they have moved."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -14,11 +14,12 @@ from rl_eval_callback import trees
 from rl_eval_callback.checkpoints import normalizer_state
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_a, is_library, uncompiled
+from rl_eval_callback.foreign import Env, defining_class, is_a, is_library, uncompiled
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
+from rl_eval_callback.lightning.statistics import ResumedNormalizer
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.subject import Subject
@@ -35,6 +36,8 @@ class Known(NamedTuple):
     step: int
     clips: bool | None
     statistics: EnvStatistics | None
+    untrained_arrays: Mapping[str, Any]
+    """The first values of the policy's arrays that the fit has changed. An early checkpoint holds none of them."""
 
 
 class ModuleView:
@@ -48,23 +51,11 @@ class ModuleView:
         self.in_validation = False
         """Whether Lightning's validation loop has swapped averaged weights in."""
         self.takes_average = True
-        self.owed_statistics: EnvStatistics | None = None
-        """Those of the checkpoint that is resumed, until the training env has them back."""
+        self.resumed: ResumedNormalizer | None = None
 
     def restore_statistics(self, has_started: bool = False) -> None:
-        """Once the env that `normalizer` names exists, and unless it has already seen as much.
-
-        Until training has started, the module may still replace that env.
-        """
-        if (stored := self.owed_statistics) is None:
-            return
-        try:
-            named = select("normalizer", self.config.normalizer, self.module)
-        except EvalError:
-            return
-        own, self.owed_statistics = take_statistics(named), None if has_started else stored
-        if own is not None and own is not named and (not stored.samples or own.samples < 0.999 * stored.samples):
-            stored.restore(named)
+        if self.resumed is not None and self.resumed.restore(self.config, self.module) and has_started:
+            self.resumed = None
 
     def scored_weights(self) -> AbstractContextManager[None]:
         if not self.takes_average:
@@ -81,17 +72,24 @@ class ModuleView:
     def subject(self) -> Subject:
         subject = survey.subject_of(self.config, self.module)
         if not self._is_surveyed:
-            self.training, self._is_surveyed = survey.surveyed(subject, self.config, self.module, *self._data()), True
+            self.training, self._is_surveyed = survey.surveyed(subject, self.config, self.module, *self.data()), True
         subject.training = self.training
         return subject
 
     def holds_training_env(self) -> bool:
         with suppress(EvalError):
-            self._is_surveyed or self.subject()
+            if not self._is_surveyed:
+                self.subject()
         return bool(self.training.tasks)
 
-    def held_envs(self, through_code: bool = False) -> list[tuple[str, Env]]:
-        return survey.held_envs(self.module, *self._data(), through_code=through_code)
+    def held_envs(self) -> list[tuple[str, Env]]:
+        return survey.held_envs(self.module, *self.data())
+
+    def envs_to_listen_to(self) -> list[Env]:
+        """Also those in a global or a closure; failing all, those of a callback that may collect experience."""
+        found = survey.held_envs(self.module, *self.data(), through_code=True)
+        collectors = [each for each in self.trainer.callbacks if _acts_before_training(each)]
+        return [env for _, env in found or survey.held_envs(*collectors)]
 
     @property
     def is_compiled(self) -> bool:
@@ -115,8 +113,8 @@ class ModuleView:
         return True
 
     def normalizer_state(self) -> dict[str, Any] | None:
-        if self.owed_statistics is not None:
-            return self.owed_statistics.state()
+        if self.resumed is not None:
+            return self.resumed.state
         if self.config.normalizer is not None:
             with suppress(EvalError), self.scored_weights():
                 return normalizer_state(select("normalizer", self.config.normalizer, self.module))
@@ -139,9 +137,16 @@ class ModuleView:
         with self.scored_weights():
             return list(map(_bit_sum, (*module.parameters(), *buffers)))
 
-    def _data(self) -> list[object]:
+    def data(self) -> list[object]:
+        """What holds training's envs and data, beside the module."""
         datasets = (getattr(loader, "dataset", loader) for loader in private.training_loaders(self.trainer))
         return [self.trainer.datamodule, *datasets]
+
+
+def _acts_before_training(callback: object) -> bool:
+    """One that evaluates or films acts afterwards."""
+    owners = (defining_class(type(callback), hook) for hook in ("on_train_batch_start", "on_train_epoch_start"))
+    return any(owner is not None and not is_library(owner.__module__) for owner in owners)
 
 
 def _has_blank_statistics(structure: Structure) -> bool:

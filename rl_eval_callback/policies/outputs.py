@@ -159,8 +159,9 @@ class Reader(TensorReader):
             raise EvalError(
                 f"The policy returned a tuple of shapes {shapes}, and for the action space {space} we cannot tell "
                 "which is the action, or whether it still needs squashing. Name the network that gives the "
-                "deterministic action, as in `policy='agent.actor_mean'`, or select it, adding a tanh only if training "
-                f"has one: {SELECTOR.format('module.actor(obs)[0]')}."
+                "deterministic action, as in `policy='agent.actor_mean'`, or select it and do to it all that training "
+                f"does, such as a tanh and the scaling to the bounds: {SELECTOR.format('module.actor(obs)[0]')}. If "
+                "one part is a recurrent state, pass a function `policy(obs, state) -> (action, state)` instead."
             )
         return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 

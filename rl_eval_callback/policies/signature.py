@@ -21,7 +21,10 @@ from rl_eval_callback.trees import Tree
 DETERMINISM_PARAMETERS = ("deterministic", "greedy")
 _SAMPLING_PARAMETERS = ("stochastic", "sample", "explore")
 _MASK_PARAMETERS = ("action_mask", "action_masks", "mask")
-_STATE_PARAMETERS = ("state", "hidden", "hidden_state", "hx", "h", "rnn_state", "lstm_state", "memory", "carry")
+_STATE_PARAMETERS = (
+    *("state", "hidden", "hidden_state", "hx", "h", "rnn_state", "lstm_state", "memory", "carry"),
+    *("hidden_states", "rnn_states", "lstm_states", "rnn_hxs", "hxs", "h0"),
+)
 
 
 class BySignature(Convention):

@@ -54,6 +54,10 @@ class Subject:
     def ways(self, deterministic: bool) -> list[Way]:
         return ways_to_act(self.policy, deterministic)
 
+    def entry_points(self) -> tuple[object, ...]:
+        """The policy, and those of its functions and modules that we may call."""
+        return self.policy, *(each for way in self.ways(deterministic=True) for each in way.conventions[0].entered)
+
     @cached_property
     def structure(self) -> Structure:
         return Structure({"policy": self.policy})

@@ -13,8 +13,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, EnvBatch, stacked_masks
-from rl_eval_callback.envs.info import Column, column_of_rows
+from rl_eval_callback.envs.batch import Actions, EnvBatch, JoinedEnvs, stacked_masks
 from rl_eval_callback.errors import Checks, named_task
 from rl_eval_callback.rollout.keeper import Keeper, Ready, Request
 from rl_eval_callback.settings import Settings
@@ -52,11 +51,7 @@ class GroupKeeper:
             leader = ready[self.playing[0]]
             if not own.envs.independent or own.envs.rows != len(member.rows):
                 raise Misfit(member, [member])
-            if (own.envs.action_space, own.normalizes, own.envs.layout) != (
-                leader.envs.action_space,
-                leader.normalizes,
-                leader.envs.layout,
-            ):
+            if _spaces(own) != _spaces(leader):
                 raise Misfit(member)
         return leader._replace(envs=GroupEnvs({member: each.envs for member, each in ready.items()}, self._rows))
 
@@ -74,17 +69,13 @@ class GroupKeeper:
             member.keeper.abandon()
 
 
-class GroupEnvs(EnvBatch):
+class GroupEnvs(JoinedEnvs):
     independent = True
 
     def __init__(self, parts: Mapping[Member, EnvBatch], rows: int) -> None:
         self._parts, self.rows, (first, *_) = parts, rows, parts.values()
-        self.kind, self.action_space, self.step_limit, self.seed = (
-            first.kind,
-            first.action_space,
-            first.step_limit,
-            first.seed,
-        )
+        self.kind, self.action_space = first.kind, first.action_space
+        self.step_limit, self.seed = first.step_limit, first.seed
         self.can_build = all(envs.can_build for envs in parts.values())
         self._members = {row: member for member in parts for row in member.rows}
         self._steps = {each: Step(None, None, np.zeros(len(each.rows)), None, None) for each in parts}
@@ -108,11 +99,8 @@ class GroupEnvs(EnvBatch):
         self._started = list(dict.fromkeys(self._members[row] for row in episodes))
         for member in self._started:
             envs, own = self._parts[member], self._steps[member]
-            envs.cap, envs.wants_masks, envs.films = (
-                member.settings.step_cap(envs.step_limit),
-                self.wants_masks,
-                self.films,
-            )
+            envs.cap = member.settings.step_cap(envs.step_limit)
+            envs.wants_masks, envs.films = self.wants_masks, self.films
             with named_task(member.name):
                 envs.reset(_own_rows(member, episodes), own)
             if _may_name_its_task(envs.observe()):
@@ -153,28 +141,13 @@ class GroupEnvs(EnvBatch):
             step.reward[rows], step.info[rows] = own.reward, own.info
             step.ended |= {member.rows[row]: how for row, how in own.ended.items()}
 
-    def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
-        return column_of_rows(step.info, key, rows, strict)
-
-    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
-        return [step.info[row] for row in rows]
-
     def time_limit(self, row: int) -> float:
-        return self._ask("time_limit", row)  # type: ignore[no-any-return]
+        return self.ask_row("time_limit", row)  # type: ignore[no-any-return]
 
     def own_record(self, row: int) -> tuple[float | None, int | None]:
-        return self._ask("own_record", row)  # type: ignore[no-any-return]
+        return self.ask_row("own_record", row)  # type: ignore[no-any-return]
 
-    def render(self, row: int) -> Any:
-        return self._ask("render", row)
-
-    def time_next_step(self, row: int) -> None:
-        self._ask("time_next_step", row)
-
-    def steps_per_second(self, row: int) -> float:
-        return float(self._ask("steps_per_second", row))
-
-    def _ask(self, method: str, row: int) -> Any:
+    def ask_row(self, method: str, row: int) -> Any:
         member = self._members[row]
         with named_task(member.name):
             return getattr(self._parts[member], method)(row - member.rows.start)
@@ -188,6 +161,11 @@ class GroupEnvs(EnvBatch):
 
     def _joined(self, parts: list[Tree]) -> Tree:
         return trees.take(trees.concatenate(parts), self._order)
+
+
+def _spaces(ready: Ready) -> tuple[object, ...]:
+    """Equal for envs whose rows the policy can be given together."""
+    return ready.envs.action_space, ready.envs.layout, ready.normalizes
 
 
 def _may_name_its_task(observations: Tree) -> bool:

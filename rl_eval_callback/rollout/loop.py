@@ -1,40 +1,27 @@
 """The one loop: reset, act, step, observe."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import zip_longest
-from typing import NamedTuple
 
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.actor import CheckedActor
 from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.rollout.checked_actor import CheckedActor
 from rl_eval_callback.rollout.observers import Observer
 
 
-class Lane(NamedTuple):
-    """Episodes that one loop plays, in the rows that they fall on."""
-
-    episodes: range
-    observers: Sequence[Observer]
-
-
-def take_turns(loops: Sequence[Iterator[None]]) -> None:
-    """While one loop waits for its workers, the other calls the policy."""
-    for _ in zip_longest(*loops):
-        pass
-
-
-def play(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Iterator[None]:
-    episodes = lane.episodes
+def play(envs: EnvBatch, actor: CheckedActor, observers: Sequence[Observer], episodes: range) -> Iterator[None]:
+    """Episode `i` is played in row `i % rows`. It pauses wherever workers are stepping the envs."""
     while episodes:
-        played = yield from play_round(envs, actor, lane._replace(episodes=episodes))
+        played = yield from play_round(envs, actor, observers, episodes)
         episodes = episodes[played:]
 
 
-def play_round(envs: EnvBatch, actor: CheckedActor, lane: Lane) -> Generator[None, None, int]:
+def play_round(
+    envs: EnvBatch, actor: CheckedActor, observers: Sequence[Observer], episodes: range
+) -> Generator[None, None, int]:
     """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
-    episodes, observers, act = lane.episodes, lane.observers, actor.acting()
+    act = actor.acting()
     step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [envs.task] * envs.rows)
     limits, played = TimeLimits(envs), 0
     before_act, observe = (_hooks(observers, name) for name in ("before_act", "observe"))
@@ -90,7 +77,9 @@ class TimeLimits:
 
     def start(self, episodes: dict[int, int], step: Step) -> None:
         step.playing |= episodes
-        for row in episodes if self._envs.independent else ():
+        if not self._envs.independent:
+            return
+        for row in episodes:
             step.time[row] = 0
             self._limits[row] = limit = int(min(self._envs.time_limit(row), self._envs.cap_of(row)))
             self._steps_to_next = min(self._steps_to_next, limit)

@@ -114,7 +114,9 @@ class Repetition(Observer):
         return {(task, None if self._differs else hash(tuple(path))) for task, path in self._paths.items()}
 
     def before_act(self, step: Step) -> None:
-        for row in () if self._differs else step.playing:
+        if self._differs:
+            return
+        for row in step.playing:
             path, number = self._paths.setdefault(step.task[row], []), step.time.item(row)
             seen = trees.digest(trees.take(step.observation, row))
             if number == len(path):

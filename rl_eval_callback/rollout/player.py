@@ -9,18 +9,20 @@ from typing import NamedTuple
 
 import torch
 
-from rl_eval_callback.checks.actor import CheckedActor, Findings
+from rl_eval_callback.checks.clipping import check_that_clipping_is_moot
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.errors import Checks, StartOver, blamed_on
 from rl_eval_callback.isolation import isolated
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.rollout.checked_actor import CheckedActor, Findings
+from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
 from rl_eval_callback.rollout.groups import Misfit
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.keeper import Keeper, Request
-from rl_eval_callback.rollout.loop import Lane, play, take_turns
+from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
     Observer,
     OnProgress,
@@ -55,8 +57,8 @@ class Attempt(NamedTuple):
     """Whether it replays scored episodes for a check."""
 
 
-class Team:
-    """The observers of one loop."""
+class Observers:
+    """Those of one loop."""
 
     def __init__(self, envs: EnvBatch, settings: Settings, subject: Subject) -> None:
         self.scores, self._repetition = Scores(envs), Repetition()
@@ -79,8 +81,7 @@ class Player:
         self._keeper, self._settings, self._name = keeper, settings, name
         self._findings = Findings()
         self._renderer_works = False
-        self._pace = {1: 0.0}
-        """Seconds for each step, by the number of lanes that are worth a try. No bit depends on which is used."""
+        self._buffering = DoubleBuffering()
         self._read_by_functions: set[Path] = set()
 
     def play(
@@ -91,7 +92,7 @@ class Player:
         if progress is not None:
             checks.pulse = progress.pulse
         attempt = Attempt(subject, job, checks, torch.get_num_threads(), on_step, progress)
-        structures = [*subject.structures, *[subject.functions_structure] * subject.has_functions]
+        structures = [*subject.structures, subject.functions_structure]
         # Lightning validates and tests in inference mode.
         with torch.inference_mode(False), isolated(structures, subject.module), blamed_on("The evaluation"):
             try:
@@ -142,34 +143,28 @@ class Player:
         envs.films = camera is not None
         if camera:
             stack.callback(camera.close)
-        lanes = 1 if camera or job.replay else min(self._pace, key=self._pace.__getitem__)
-        teams = [self._observers(envs, attempt, camera) for _ in range(lanes)]
+        is_scored_alone = not camera and not job.replay and not job.only_checks
+        loops = self._buffering.loops if is_scored_alone else 1
+        observers = [self._observers(envs, attempt, camera) for _ in range(loops)]
         if attempt.progress:
-            attempt.progress.finished = ChainMap(*(team.scores.episodes for team in teams))
-        started, waited = time.perf_counter(), envs.waited_s
+            attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
+        started = time.perf_counter()
         for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
-            take_turns([play(envs, actor, Lane(run[at::lanes], teams[at].all)) for at in range(lanes)])
-        if lanes == 2 and not actor.is_stateless:
-            del self._pace[2]
-            raise StartOver
-        seconds = time.perf_counter() - started
-        if not camera and not job.replay and not job.only_checks:
-            self._pace[lanes] = seconds / max(sum(team.scores.steps for team in teams), 1)
-        # Two lanes call the policy twice as often, which can pay only if the envs take much longer.
-        can_overlap = envs.is_remote and envs.independent and envs.rows % 2 == 0 and actor.is_stateless
-        if can_overlap and envs.waited_s - waited > 0.7 * seconds:
-            self._pace.setdefault(2, 0.0)
+            take_turns([play(envs, actor, each.all, run[at::loops]) for at, each in enumerate(observers)])
+        if is_scored_alone:
+            steps = sum(each.scores.steps for each in observers)
+            self._buffering.record(envs, actor.is_stateless, time.perf_counter() - started, steps)
         self._renderer_works |= bool(camera and camera.renderer_works)
-        return replace(merge([team.outcome() for team in teams]), videos=camera.videos if camera else {})
+        return replace(merge([each.outcome() for each in observers]), videos=camera.videos if camera else {})
 
-    def _observers(self, envs: EnvBatch, attempt: Attempt, camera: Camera | None) -> Team:
-        team, job = Team(envs, self._settings, attempt.subject), attempt.job
+    def _observers(self, envs: EnvBatch, attempt: Attempt, camera: Camera | None) -> Observers:
+        observers, job = Observers(envs, self._settings, attempt.subject), attempt.job
         if attempt.subject.has_functions and not job.replay and not job.only_checks:
             # An env that we were handed cannot be rewound, so nothing may be left to a second try.
             read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
-            team.all.append(EpisodeFunctions(attempt.subject, team.scores.episodes, read))
-        team.all += filter(None, (camera, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
-        return team
+            observers.all.append(EpisodeFunctions(attempt.subject, observers.scores.episodes, read))
+        observers.all += filter(None, (camera, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
+        return observers
 
     def _camera(self, envs: EnvBatch, attempt: Attempt) -> Camera | None:
         lengths = attempt.job.replay
@@ -194,16 +189,4 @@ class Player:
                 math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )
 
-        advice = (
-            "Pass `clip_actions=True` if training clips its actions to the bounds, and `clip_actions=False` if not."
-        )
-        is_repeatable = self._envs.is_seeded
-        if is_repeatable and repeats(clips=True):
-            return
-        if is_repeatable and repeats(clips=False):
-            attempt.checks.fail(
-                "clipping",
-                f"The policy's actions leave the action space, and clipping them changes the score. {advice}",
-            )
-        else:
-            attempt.checks.note(f"The policy's actions leave the action space, and are played unclipped. {advice}")
+        check_that_clipping_is_moot(repeats, self._envs.is_seeded, attempt.checks)

@@ -167,12 +167,14 @@ def _shifted(outcome: Outcome, positions: range) -> Outcome:
     )
 
 
-def _groups(positions: dict[str | None, range], settings: Settings) -> Iterator[list[str]]:
+def _groups(positions: dict[str | None, range], settings: Settings) -> list[list[str]]:
     """Runs of tasks that fit into one batch together. A sampling policy's noise belongs to a whole batch."""
-    rows, group = settings.num_envs or DEFAULT_ROWS, list[str]()
-    for name, own in positions.items() if settings.deterministic and settings.batched and settings.keep_envs else ():
-        if group and own.stop - positions[group[0]].start > rows:
-            yield from [group] * (len(group) > 1)
-            group = []
-        group.append(str(name))
-    yield from [group] * (len(group) > 1)
+    if not (settings.deterministic and settings.batched and settings.keep_envs):
+        return []
+    groups, first = list[list[str]](), 0
+    for name, own in positions.items():
+        if not groups or own.stop - first > (settings.num_envs or DEFAULT_ROWS):
+            groups.append([])
+            first = own.start
+        groups[-1].append(str(name))
+    return [group for group in groups if len(group) > 1]

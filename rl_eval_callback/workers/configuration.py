@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum
 from types import FunctionType, ModuleType
 
 import gymnasium as gym
@@ -119,13 +120,17 @@ def _home(owner: object, name: str) -> Home | None:
     """None for what travels with the code: a closure, and all that the script defines."""
     if isinstance(owner, dict):
         home: Home = (owner.get("__name__", "__main__"), name)
-    elif (isinstance(owner, type) and not hasattr(owner, "__members__")) or (
-        isinstance(owner, FunctionType) and name == DEFAULTS and is_users(owner.__module__)
-    ):
+    elif isinstance(owner, type | FunctionType) and _is_named_member(owner, name):
         home = (owner.__module__, *owner.__qualname__.split("."), name)
     else:
         return None
     return None if home[0] == "__main__" or "<locals>" in home else home
+
+
+def _is_named_member(owner: type | FunctionType, name: str) -> bool:
+    if isinstance(owner, type):
+        return not issubclass(owner, Enum)
+    return name == DEFAULTS and is_users(owner.__module__)
 
 
 def _setting(home: Home, value: object, comparer: Comparer) -> Setting:

@@ -10,8 +10,8 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, EnvBatch, stacked_masks
-from rl_eval_callback.envs.info import BatchInfo, Column, column_of_rows
+from rl_eval_callback.envs.batch import Actions, JoinedEnvs, stacked_masks
+from rl_eval_callback.envs.info import BatchInfo, Column
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
@@ -54,8 +54,9 @@ class RemoteKeeper:
             self._envs.is_seeded &= is_seeded
 
     def close(self) -> None:
-        for reply in self._tell_all("close") if self._pool.is_running else ():
-            reply()
+        if self._pool.is_running:
+            for reply in self._tell_all("close"):
+                reply()
 
     def abandon(self) -> None:
         self._pool.kill()
@@ -64,9 +65,8 @@ class RemoteKeeper:
         return [self._pool.ask(worker, self._task, method, *arguments) for worker in range(self._workers)]
 
 
-class RemoteEnvs(EnvBatch):
+class RemoteEnvs(JoinedEnvs):
     can_build = is_seeded = True
-    is_remote = True
 
     def __init__(self, pool: EnvWorkers, task: str | None, workers: int, opened: Opened) -> None:
         vars(self).update(opened.facts)
@@ -134,11 +134,8 @@ class RemoteEnvs(EnvBatch):
 
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         if self.independent:
-            return column_of_rows(step.info, key, rows, strict)
+            return super().column(step, key, rows, strict)
         return BatchInfo(step.info, self._done, {}).column(key, rows, strict)
-
-    def infos(self, step: Step, rows: Iterable[int]) -> list[Any]:
-        return [step.info[row] for row in rows] if self.independent else [step.info]
 
     def time_limit(self, row: int) -> float:
         return self._time_limits[row]
@@ -146,19 +143,10 @@ class RemoteEnvs(EnvBatch):
     def own_record(self, row: int) -> tuple[float | None, int | None]:
         return self._records[row]
 
-    def render(self, row: int) -> Any:
-        return self._ask_row("render", row)
-
-    def time_next_step(self, row: int) -> None:
-        self._ask_row("time_next_step", row)
-
-    def steps_per_second(self, row: int) -> float:
-        return float(self._ask_row("steps_per_second", row))
-
     def _ask(self, worker: int, method: str, *arguments: object) -> Reply:
         return self._pool.ask(worker, self._task, method, *arguments)
 
-    def _ask_row(self, method: str, row: int) -> Any:
+    def ask_row(self, method: str, row: int) -> Any:
         worker, number = self._homes[row]
         return self._ask(worker, "ask", method, number)()
 

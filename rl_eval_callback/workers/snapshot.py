@@ -34,10 +34,9 @@ _BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper"
 
 def snapshot(subject: Subject) -> bytes:
     module, normalizer = subject.module, subject.normalizer
-    entered = [each for way in subject.ways(deterministic=True) for each in way.conventions[0].entered]
     called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
     functions = subject.episode_metrics, subject.success
-    reach = Reach({"": (called, subject.policy, *entered, *functions)}, ("forward", "train", "reset", "freeze"))
+    reach = Reach({"": (called, *subject.entry_points(), *functions)}, ("forward", "train", "reset", "freeze"))
     parts = subject.policy, normalizer, replace(subject.training, cores=frozenset()), None, *functions
     # The module stays behind, and with it an override of `train` that switches its parts.
     switches = module is not None and any(map(overrides_train, module.modules()))

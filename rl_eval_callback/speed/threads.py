@@ -15,33 +15,27 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import StartOver
-from rl_eval_callback.policies.batching import FEWEST_VALUES, on_threads, shaken
 from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.speed.comparing import FEWEST_VALUES, architecture_of, has_blank_weights, on_threads, shaken
 from rl_eval_callback.trees import Array
 
-WORTH_THREADS_S = 1e-3
-"""For the average call."""
 _STEPS_TO_COMPARE = 32
 
 Shapes = set[tuple[type, tuple[int, ...]]]
 
 
 @dataclass
-class KnownShapes:
-    is_costly: bool = False
-    """Found by playing on one thread, so the first evaluation pays for no comparison."""
+class ComparedShapes:
     architecture: object = None
     alike: Shapes = field(default_factory=set)
     """Empty if threads change bits, or do not pay."""
 
 
 class Threaded:
-    def __init__(self, trials: Trials, known: KnownShapes, threads: int) -> None:
+    def __init__(self, trials: Trials, known: ComparedShapes, threads: int) -> None:
         self._trials, self._known, self._threads = trials, known, threads
-        weights = [each for module, _ in trials.first.trace.calls for each in module.parameters(recurse=False)]
-        architecture = trials.pipeline.convention.description, threads, [(each.shape, each.dtype) for each in weights]
-        # Weights of zero hide a difference.
-        if known.architecture != architecture and all(each.ndim < 2 or each.flatten()[:64].any() for each in weights):
+        architecture = architecture_of(trials), threads
+        if known.architecture != architecture and not has_blank_weights(trials):
             known.architecture, known.alike = architecture, self._compare()
         self.is_usable = known.architecture == architecture and bool(known.alike)
 
@@ -56,13 +50,13 @@ class Threaded:
 
     def _compare(self) -> Shapes:
         try:
-            (shapes, expected, slow), (_, found, fast) = self._rehearse(1), self._rehearse(self._threads)
+            (shapes, expected, slow), (_, found, fast) = self._play_made_up(1), self._play_made_up(self._threads)
         except Exception:  # It need not bear made-up observations.
             return set()
         alike = len(expected) == len(found) and all(map(np.array_equal, expected, found))
         return shapes if alike and sum(each.size for each in found) >= FEWEST_VALUES and fast < slow else set()
 
-    def _rehearse(self, threads: int) -> tuple[Shapes, list[Array], float]:
+    def _play_made_up(self, threads: int) -> tuple[Shapes, list[Array], float]:
         trials, shapes, floats = self._trials, Shapes(), list[Array]()
         step = trials.observing(shaken)
         trials.journal.rewind()

@@ -1,11 +1,7 @@
 """The actor that the loop plays: a pipeline that is tried out on the first observations, and watched as it plays."""
 
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
@@ -20,13 +16,12 @@ from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies import resetting
-from rl_eval_callback.policies.batching import CALLS_TO_TIME, WORTH_PLANNING_S, Batcher, KnownPlans
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.shortcuts import skip_module_calls, straight_call, take_shortcuts
-from rl_eval_callback.policies.threads import WORTH_THREADS_S, KnownShapes, Threaded
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.windows import Act, Chunks, History
+from rl_eval_callback.speed import Measurements, QuickestCall
+from rl_eval_callback.speed.shortcuts import take_shortcuts
 
 _CALLS_BETWEEN_LOOKS = 13
 
@@ -38,8 +33,7 @@ class Findings:
     remembering: set[tuple[str, str]] = field(default_factory=set)
     """The path and the class of each object whose `reset()` was needed."""
     one_at_a_time: bool = False
-    plans: KnownPlans = field(default_factory=KnownPlans)
-    shapes: KnownShapes = field(default_factory=KnownShapes)
+    measurements: Measurements = field(default_factory=Measurements)
 
 
 class CheckedActor:
@@ -57,7 +51,6 @@ class CheckedActor:
         self.steps_between_calls = pipeline.reader.n_action_steps or 1
         self.is_stateless = False
         """Whether a row's action is known to depend on that row's input alone."""
-        self._call: Act = pipeline.act
 
     def acting(self) -> Act:
         """What one loop calls at each step."""
@@ -91,7 +84,7 @@ class CheckedActor:
             if self._looks_closer or self._calls == self._next_look:
                 actions = self._act_with_second_opinions(step)
             else:
-                actions = self._call(step)
+                actions = self._call.act(step)
         except (EvalError, StartOver):
             raise
         except Exception as error:
@@ -116,8 +109,9 @@ class CheckedActor:
         normalizer, inputs = self.pipeline.subject.normalizer, self.pipeline.convention.inputs
         if normalizer is None:
             return "none"
-        inside = normalizer.live is not None and inputs.normalizer is None
-        return f"{normalizer.description}, frozen" + ", which the policy applies itself" * inside
+        if normalizer.live is not None and inputs.normalizer is None:
+            return f"{normalizer.description}, frozen, which the policy applies itself"
+        return f"{normalizer.description}, frozen"
 
     def _try_out(self, step: Step) -> None:
         pipeline, checks = self.pipeline, self._checks
@@ -132,16 +126,16 @@ class CheckedActor:
         self._checks_sampling = draws and pipeline.reader.deterministic and sampling.check_sampling(trials)
         self._check_rows(trials, draws)
         check_unused_normalizer(trials, checks)
-        self._take_shortcuts(trials)
-        self._journal.tallies.update(memory.tallies(trials) if is_blankable else ())
+        take_shortcuts(trials)
+        if is_blankable:
+            self._journal.tallies.update(memory.tallies(trials))
         self._looks_closer = self._checks_sampling or self._checks_observations
         self.in_rounds = pipeline.remembers or not is_blankable
         if not self.in_rounds and memory.unpinned(trials) and checks.wants("memory"):
             self._next_look = 2
         has_state = self.in_rounds or bool(memory.unpinned(trials)) or self._checks_sampling
         self.is_stateless = not has_state and not draws and checks.wants("row_mixing") and checks.wants("memory")
-        if not pipeline.reader.unbatched and not pipeline.subject.is_on_accelerator:
-            self._call = self._with_memory(trials) if has_state else self._timed
+        self._call = self._quickest_call(trials, has_state)
         self._journal.rewind()
         self._journal.disclaim()
         self._journal.start_watching()
@@ -155,49 +149,16 @@ class CheckedActor:
         if mixes:
             rows.refuse_mixing(trials, self._checks)
 
-    def _with_memory(self, trials: Trials) -> Act:
-        known, pipeline, seconds = self._findings.shapes, self.pipeline, []
-        # Threads may have to be given up in mid-episode, which takes envs that can start over.
-        if self._threads == 1 or not pipeline.remembers or not self._envs.can_build:
-            return pipeline.act
-        if known.is_costly:
-            threaded = Threaded(trials, known, self._threads)
-            return threaded.act if threaded.is_usable else pipeline.act
-
-        def timed(step: Step) -> Actions:
-            started, actions = time.perf_counter(), pipeline.act(step)
-            seconds.append(time.perf_counter() - started)
-            if len(seconds) == 16:
-                known.is_costly, self._call = sum(seconds) > 16 * WORTH_THREADS_S, pipeline.act
-            return actions
-
-        return timed
-
-    def _timed(self, step: Step) -> Actions:
-        """The first few calls show whether the policy is costly enough to plan its calls."""
-        started = time.perf_counter()
-        actions = self.pipeline.act(step)
-        if time.perf_counter() - started < WORTH_PLANNING_S:
-            self._call = straight_call(self.pipeline)
-        elif self._calls >= CALLS_TO_TIME and self._trials is not None:
+    def _quickest_call(self, trials: Trials, has_state: bool) -> QuickestCall:
+        pipeline, call = self.pipeline, QuickestCall(trials, self._findings.measurements, self._threads)
+        if pipeline.reader.unbatched or pipeline.subject.is_on_accelerator:
+            return call
+        if not has_state:
             # An idle row of a batched env is stepped on, and its actions may move the others' generator.
-            drops_rows = self.is_stateless and self._envs.independent
-            self._call = Batcher(self.pipeline, self._trials.first, self._findings.plans, self._threads, drops_rows).act
-        return actions
-
-    def _take_shortcuts(self, trials: Trials) -> None:
-        """They stay only if they change nothing: a policy may hook or swap its layers as it runs."""
-        pipeline, step = self.pipeline, trials.step
-        modules = dict.fromkeys(module for module, _ in trials.first.trace.calls)
-        with ExitStack() as shortcuts, suppress(Exception):
-            if take_shortcuts(modules, shortcuts):
-                self._journal.disclaim()
-                if trees.same(trials.first.actions, trials.fresh().actions):
-                    pipeline.stack.enter_context(shortcuts.pop_all())
-        skip_module_calls(pipeline)
-        arrays = pipeline.reading.read_arrays
-        if arrays and not pipeline.reader.unbatched and isinstance(trees.first_leaf(step.observation), np.ndarray):
-            pipeline.reading = replace(pipeline.reading, read=arrays)
+            call.without_state(drops_rows=self.is_stateless and self._envs.independent)
+        elif pipeline.remembers and self._envs.can_build:
+            call.with_memory()
+        return call
 
     def _act_with_second_opinions(self, step: Step) -> Actions:
         pipeline, trials = self.pipeline, self._trials
@@ -210,7 +171,7 @@ class CheckedActor:
             )
         redrawn = self._aside(step, lambda: pipeline.seed(self._calls)) if self._checks_sampling else None
         blank = self._aside(step, self._journal.rewind) if self._calls == self._next_look else None
-        actions = self._call(step)
+        actions = self._call.act(step)
         if redrawn is not None and not agree(redrawn, actions):
             raise sampling.samples(pipeline)
         if blank is not None:
@@ -250,10 +211,11 @@ class CheckedActor:
         trials, owner = self._trials, self.pipeline.subject.owner
         assert trials is not None
         self._refuse_moved_statistics(places)
-        self._call = self._call if self.in_rounds else self.pipeline.act
-        self._journal.tallies.update(filter(memory.may_be_a_tally, () if self.pipeline.resets else places))
+        if not self.pipeline.resets:
+            self._journal.tallies.update(filter(memory.may_be_a_tally, places))
         if self.in_rounds:
             return
+        self._call.give_up()
         if resetting.has_reset(owner):
             values = {place: place.read() for place in self._journal.ours}
             if resetting.blanks(trials, owner, places) and trials.remember([owner]):

@@ -1,0 +1,70 @@
+"""Quicker ways to call a policy. Each is used only where it changes no bit, so no score depends on this package."""
+
+import time
+from dataclasses import dataclass, field
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.policies.windows import Act
+from rl_eval_callback.speed.batching import Batcher, Timings
+from rl_eval_callback.speed.shortcuts import straight_call
+from rl_eval_callback.speed.threads import ComparedShapes, Threaded
+
+WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
+WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
+
+
+@dataclass
+class Measurements:
+    """What has been timed and compared, kept from one evaluation to the next."""
+
+    timings: Timings = field(default_factory=Timings)
+    shapes: ComparedShapes = field(default_factory=ComparedShapes)
+    is_costly_with_memory: bool = False
+    """Found by playing on one thread, so the first evaluation pays for no comparison."""
+
+
+class QuickestCall:
+    """`act` starts as the pipeline's own, and is replaced as the first calls show what the policy costs."""
+
+    def __init__(self, trials: Trials, measurements: Measurements, threads: int) -> None:
+        self._trials, self._pipeline, self._measurements, self._threads = trials, trials.pipeline, measurements, threads
+        self._seconds: list[float] = []
+        self.act: Act = self._pipeline.act
+
+    def without_state(self, drops_rows: bool) -> None:
+        self._drops_rows, self.act = drops_rows, self._time_for_batching
+
+    def with_memory(self) -> None:
+        """Threads may have to be given up in mid-episode, so the envs must be able to start over."""
+        if self._threads == 1:
+            return
+        if not self._measurements.is_costly_with_memory:
+            self.act = self._time_for_threads
+        elif (threaded := Threaded(self._trials, self._measurements.shapes, self._threads)).is_usable:
+            self.act = threaded.act
+
+    def give_up(self) -> None:
+        self.act = self._pipeline.act
+
+    def _time_for_batching(self, step: Step) -> Actions:
+        actions = self._timed(step)
+        if self._seconds[-1] < WORTH_BATCHING_S:
+            self.act = straight_call(self._pipeline)
+        elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
+            self.act = Batcher(self._trials, self._measurements.timings, self._threads, self._drops_rows).act
+        return actions
+
+    def _time_for_threads(self, step: Step) -> Actions:
+        actions = self._timed(step)
+        if len(self._seconds) == _CALLS_BEFORE_THREADS:
+            self._measurements.is_costly_with_memory = sum(self._seconds) > _CALLS_BEFORE_THREADS * WORTH_THREADS_S
+            self.give_up()
+        return actions
+
+    def _timed(self, step: Step) -> Actions:
+        started = time.perf_counter()
+        actions = self._pipeline.act(step)
+        self._seconds.append(time.perf_counter() - started)
+        return actions

@@ -1,0 +1,52 @@
+"""What it takes to tell whether another batch size or thread count gives the same bits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from rl_eval_callback import trees
+from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.trees import Array
+
+FEWEST_VALUES = 32
+"""Fewer could agree by chance."""
+
+
+def architecture_of(trials: Trials) -> object:
+    """Kernels are chosen by shapes, so what a comparison finds holds for later weights too."""
+    layers = [type(module) for module, _ in trials.first.trace.calls]
+    shapes = [(each.shape, each.dtype) for each in _weights(trials)]
+    return trials.pipeline.convention.description, trials.pipeline.reader.rows, layers, shapes
+
+
+def has_blank_weights(trials: Trials) -> bool:
+    """Weights of zero hide a difference, and training will move them."""
+    return any(each.ndim > 1 and not each.flatten()[:64].any() for each in _weights(trials))
+
+
+def shaken(leaf: Array) -> Array:
+    """First observations are often round numbers, whose sums are exact in any order."""
+    values, generator = trees.to_numpy(leaf), np.random.default_rng(0)
+    if values.dtype == np.uint8:
+        values = generator.integers(0, 256, values.shape, np.uint8)
+    elif values.dtype.kind == "f":
+        values = (values + generator.normal(size=values.shape) * (abs(values) + 1) / 10).astype(values.dtype)
+    return torch.as_tensor(values).to(leaf) if isinstance(leaf, torch.Tensor) else values
+
+
+@contextmanager
+def on_threads(threads: int) -> Iterator[None]:
+    """The envs stay on one, since they may compute with torch too."""
+    if threads > 1:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(1)
+
+
+def _weights(trials: Trials) -> list[torch.Tensor]:
+    return [each for module, _ in trials.first.trace.calls for each in module.parameters(recurse=False)]

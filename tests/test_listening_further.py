@@ -1,0 +1,55 @@
+"""Training is also heard when it acts on a history, acts rarely, or steps its env from a callback."""
+
+from collections import deque
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rl_eval_callback import EvalError
+from tests.training import Climber, callback, fit
+
+pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
+REFUSED = "acts_as_training"
+
+
+class Collector(L.Callback):
+    """Acts at random, except at each `period`th step."""
+
+    def __init__(self, scale=1, frames=None, period=1):
+        self.env, self.scale, self.frames, self.period = gym.make("CartPole-v1"), scale, frames, period
+        self.env.action_space.seed(0)
+        self.begin(self.env.reset(seed=0)[0])
+
+    def begin(self, obs):
+        self.history = deque([obs] * (self.frames or 1), self.frames or 1)
+
+    def on_train_batch_start(self, trainer, module, *_):
+        action = self.env.action_space.sample()
+        if trainer.global_step % self.period == 0:
+            action = module.net(torch.tensor(np.array(self.history))[None] * self.scale).argmax().item()
+        obs, _, terminated, truncated, _ = self.env.step(action)
+        self.begin(self.env.reset()[0]) if terminated or truncated else self.history.append(obs)
+
+
+def train(collector, steps=60, **settings):
+    module = Climber()
+    module.net = nn.Sequential(nn.Flatten(), nn.Linear(4 * (collector.frames or 1), 2))
+    evaluation = callback("CartPole-v1", policy="net", n_obs_steps=collector.frames, **settings)
+    return fit(module, collector, evaluation, max_steps=steps).logger.column("eval/failed")
+
+
+@pytest.mark.parametrize("frames", [None, 2, 5])
+def test_a_forgotten_scale_is_refused_and_the_right_set_up_is_not(frames):
+    assert train(Collector(frames=frames)) == [0, 0]
+    with pytest.raises(EvalError, match=REFUSED):
+        train(Collector(5, frames))
+    assert train(Collector(5, frames), normalizer=lambda _: lambda obs: obs * 5) == [0, 0]
+
+
+def test_a_policy_that_rarely_acts_is_heard_out_before_it_is_too_late_to_refuse():
+    with pytest.raises(EvalError, match=REFUSED):
+        train(Collector(5, period=150), steps=900)

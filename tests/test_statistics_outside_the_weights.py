@@ -1,0 +1,121 @@
+"""Statistics that no state dict holds go with their checkpoint, and those that nothing applies are refused."""
+
+import json
+from functools import partial
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import TransformObservation
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from rl_eval_callback import EvalError
+from rl_eval_callback.cli import main
+from tests.fakes import Echo, identity
+from tests.training import Climber, Validated, callback, fit, trainer_with
+
+
+class Moments:
+    def __init__(self):
+        self.mean, self.count = np.zeros(1, np.float32), 0
+
+    def normalize(self, obs):
+        return torch.as_tensor(np.asarray(obs) - self.mean)
+
+
+class Centres(Validated):
+    """On `Echo` it scores `gain * (1 - mean)`. The mean moves by `shifts` in turn."""
+
+    def __init__(self, shifts=(-4, 3, 3), gain=1):
+        super().__init__()
+        self.moments, self.shifts, self.gain = Moments(), shifts, np.float32([gain])
+
+    def forward(self, obs):
+        return self.moments.normalize(obs) * torch.as_tensor(self.gain)
+
+    def training_step(self, batch, batch_idx):
+        self.moments.mean += self.shifts[self.global_step]
+        self.moments.count += 1
+        return super().training_step(batch, batch_idx)
+
+
+def best_of(module, **settings):
+    saver, evaluation = (
+        ModelCheckpoint(".", monitor="eval/avg_reward", mode="max"),
+        callback(every_n_steps=1, **settings),
+    )
+    return fit(module, evaluation, saver, max_steps=3), saver.best_model_path
+
+
+def validated(trainer, module, path):
+    return trainer.validate(module, ckpt_path=path, verbose=False)[0]["eval/avg_reward"]
+
+
+@pytest.mark.parametrize(("shifts", "best"), [((-4, 3, 3), 5), ((1, 1, 1), 1)])
+def test_a_checkpoint_is_scored_with_the_statistics_inside_its_policy(shifts, best, capsys):
+    trainer, path = best_of(module := Centres(shifts))
+    assert validated(trainer, module, path) == best
+    assert validated(trainer_with(callback()), Centres(), path) == best
+    capsys.readouterr()
+    assert main([path, "--module", f"{__name__}.Centres", "--env", "tests.fakes.Echo", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["metrics"]["avg_reward"] == best
+
+
+def test_an_array_that_training_never_changed_is_left_as_the_constructor_made_it():
+    assert validated(trainer_with(callback()), Centres(gain=2), best_of(Centres())[1]) == 10
+
+
+@pytest.mark.parametrize("normalizer", ["moments", lambda module: lambda obs: module.moments.normalize(obs)])
+def test_a_resume_gives_a_named_object_its_statistics_back(normalizer):
+    settings = {"policy": lambda _: identity, "normalizer": normalizer}
+    fit(Centres(), callback(**settings), max_steps=2).save_checkpoint("last.ckpt")
+    fit(module := Centres(), callback(**settings), ckpt_path="last.ckpt", max_steps=3)
+    assert (module.moments.mean.item(), module.moments.count) == (-4 + 3 + 3, 3)
+
+
+def holding(holder, of):
+    mean, std = torch.tensor([0.5]), torch.tensor([0.25])
+    register = holder.register_buffer if isinstance(holder, torch.nn.Module) else partial(setattr, holder)
+    register(f"{of}_mean", mean), register(f"{of}_std", std)
+    return holder
+
+
+def score(module, env=Echo, datamodule=None, policy=lambda _: identity, **settings):
+    evaluation = callback(env, policy=policy, **settings)
+    trainer_with(evaluation, max_steps=1).fit(module, datamodule=datamodule)
+    return evaluation.result.metrics["avg_reward"]
+
+
+def advised(refusal):
+    """The setting that a refusal spells out."""
+    return eval(f"dict({str(refusal.value).split('as in `')[1].split('`')[0]})")
+
+
+@pytest.mark.parametrize(("of", "expected"), [("obs", 2), ("state", 2), ("action", 0.75)])
+def test_a_mean_and_deviation_on_the_module_must_be_applied_and_the_advice_does(of, expected):
+    with pytest.raises(EvalError, match=f"{of}_mean.*unused_normalizer") as refusal:
+        score(holding(Climber(), of))
+    assert score(holding(Climber(), of), **advised(refusal)) == expected
+
+
+def test_so_must_those_of_the_datamodule_unless_the_policy_has_a_copy():
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return range(9)
+
+    data = holding(Data(), "obs")
+    with pytest.raises(EvalError, match="training data's 'obs_mean'") as refusal:
+        score(Climber(), datamodule=data)
+    assert score(Climber(), datamodule=data, **advised(refusal)) == 2
+    copied = data.obs_mean.double()
+    assert score(Climber(), datamodule=data, policy=lambda _: lambda obs: (obs - copied).float()) == 0.5
+
+
+def test_an_env_that_is_built_with_them_may_apply_them():
+    module = holding(Climber(), "state")
+
+    def make_env():
+        return TransformObservation(Echo(), lambda obs: (obs - module.state_mean.numpy()) * 4, None)
+
+    assert score(module, make_env) == 2
