@@ -162,7 +162,8 @@ class Evaluation:
             if group.rank == 0:
                 with blamed_on("Taking the policy and the normalizer"):
                     own = self._runner.take(subject())
-                    shared = own if isinstance(own, bytes) else snapshot(own) if group.size > 1 else b""
+                    if group.size > 1:
+                        shared = own if isinstance(own, bytes) else snapshot(own)
         except EvalError as error:
             group.broadcast(Failure.of(error))
             raise

@@ -36,6 +36,14 @@ def is_a(value: object, *class_names: str) -> bool:
     return not lineage(cls).isdisjoint(class_names)
 
 
+def can_be_looked_at(value: object) -> bool:
+    """What stands in for a missing dependency, or a dead proxy, raises even at `isinstance`."""
+    try:
+        return isinstance(value.__class__, type)
+    except Exception:
+        return False
+
+
 def package_of(definition: object) -> str:
     """The top-level package that a class or a function comes from."""
     return str(getattr(definition, "__module__", "")).partition(".")[0]
@@ -44,6 +52,10 @@ def package_of(definition: object) -> str:
 def is_library(module_name: str | None) -> bool:
     """Whether the module belongs to Python or to a library that we are built on."""
     return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def has_library_class(value: object) -> bool:
+    return is_library(package_of(type(value)))
 
 
 def is_users(module_name: str | None) -> bool:

@@ -212,6 +212,21 @@ def test_a_patch_that_keeps_the_name_of_what_it_replaces_is_refused(lab):
         evaluate(identity, lab.Lab, num_episodes=1, num_workers=1, policy_in_workers=False)
 
 
+class MissingDependency:
+    def __getattribute__(self, name):
+        raise ModuleNotFoundError("optional")
+
+
+OPTIONAL = MissingDependency()
+
+
+def test_what_stands_in_for_a_missing_dependency_is_passed_over():
+    def policy(obs):
+        return obs if len(obs) else OPTIONAL.act(obs)
+
+    assert evaluate(policy, lambda: Echo(2) if policy else OPTIONAL.make(), num_episodes=1).returns.tolist() == [2]
+
+
 @pytest.mark.parametrize("library", [torch, np])
 def test_a_view_stays_one_in_a_worker(library):
     class Padded:

@@ -11,7 +11,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers, sub_envs
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, is_library, patched
+from rl_eval_callback.foreign import Env, has_library_class, patched
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 
@@ -35,7 +35,7 @@ def check_other_wrappers(env: Env, checks: Checks) -> None:
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for wrapper, inner in pairwise(chain):
             name = None
-            if checks.wants("env_statistics") and not is_library(type(wrapper).__module__):
+            if checks.wants("env_statistics") and not has_library_class(wrapper):
                 with suppress(Exception):  # It need not bear an env that we made up.
                     name = _learned_from_observations(wrapper, inner)
             if name is not None:

@@ -67,7 +67,10 @@ def tallies(trials: Trials) -> list[Place]:
         return places
     trials.fresh()
     before = [place.read() for place in places]
-    pipeline.reset() if pipeline.resets or isinstance(pipeline.convention, ExplicitActor) else trials.call()
+    if pipeline.resets or isinstance(pipeline.convention, ExplicitActor):
+        pipeline.reset()
+    else:
+        trials.call()
     trials.journal.claim()
     is_untouched = pipeline.convention.state is None
     return [
@@ -78,7 +81,9 @@ def tallies(trials: Trials) -> list[Place]:
 
 
 def _size(value: object) -> float:
-    return len(value) if isinstance(value, list) else value if isinstance(value, int) else math.nan
+    if isinstance(value, list):
+        return len(value)
+    return value if isinstance(value, int) else math.nan
 
 
 def unpinned(trials: Trials) -> list[Place]:
@@ -93,7 +98,9 @@ def counts_calls(places: list[Place]) -> bool:
 
 def refuse(trials: Trials, checks: Checks, places: list[Place]) -> None:
     pipeline = trials.pipeline
-    reasons = [*trials.unblanked.values(), *["its `reset()` does not blank all of it"] * bool(pipeline.resets)]
+    reasons = list(trials.unblanked.values())
+    if pipeline.resets:
+        reasons.append("its `reset()` does not blank all of it")
     where = f" in {statistics.names_of(places)}" if places else ""
     checks.fail(
         "memory",

@@ -79,15 +79,15 @@ def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     if ours.name == training.name and ours.chosen is not None:
         own = ours.chosen | ours.arguments.keys()
         missing += [f"{name}={value}" for name, value in training.arguments.items() if name not in own]
-    fixes = ["pass the factory that builds the training env as `env`"] * (
-        len(missing) > sum(each.normalizes for each in wrappers)
-    )
-    fixes += ["name the training env in `normalizer`"] * any(each.normalizes for each in wrappers)
     if not missing:
         return None
-    meant = " To evaluate with another value on purpose, give it in `env_kwargs`." * any(
-        "=" in each for each in missing
-    )
+    normalizers, fixes, meant = sum(each.normalizes for each in wrappers), [], ""
+    if len(missing) > normalizers:
+        fixes.append("pass the factory that builds the training env as `env`")
+    if normalizers:
+        fixes.append("name the training env in `normalizer`")
+    if any("=" in each for each in missing):
+        meant = " To evaluate with another value on purpose, give it in `env_kwargs`."
     return (
         f"The training env has {', '.join(missing)}, which the evaluation env lacks, so the score would be wrong. To "
         f"fix it, {', and '.join(fixes)}.{meant}"

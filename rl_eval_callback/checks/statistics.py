@@ -191,4 +191,4 @@ def _is_a_part_without_weights(trials: Trials, owner: object) -> bool:
 
 def names_of(places: list[Place]) -> str:
     names = list(dict.fromkeys(f"`{place.name}`" for place in places))
-    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
+    return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")

@@ -13,7 +13,7 @@ import numpy as np
 from rl_eval_callback import trees
 from rl_eval_callback.envs.task import HeldMean
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import is_a, is_library
+from rl_eval_callback.foreign import has_library_class, is_a
 from rl_eval_callback.isolation.holders import Holder
 from rl_eval_callback.isolation.records import size_of
 from rl_eval_callback.isolation.structure import Structure
@@ -66,7 +66,7 @@ def _is_applied(trials: Trials, mean: Array) -> bool:
 def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
     for holder in _arrays_named(module, _IN_A_NORMALIZER):
         owner, path = holder.owner, holder.path.partition(".")[2]
-        is_a_layer = is_library(type(owner).__module__) and not is_a(owner, "RunningMeanStd")
+        is_a_layer = has_library_class(owner) and not is_a(owner, "RunningMeanStd")
         if is_a_layer or is_a(owner, "LightningModule") or _NOT_FOR_OBSERVATIONS.search(path):
             continue
         name = path.rpartition(".")[0]

@@ -50,19 +50,22 @@ class Run:
 
     def verdicts(self) -> list[str]:
         best = self.best
-        return [
-            "best" if each is best else "worse" if is_worse(each.result, best.result, self.metric) else "tied"
-            for each in self.checkpoints
-        ]
+
+        def verdict(scored: Scored) -> str:
+            return "worse" if is_worse(scored.result, best.result, self.metric) else "tied"
+
+        return ["best" if each is best else verdict(each) for each in self.checkpoints]
 
 
 def find_checkpoints(paths: Sequence[Path]) -> dict[Path, Path]:
     """Each file, with its group: the folder that was given, or else its own."""
     groups: dict[Path, Path] = {}
     for path in paths:
-        found = sorted(path.rglob("*.ckpt")) if path.is_dir() else [path] if path.exists() else []
+        if not path.exists():
+            raise EvalError(f"{path} does not exist.")
+        found = sorted(path.rglob("*.ckpt")) if path.is_dir() else [path]
         if not found:
-            raise EvalError(f"{path} holds no *.ckpt file." if path.is_dir() else f"{path} does not exist.")
+            raise EvalError(f"{path} holds no *.ckpt file.")
         for file in found:
             groups.setdefault(file, path if path.is_dir() else path.parent)
     return groups

@@ -54,7 +54,9 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        return "tied" if self.p_value > 1 - CONFIDENCE else "better" if self.probability > 0.5 else "worse"
+        if self.p_value > 1 - CONFIDENCE:
+            return "tied"
+        return "better" if self.probability > 0.5 else "worse"
 
 
 def interval_over_runs(scores: Sequence[float], metric: Metric) -> tuple[float, float]:

@@ -50,7 +50,9 @@ def _checkpoint_table(runs: Sequence[Run], numbers: dict[str, str]) -> Iterator[
     aligned = iter(_aligned(rows))
     yield next(aligned)
     for index, run in enumerate(runs):
-        yield from [""] * bool(index) + [next(aligned) for _ in run.checkpoints]
+        if index:
+            yield ""
+        yield from (next(aligned) for _ in run.checkpoints)
 
 
 def _figures(scored: Scored, decimals: int) -> Row:
@@ -67,8 +69,9 @@ def _figures(scored: Scored, decimals: int) -> Row:
 
 
 def _legend(runs: Sequence[Run]) -> Iterator[str]:
-    metrics = dict.fromkeys("lowest " * (run.metric.sign < 0) + run.metric.label for run in runs)
-    yield f"* best{' of its run' * (len(runs) > 1)}, by {' or '.join(metrics)}  ~ cannot be told from the best"
+    metrics = dict.fromkeys(run.metric.label if run.metric.sign > 0 else f"lowest {run.metric.label}" for run in runs)
+    best = "best of its run" if len(runs) > 1 else "best"
+    yield f"* {best}, by {' or '.join(metrics)}  ~ cannot be told from the best"
     if not any(run.held_out for run in runs):
         yield "The best of many is optimistic: score it again with --held-out."
 
@@ -99,7 +102,7 @@ def _sentence(comparison: Comparison, task: str) -> str:
     else:
         reading = f"That {'could be' if comparison.verdict == 'tied' else 'is more than'} chance"
         reading += f" (p = {comparison.p_value:.2g})."
-    where = f" on task {task}" * bool(task)
+    where = f" on task {task}" if task else ""
     return f"A run of {first} beats one of {second}{where} with probability {comparison.probability:.2f}. {reading}"
 
 
@@ -108,7 +111,9 @@ def _decimals(values: Iterable[float]) -> int:
 
 
 def _number(value: float | None, metric: Metric, decimals: int) -> str:
-    return "" if value is None else f"{value:.0%}" if metric.is_rate else f"{value:.{decimals}f}"
+    if value is None:
+        return ""
+    return f"{value:.0%}" if metric.is_rate else f"{value:.{decimals}f}"
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:

@@ -181,10 +181,12 @@ class Copies:
         if not alike:
             return
         self._replay(most_reset := max(reversed(alike), key=lambda slot: used[slot].resets), recording, steps)
+        if self._wears or not self._needs_proof:
+            return
         # Wear may follow anything that the env counts, so the copy that leads each count is held to it as well.
         counters = {slot: counters_of(self[slot].env) for slot in alike if recording.counted}
         leaders = {max(counters, key=lambda slot: counters[slot][at : at + 1]) for at in recording.counted}
-        for slot in leaders - {most_reset} if self._needs_proof and not self._wears else ():
+        for slot in leaders - {most_reset}:
             self._replay(slot, recording)
 
     def _replay(self, slot: int, recording: Recording, steps: int | None = None) -> bool:

@@ -9,7 +9,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers, layers
 from rl_eval_callback.envs.reward import Transition
-from rl_eval_callback.foreign import Env, is_env, is_library
+from rl_eval_callback.foreign import Env, has_library_class, is_env
 from rl_eval_callback.generators import generator_fingerprint, generator_state, is_generator, seed_generators
 from rl_eval_callback.trees import Tree
 
@@ -106,12 +106,9 @@ class Recording:
 def counters_of(env: Env) -> list[Any]:
     """The numbers and the lengths in the env's attributes, and in those of the objects among them."""
     values = [
-        value
-        for layer in all_layers(env, rows=1)
-        if not is_library(type(layer).__module__)
-        for value in vars(layer).values()
+        value for layer in all_layers(env, rows=1) if not has_library_class(layer) for value in vars(layer).values()
     ]
-    inner = (value for value in values if not is_library(type(value).__module__))
+    inner = (value for value in values if not has_library_class(value))
     values += [each for value in inner for each in getattr(value, "__dict__", {}).values()]
     values += [each for value in values if isinstance(value, dict) for each in value.values()]
     return [len(each) if isinstance(each, list | set) else each for each in values if isinstance(each, _COUNTS)]

@@ -64,7 +64,9 @@ class RewardLayers:
         ]
         statistics = [depth for depth, cls in enumerate(classes) if is_statistics(cls)]
         self.has_statistics = bool(statistics)
-        self.depth = max(statistics) if statistics else 0 if from_id else _depth_of_registered_env(self.layers)
+        self.depth = max(statistics, default=0)
+        if not statistics and not from_id:
+            self.depth = _depth_of_registered_env(self.layers)
         self.outside = [classes[depth].__name__ for depth in self._unknown if depth < self.depth]
         """The wrappers outside the task that may change its reward."""
         self.is_plain = not self._unknown
@@ -98,8 +100,10 @@ class WholeEpisodes:
         self._env, self._wrappers, self._checks, self._used = env, wrappers, checks, used
         core = wrappers.layers[-1]
         self._game = Tap(core, stack)
-        task = wrappers.layers[wrappers.depth] if wrappers.outside else None
-        self._task = None if task is None else self._game if task is core else Tap(task, stack)
+        self._task: Tap | None = None
+        if wrappers.outside:
+            task = wrappers.layers[wrappers.depth]
+            self._task = self._game if task is core else Tap(task, stack)
         self._reset_core = core.reset
         stack.enter_context(patched(core, "reset", self._on_reset))
         self._step, self._reset = env.step, env.reset

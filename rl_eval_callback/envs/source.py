@@ -110,9 +110,8 @@ class EnvSource:
             except EvalError:
                 raise
             except Exception as error:
-                raise EvalError(
-                    f"Building the evaluation env raised {quote(error)}" + _BESIDE_TRAINING * bool(self.off_limits)
-                ) from error
+                advice = _BESIDE_TRAINING if self.off_limits else ""
+                raise EvalError(f"Building the evaluation env raised {quote(error)}{advice}") from error
             _refuse_unconverted(env)
         if not is_env(env):
             raise EvalError(f"The env factory returned {env!r}. It must return a single env or a vector env.")

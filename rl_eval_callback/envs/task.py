@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from rl_eval_callback.envs.layers import all_layers, cores, env_name, remote_envs, spec_of
 from rl_eval_callback.envs.wrappers import InputWrapper, input_wrappers
-from rl_eval_callback.foreign import Env, is_library, parameters_of
+from rl_eval_callback.foreign import Env, has_library_class, parameters_of
 from rl_eval_callback.trees import Array
 
 _NOT_OF_THE_TASK = ("render", "camera", "seed", "num_envs", "device", "max_episode_steps")
@@ -67,7 +67,7 @@ class Training:
 
 def arguments_of(core: Env) -> dict[str, str]:
     """From its spec or, for an env that was built directly, from the attributes named like its parameters."""
-    parameters = {} if is_library(type(core).__module__) and not spec_of(core) else parameters_of(type(core))
+    parameters = {} if has_library_class(core) and not spec_of(core) else parameters_of(type(core))
     defaults = {name: each.default for name, each in parameters.items()}
     if spec := spec_of(core):
         return arguments_in(spec, defaults)

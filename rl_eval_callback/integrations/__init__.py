@@ -13,4 +13,5 @@ OTHERS = ("envpool:EnvPool", "ale:Ale", "unconverted:Unconverted", "gymnasium:Gy
 
 
 def load(with_torch: bool) -> list[Integration]:
-    return [resolve_name(f"{__name__}.{name}")() for name in BUILT_ON_TORCH * with_torch + OTHERS]
+    names = BUILT_ON_TORCH + OTHERS if with_torch else OTHERS
+    return [resolve_name(f"{__name__}.{name}")() for name in names]

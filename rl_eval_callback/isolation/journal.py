@@ -33,6 +33,8 @@ _OTHER_THREADS_S = 0.05
 
 
 class Journal:
+    """A `Record` of each holder. `ours` are the places that our calls have changed."""
+
     def __init__(self, *structures: Structure) -> None:
         self.ours: dict[Place, None] = {}
         self.tallies: set[Place] = set()
@@ -172,12 +174,8 @@ class Journal:
         self._is_in_call = True
         if (watch := self._watch) is None:
             return
-        for place, added in watch.grown() if watch.sequences else ():
-            if place in self._claimed_in_play:  # Another thread's writes fell inside our call.
-                self.ours.pop(place, None)
-                self._theirs.add(place)
-            else:
-                place.saved.extend(added)
+        if watch.sequences:
+            self._keep_others_additions(watch)
         if watch.moved():
             self.disclaim()
             self.start_watching()
@@ -194,10 +192,19 @@ class Journal:
         new = [place for place in self.changes() if place not in self.ours]
         self.ours |= dict.fromkeys(new)
         self._claimed_in_play.update(new)
-        for record in watch.rewritten() if not new else ():  # Written with the values that they had.
-            record.holder = record.holder._replace(near=False)
+        if not new:
+            for record in watch.rewritten():  # Written with the values that they had.
+                record.holder = record.holder._replace(near=False)
         self.start_watching()
         return new
+
+    def _keep_others_additions(self, watch: Watch) -> None:
+        for place, added in watch.grown():
+            if place in self._claimed_in_play:  # Another thread's writes fell inside our call.
+                self.ours.pop(place, None)
+                self._theirs.add(place)
+            else:
+                place.saved.extend(added)
 
 
 def _can_be_locked(array: object) -> bool:

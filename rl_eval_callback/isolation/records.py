@@ -65,8 +65,9 @@ class MappingRecord(Record):
         """A dict that serves as a queue or a cache evicts by its order."""
         contents = self.contents
         order = [key for key in self.saved | entries_of(contents) if key in contents]
-        for key in order if order != list(contents) else ():
-            contents[key] = contents.pop(key)
+        if order != list(contents):
+            for key in order:
+                contents[key] = contents.pop(key)
 
     def holds(self, key: Hashable, value: Any) -> bool:
         return _is_same(self.read(key), value)
@@ -98,7 +99,10 @@ class SequenceRecord(Record):
             contents.clear()
             contents.update(value)
         elif not self.holds(key, value):
-            contents.clear() if hasattr(contents, "clear") else contents.__delitem__(slice(None))
+            if hasattr(contents, "clear"):
+                contents.clear()
+            else:
+                del contents[:]
             contents.extend(value)
 
     def holds(self, key: Hashable, value: list[Any]) -> bool:

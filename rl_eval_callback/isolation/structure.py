@@ -17,7 +17,16 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rl_eval_callback.foreign import is_a, is_env, is_library, is_users, package_of, uncompiled
+from rl_eval_callback.foreign import (
+    can_be_looked_at,
+    has_library_class,
+    is_a,
+    is_env,
+    is_library,
+    is_users,
+    package_of,
+    uncompiled,
+)
 from rl_eval_callback.generators import is_generator
 from rl_eval_callback.isolation.holders import Holder, View
 from rl_eval_callback.trees import ARRAYS, Array
@@ -87,8 +96,8 @@ class Structure:
         """Whether to look inside the functions and the classes that a module defines."""
         return self._through_code and not is_library(module)
 
-    def _reads_module(self, module: str) -> bool:
-        """Whether to follow `module.name`."""
+    def _reads_module(self, module: str, reader: str) -> bool:
+        """Whether to follow `module.name` where the module `reader` has it in its code."""
         return is_users(module)
 
     def _globals_of(self, function: FunctionType) -> frozenset[str]:
@@ -97,7 +106,7 @@ class Structure:
     def _walk(self) -> None:
         while self._waiting:
             value, path, owner, count = self._waiting.popleft()
-            if not isinstance(value, ATOMS) and id(value) not in self._owners:
+            if id(value) not in self._owners and can_be_looked_at(value) and not isinstance(value, ATOMS):
                 self._owners[id(value)] = value, owner
                 self._visit(value, path, owner, count)
 
@@ -108,7 +117,7 @@ class Structure:
             self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
         elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
             self._visit_container(value, path, owner, count)
-            if hasattr(value, "__dict__") and not is_library(type(value).__module__):  # A subclass may hold more.
+            if hasattr(value, "__dict__") and not has_library_class(value):  # A subclass may hold more.
                 self._visit_object(value, path, count)
         elif is_generator(value):
             self.generators.append(value)
@@ -146,7 +155,7 @@ class Structure:
             elif isinstance(container, list | deque):
                 entries.append((len(container) - 1, container[-1]))
         self._waiting.extend(
-            (item, f"{path}[{key!r}]", owner, count) for key, item in entries if not isinstance(item, ATOMS)
+            (item, f"{path}[{key!r}]", owner, count) for key, item in entries if type(item) not in ATOMS
         )
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
@@ -165,9 +174,9 @@ class Structure:
     def _visit_globals(self, namespace: dict[str, Any], names: frozenset[str], owner: object, count: int) -> None:
         found = sorted(name for name in names if name in namespace and not name.startswith("__"))
         for name in found:
-            value = namespace[name]
-            if isinstance(value, ModuleType) and self._reads_module(value.__name__) and vars(value) is not namespace:
-                self._visit_globals(vars(value), names - {name}, owner, count)
+            module, reader = namespace[name], namespace.get("__name__", "")
+            if type(module) is ModuleType and module.__name__ != reader and self._reads_module(module.__name__, reader):
+                self._visit_globals(vars(module), names - {name}, owner, count)
         self._visit_view(View.of_globals(namespace, found), "", owner, count)
 
     def _visit_class(self, cls: type, path: str, owner: object, count: int) -> None:
@@ -221,7 +230,7 @@ class Structure:
         for table in (module._parameters, module._buffers, module._modules):
             if entries := dict(table.items()):
                 self._visit_table(table, path, module, count, entries)
-        if not module._buffers and not is_library(type(module).__module__):  # It may register one as it runs.
+        if not module._buffers and not has_library_class(module):  # It may register one as it runs.
             self._visit_table(module._buffers, path, module, count, {})
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         self._waiting.extend((hook, path, module, count) for hook in hooks)
@@ -232,7 +241,7 @@ class Structure:
         if isinstance(table, dict | View) and not is_unbuilt(owner):
             self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not is_torchs))
         for name, item in entries.items():
-            if not isinstance(item, ATOMS):
+            if type(item) not in ATOMS:
                 self._follow(None if is_torchs else name, item, f"{path}.{name}", owner, count)
 
     def _follow(self, name: str | None, value: object, path: str, owner: object, count: int) -> None:
@@ -288,4 +297,4 @@ def _is_plain_data(value: object) -> bool:
 
 
 def _is_code(value: object) -> bool:
-    return isinstance(value, ModuleType | type) or hasattr(type(value), "__get__")
+    return issubclass(type(value), ModuleType | type) or hasattr(type(value), "__get__")

@@ -131,7 +131,9 @@ class Monitors:
                 private.rank(saver, past)
 
     def refresh_last(self) -> None:
-        for saver in () if self._trainer.fast_dev_run else self.savers:
+        if self._trainer.fast_dev_run:
+            return
+        for saver in self.savers:
             private.save_last(saver, self._trainer)
 
     def _is_ours(self, monitor: Any) -> bool:

@@ -14,7 +14,7 @@ from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.monitors import Monitors, PastTrainer
 from rl_eval_callback.lightning.private import Trainer
-from rl_eval_callback.lightning.schedule import Schedule
+from rl_eval_callback.lightning.schedule import describe_schedule
 from rl_eval_callback.reporting.loggers import Reports
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import Recognised
@@ -79,18 +79,13 @@ class Publisher:
         if self._monitors is None:
             return
         limit = min(filter(None, (seen.step_limit, settings.step_cap(seen.step_limit))))
-        where = f", {settings.workers} worker{'s' * (settings.workers > 1)}" if settings.workers else ""
-        where += ", in the background" * config.background
-        counter = config.step_counter if isinstance(config.step_counter, str) else "`step_counter`"
-        counted = f" of {'global_step' if config.step_counter is None else counter}" if config.every_n_steps else ""
-        counted += f", from {config.start_after:,} on" if config.start_after else ""
         tasks = f"{len(settings.tasks)} tasks; the first is " if len(settings.tasks) > 1 else ""
         rank_zero_info(
             f"RLEvalCallback logs {config.prefix}/*\n"
             f"  policy:     {seen.policy}\n"
             f"  normalizer: {seen.normalizer}\n"
             f"  env:        {tasks}{seen.env}, {seen.rows} rows, step limit {limit:,}\n"
-            f"  schedule:   {settings.total_episodes} episodes {Schedule.of(config)}{counted}{where}"
+            f"  schedule:   {describe_schedule(config)}"
         )
         self.reports.log_settings(config.hyperparameters(seen.rows))
         self._monitors.warn_of_misspelt()

@@ -38,6 +38,19 @@ class Schedule:
         return f"every {self.interval:,} {self.unit}" if self.interval > 1 else f"every {self.unit[:-1]}"
 
 
+def describe_schedule(config: Config) -> str:
+    workers = config.settings.workers
+    text = f"{config.settings.total_episodes} episodes {Schedule.of(config)}"
+    if config.every_n_steps:
+        counter = config.step_counter or "global_step"
+        text += f" of {counter}" if isinstance(counter, str) else " of `step_counter`"
+    if config.start_after:
+        text += f", from {config.start_after:,} on"
+    if workers:
+        text += f", {workers} workers" if workers > 1 else ", 1 worker"
+    return f"{text}, in the background" if config.background else text
+
+
 class Cost:
     """The share of the wall time that training spends waiting for evaluations."""
 

@@ -14,7 +14,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.checkpoints import normalizer_state
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, defining_class, is_a, is_library, uncompiled
+from rl_eval_callback.foreign import Env, defining_class, has_library_class, is_a, is_library, uncompiled
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
@@ -154,7 +154,7 @@ def _has_blank_statistics(structure: Structure) -> bool:
     return any(
         value is None and _STATISTIC.fullmatch(name)
         for _, owner in structure.objects
-        if not is_library(type(owner).__module__) and not is_a(owner, "LightningModule")
+        if not has_library_class(owner) and not is_a(owner, "LightningModule")
         for table in (getattr(owner, "__dict__", {}), owner._buffers if isinstance(owner, nn.Module) else {})
         for name, value in table.items()
     )

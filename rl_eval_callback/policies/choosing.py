@@ -163,9 +163,8 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
     if isinstance(first := next(layers, None), nn.Linear):
         size = sum(int(np.prod(leaf.shape[1:])) for _, leaf in trees.leaves(batch))
         advice = f" Its first layer takes {first.in_features}."
-        advice += " Give it what training gives it, through the same wrappers or in `policy`." * (
-            first.in_features != size
-        )
+        if first.in_features != size:
+            advice += " Give it what training gives it, through the same wrappers or in `policy`."
     if steps := trials.pipeline.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping):

@@ -211,5 +211,7 @@ def _heads(space: Space) -> list[Any]:
 
 
 def _holds_distributions(part: Any) -> bool:
-    items = part.values() if isinstance(part, dict) else part if isinstance(part, tuple | list) else [part]
+    if not isinstance(part, dict | tuple | list):
+        return is_distribution(part)
+    items = part.values() if isinstance(part, dict) else part
     return bool(items) and all(map(is_distribution, items))

@@ -128,7 +128,7 @@ class EpisodeFunctions(Observer):
             raise
         except Exception as error:
             self._start_over_if_asked()
-            keys = f" The episode has {', '.join('.'.join(path) for path in values)}." * isinstance(error, KeyError)
+            keys = f" The episode has {', '.join(map('.'.join, values))}." if isinstance(error, KeyError) else ""
             raise EvalError(f"`{setting}` raised {quote(error)} (episode with seed {episode.seed}).{keys}") from error
         self._start_over_if_asked()
         if answer is not None and not numbers.size:

@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from enum import Enum
+from enum import EnumType
 from types import FunctionType, ModuleType
 
 import gymnasium as gym
@@ -28,7 +28,7 @@ from rl_eval_callback.workers.globals import (
     is_compiled_as_written,
 )
 from rl_eval_callback.workers.pruning import is_light
-from rl_eval_callback.workers.reach import Reach
+from rl_eval_callback.workers.reach import Reach, Variable
 
 _ENV_METHODS = (
     *("__init__", "__post_init__", "reset", "step", "render", "close", "action_masks"),
@@ -40,22 +40,25 @@ _OF_EACH_PROCESS = re.compile(r"RANK|LOCALID|PROCID|NODEID|VISIBLE_DEVICES|_NUM_
 def policy_globals(reach: Reach) -> Globals:
     """Its data is pickled along with the policy, which may hold the same objects."""
     found = Globals(variables=_environment_variables(reach))
-    for owner, name, value in reach.variables():
-        if (home := _home(owner, name)) is None or isinstance(value, ModuleType):
+    for variable in reach.variables():
+        if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
             continue
         if function_in(value) is not None or isinstance(value, type):
             if is_users(home[0]) or not _is_importable(value):
                 found.values[home] = _setting(home, value, found.comparer)
-        elif _is_state(owner, home[0], value):
+        elif _is_state(variable, value):
             found.values[home] = value
+    found.late_imports = _users_modules(found)
     return found
 
 
-def _is_state(owner: object, module: str, value: object) -> bool:
+def _is_state(variable: Variable, value: object) -> bool:
     """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
     if is_light(value) or is_config(value) or isinstance(value, nn.Module | torch.Tensor):
         return True
-    return is_users(module) and (not isinstance(owner, type) or Comparer().contents(value) is not None)
+    return is_users(variable.module) and (
+        not isinstance(variable.owner, type) or Comparer().contents(value) is not None
+    )
 
 
 class EnvConfiguration:
@@ -68,13 +71,14 @@ class EnvConfiguration:
 
     def current(self) -> Globals:
         found = Globals(variables=_environment_variables(self.reach), comparer=self._comparer, is_for_good=True)
-        for owner, name, value in self._settings():
-            if (home := _home(owner, name)) is None or isinstance(value, ModuleType):
+        for variable in filter(self._is_setting, self._variables):
+            if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
                 continue
             setting = _setting(home, value, self._comparer)
             # An installed package's registry may hold anything.
             if setting.pickled is not None or is_users(home[0]):
                 found.values[home] = setting
+        found.late_imports = _users_modules(found)
         return found
 
     def has_changed(self) -> bool:
@@ -93,21 +97,21 @@ class EnvConfiguration:
         roots = self._arguments(), [_entry_point(spec) for spec in specs if spec is not None]
         self.reach = Reach({"": roots}, _ENV_METHODS)
         self._written = {write for function in self.reach.functions for write in written_in(function.__code__)}
+        self._variables = self.reach.variables()
+        self._watched = list(filter(_is_worth_watching, self._variables))
         self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"))
 
     def _arguments(self) -> list[object]:
         return [(each.factory, each.settings.env_kwargs, each.settings.reset_options) for each in self._sources]
 
-    def _settings(self) -> Iterator[tuple[object, str, object]]:
-        for owner, name, value in self.reach.variables():
-            kinds = ("entry", "container") if isinstance(owner, type) else ("variable",)
-            # A config that is made at its first use is still a config.
-            if is_config(value) or not any((kind, name) in self._written for kind in kinds):
-                yield owner, name, value
+    def _is_setting(self, variable: Variable) -> bool:
+        kinds = ("entry", "container") if isinstance(variable.owner, type) else ("variable",)
+        is_written = any((kind, variable.name) in self._written for kind in kinds)
+        return not is_written or is_config(variable.read())  # One that is made at its first use is still a config.
 
     def _fingerprint(self) -> object:
         comparer = Comparer({name for _, name in self._written}, self.reach.names)
-        values = [value for _, _, value in self._settings()]
+        values = [each.read() for each in self._watched if self._is_setting(each)]
         return (
             comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
             list(map(code_digest, values)),
@@ -116,21 +120,18 @@ class EnvConfiguration:
         )
 
 
-def _home(owner: object, name: str) -> Home | None:
+def _users_modules(found: Globals) -> set[str]:
+    return set(filter(is_users, {home[0] for home in found.values}))
+
+
+def _home(variable: Variable) -> Home | None:
     """None for what travels with the code: a closure, and all that the script defines."""
-    if isinstance(owner, dict):
-        home: Home = (owner.get("__name__", "__main__"), name)
-    elif isinstance(owner, type | FunctionType) and _is_named_member(owner, name):
-        home = (owner.__module__, *owner.__qualname__.split("."), name)
-    else:
+    owner, name, _ = variable
+    is_closure = isinstance(owner, FunctionType) and not (name == DEFAULTS and is_users(variable.module))
+    if is_closure or isinstance(owner, EnumType) or variable.module == "__main__":
         return None
-    return None if home[0] == "__main__" or "<locals>" in home else home
-
-
-def _is_named_member(owner: type | FunctionType, name: str) -> bool:
-    if isinstance(owner, type):
-        return not issubclass(owner, Enum)
-    return name == DEFAULTS and is_users(owner.__module__)
+    path = [] if isinstance(owner, dict) else owner.__qualname__.split(".")
+    return None if "<locals>" in path else (variable.module, *path, name)
 
 
 def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
@@ -143,6 +144,11 @@ def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
     with suppress(Exception):  # That matters only if the worker's own differs.
         pickled = None if contents is None else pickling.dumps(value)
     return Setting(contents, pickled, code)
+
+
+def _is_worth_watching(variable: Variable) -> bool:
+    """An installed package's code and registries are too much to read again at each evaluation."""
+    return is_users(variable.module) or is_light(variable.read(), depth=2) or is_config(variable.read())
 
 
 def _is_importable(value: object) -> bool:

@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback import trees
-from rl_eval_callback.foreign import is_a, is_env, is_library, package_of, uncompiled
+from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_library, package_of, uncompiled
 from rl_eval_callback.lazy_torch import Tensor
 
 Contents = str | None
@@ -38,7 +38,7 @@ class Comparer:
     """The attributes that count even in an object that is no data as a whole, such as a LightningModule."""
 
     def contents(self, value: Any, seen: dict[int, tuple[object, Contents]] | None = None) -> Contents:
-        if isinstance(value, _SHOWN_WHOLE):
+        if issubclass(type(value), _SHOWN_WHOLE):
             return repr(value)
         seen = {} if seen is None else seen
         if id(value) not in seen:
@@ -95,9 +95,9 @@ class Comparer:
 
     def _read_in(self, machinery: Any) -> dict[str, object]:
         names = self.read_in_machinery - self.ignored
-        if is_a(machinery, "Trainer") and is_library(type(machinery).__module__):
+        if is_a(machinery, "Trainer") and has_library_class(machinery):
             return {name: getattr(machinery, name) for name in _PROGRESS if name in names}
-        if not names or is_env(machinery) or is_library(type(machinery).__module__):
+        if not names or is_env(machinery) or has_library_class(machinery):
             return {}
         own = getattr(machinery, "__dict__", {})
         tables = [own, *(own[kind] for kind in ("_modules", "_buffers", "_parameters") if is_a(machinery, "Module"))]
@@ -110,7 +110,7 @@ def _table_of(value: Any) -> dict[Any, Any] | None:
         return value
     if isinstance(value, type | FunctionType | ModuleType | Enum | Tensor) or is_env(value):
         return None
-    is_data = not is_library(type(value).__module__) or is_a(value, "Namespace", "SimpleNamespace", "RunningMeanStd")
+    is_data = not has_library_class(value) or is_a(value, "Namespace", "SimpleNamespace", "RunningMeanStd")
     if (is_data or is_a(value, "Module", "EnvSpec")) and not is_a(value, "LightningModule"):
         return getattr(value, "__dict__", None) or None
     return None

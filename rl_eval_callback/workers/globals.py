@@ -43,6 +43,8 @@ class Globals:
     """Each is a `Setting`, or a value that takes the place of the worker's own."""
     variables: dict[str, str | None] = field(default_factory=dict)
     """Of the environment."""
+    late_imports: set[str] = field(default_factory=set)
+    """The modules that code may import only as it plays, when it would be too late to set anything."""
     comparer: Comparer = field(default_factory=Comparer)
     is_for_good: bool = False
     """Otherwise the process may be a rank that trains, whose own objects must not be written into."""
@@ -51,7 +53,7 @@ class Globals:
     def apply(self, stack: ExitStack, imports: bool) -> bool:
         """Until the stack closes. True if that changed any module.
 
-        Without `imports`, the modules that are not imported yet are left for a later call.
+        The modules that are not imported yet are left for a later call, unless `imports` brings them in.
         """
         apply_torch_settings(self.torch_settings, stack)
         for name, text in self.variables.items():
@@ -59,10 +61,11 @@ class Globals:
             _set_variable(name, text)
         self.variables = {}
         changed = False
-        for home in list(self.values):
-            if imports and home[0] not in sys.modules:
+        if imports:
+            for module in sorted(self.late_imports - sys.modules.keys()):
                 with suppress(ImportError):
-                    import_module(home[0])
+                    import_module(module)
+        for home in list(self.values):
             if home[0] in sys.modules:
                 changed |= self._set(home, self.values[home], stack)
                 del self.values[home]

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Set
-from enum import Enum
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ import gymnasium as gym
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, is_env, is_library
+from rl_eval_callback.foreign import can_be_looked_at, has_library_class, is_a, is_env
 from rl_eval_callback.isolation.structure import ATOMS, MODULE_INTERNALS, Structure, has_library_behaviour, is_outside
 from rl_eval_callback.trees import ARRAYS, is_lazy
 
@@ -52,7 +52,9 @@ class LeftOutModule(nn.Module):
 
 def is_light(value: Any, depth: int = 3) -> bool:
     """Small plain data, which is cheaper to copy than to reason about."""
-    if isinstance(value, (*ATOMS, Enum, gym.Space, range, slice)):
+    if not can_be_looked_at(value):
+        return False
+    if isinstance(value, (*ATOMS, PurePath, gym.Space, range, slice)):
         return True
     if isinstance(value, ARRAYS):
         return not is_lazy(value) and math.prod(value.shape) <= LARGEST_LIGHT_ARRAY
@@ -60,7 +62,7 @@ def is_light(value: Any, depth: int = 3) -> bool:
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and len(value) <= LONGEST_LIGHT_CONTAINER and all(is_light(item, depth - 1) for item in items)
     plain_object = hasattr(value, "__dict__") and not callable(value) and not is_outside(value)
-    own = not is_library(type(value).__module__) or is_a(value, "RunningMeanStd", "SimpleNamespace", "Namespace")
+    own = not has_library_class(value) or is_a(value, "RunningMeanStd", "SimpleNamespace", "Namespace")
     return plain_object and own and is_light(vars(value), depth - 1)
 
 

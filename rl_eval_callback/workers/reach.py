@@ -5,13 +5,14 @@ missed of those is replaced by something that fails loudly; see `pruning`.
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from types import FunctionType
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from rl_eval_callback.foreign import is_a, is_library
+from rl_eval_callback.foreign import can_be_looked_at, is_a, is_library, is_users
 from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.isolation.structure import Structure, has_library_behaviour
 from rl_eval_callback.workers.bytecode import imported_in, mentioned_in
@@ -24,6 +25,19 @@ _WALKS_A_MODULE = {
     *(*_WALKS_BUFFERS, "getattr", "apply", "get_submodule", "get_parameter"),
     *(f"{prefix}{name}" for prefix in ("", "named_") for name in ("children", "modules", "parameters")),
 }
+
+
+class Variable(NamedTuple):
+    """A global, a class attribute, a closure's variable, or a function's default arguments."""
+
+    owner: Any
+    """The namespace, the class or the function."""
+    name: str
+    read: Callable[[], object]
+
+    @property
+    def module(self) -> str:
+        return str(self.owner.get("__name__", "__main__") if isinstance(self.owner, dict) else self.owner.__module__)
 
 
 class Reach(Structure):
@@ -42,18 +56,16 @@ class Reach(Structure):
                 self.names.update(*(properties[name] for name in self.names & properties.keys()))
             self.widen(self._admits)
 
-    def variables(self) -> Iterator[tuple[object, str, object]]:
-        """Each global, class attribute or closure's variable as it is now, with its namespace, class or function."""
-        seen = set()
+    def variables(self) -> list[Variable]:
+        found = {}
         for view in self._views:
             for name, value in view.copy().items():
-                is_named = self.follows(name) or not isinstance(view.source, type)
-                if is_named and (id(view.source), name) not in seen:
-                    seen.add((id(view.source), name))
-                    yield view.source, name, value
+                if can_be_looked_at(value) and (self.follows(name) or not isinstance(view.source, type)):
+                    found[id(view.source), name] = Variable(view.source, name, partial(view.read, name))
         for function in self.functions:
             if any(isinstance(each, dict | list) or is_config(each) for each in function.__defaults__ or ()):
-                yield function, DEFAULTS, function.__defaults__
+                found[id(function), DEFAULTS] = Variable(function, DEFAULTS, partial(getattr, function, DEFAULTS))
+        return list(found.values())
 
     def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
         self._views.append(view)
@@ -66,7 +78,7 @@ class Reach(Structure):
             package = function.__globals__.get("__package__")
             for name in imported_in(function.__code__):
                 for module in filter(None, map(sys.modules.get, (name, f"{package}.{name}".rstrip(".")))):
-                    if self._reads_module(module.__name__):
+                    if self._reads_module(module.__name__, function.__globals__.get("__name__", "")):
                         self._visit_globals(vars(module), self._globals_of(function), owner, count)
         return parts
 
@@ -78,8 +90,10 @@ class Reach(Structure):
         name = module or ""
         return not is_library(name) or (name.startswith("gymnasium.envs.") and not name.endswith("registration"))
 
-    def _reads_module(self, module: str) -> bool:
-        return self._reads_code(module)
+    def _reads_module(self, module: str, reader: str) -> bool:
+        """Not from one installed package into all those that it is built on."""
+        is_own = module.partition(".")[0] == reader.partition(".")[0]
+        return self._reads_code(module) and (is_own or is_users(reader))
 
     def _admits(self, name: str, value: object, owner: object) -> bool:
         if name in self.names or not isinstance(owner, nn.Module):

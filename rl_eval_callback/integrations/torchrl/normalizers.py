@@ -109,12 +109,14 @@ class FrozenTransforms(EnvStatistics):
     def lend(self, env: Env, stack: ExitStack) -> bool:
         _refuse_hidden(env, NORMALIZERS)
         own = _normalizers(env)
-        for transform, stage in self._paired(own) if own else ():
+        if not own:
+            return False
+        for transform, stage in self._paired(own):
             stack.enter_context(patched(transform, "_step", stage.step))
             stack.enter_context(patched(transform, "_reset", stage.step))
             if is_a(transform, "ObservationNorm"):  # The env's spec is computed through it.
                 stack.enter_context(patched(transform, "_apply_transform", stage.maps[0]))
-        return bool(own)
+        return True
 
     def restore(self, env: Env) -> None:
         for transform, (maps, running) in self._paired(_normalizers(env)):
