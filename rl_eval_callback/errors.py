@@ -62,7 +62,7 @@ class Checks:
     refuses: bool = True
     notes: dict[str, str] = field(default_factory=dict)
     """What the user should be told, by a key under which it is told only once."""
-    pulse: Callable[[], object] = tuple
+    heartbeat: Callable[[], object] = tuple
     """A check calls it as it plays an env, so that its worker is not taken for stuck."""
 
     def wants(self, name: str) -> bool:

@@ -6,11 +6,11 @@ from typing import Protocol, TypeVar
 
 from rl_eval_callback.errors import EvalError, Failure, blamed_on
 from rl_eval_callback.metrics import summarize
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
-from rl_eval_callback.rollout.outcome import Outcome, Recognised, merge
-from rl_eval_callback.rollout.plan import Job, Share
+from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
+from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.video import NoRenderer, most_informative
 from rl_eval_callback.selectors import function_named
 from rl_eval_callback.settings import Settings
@@ -53,13 +53,13 @@ class Alone:
 
 
 class Evaluation:
-    """Takes the subject at once. All ranks construct it and call `advance` together, and all fail if one does."""
+    """Takes the agent at once. All ranks construct it and call `advance` together, and all fail if one does."""
 
     def __init__(
         self,
         runner: Runner,
         settings: Settings,
-        subject: Callable[[], Subject],
+        agent: Callable[[], Agent],
         group: Group,
         job: Job,
         on_step: OnStep | None = None,
@@ -74,13 +74,13 @@ class Evaluation:
         self.only_checks, self.plays_meanwhile = job.only_checks, runner.plays_meanwhile
         self.replayable: set[str | None] = set()
         self._scores: EvalResult | None = None
-        self.recognised: Recognised | None = None
+        self.setup: SetupSummary | None = None
         self.notes: dict[str, str] = {}
         self.tried_clipping = False
         try:
-            self._payload = self._take(lambda: _with_functions(subject(), settings))
+            self._payload = self._take(lambda: _with_functions(agent(), settings))
             self._pending = runner.submit(
-                self._payload, replace(job, share=Share().part(group.rank, group.size)), on_step
+                self._payload, replace(job, shard=Shard().part(group.rank, group.size)), on_step
             )
         except EvalError as error:
             self._pending = _failing(error)
@@ -94,7 +94,7 @@ class Evaluation:
         if self._scores is not None:
             return self._with_videos(self._scores, on_progress)
         outcome = self._collect(on_progress)
-        self.recognised, self.replayable = outcome.recognised, outcome.replayable
+        self.setup, self.replayable = outcome.setup, outcome.replayable
         if self.only_checks:
             return EvalResult((), {})
         scores, self.tried_clipping = self._result_of(outcome), outcome.tried_clipping
@@ -153,15 +153,15 @@ class Evaluation:
             return scores
         return replace(scores, videos=_picked(scores.videos | videos, self._chosen))
 
-    def _take(self, subject: Callable[[], Subject]) -> Payload:
-        """Rank 0's subject, on every rank."""
+    def _take(self, agent: Callable[[], Agent]) -> Payload:
+        """Rank 0's agent, on every rank."""
         group = self._group
         own: Payload = b""
         shared: bytes | Failure = b""
         try:
             if group.rank == 0:
                 with blamed_on("Taking the policy and the normalizer"):
-                    own = self._runner.take(subject())
+                    own = self._runner.take(agent())
                     if group.size > 1:
                         shared = own if isinstance(own, bytes) else snapshot(own)
         except EvalError as error:
@@ -184,14 +184,14 @@ class Evaluation:
         return outcome
 
 
-def _with_functions(subject: Subject, settings: Settings) -> Subject:
-    subject.episode_metrics = {
-        name: function_named(f"episode_metrics[{name!r}]", function, subject.module)
+def _with_functions(agent: Agent, settings: Settings) -> Agent:
+    agent.episode_metrics = {
+        name: function_named(f"episode_metrics[{name!r}]", function, agent.module)
         for name, function in settings.episode_metrics.items()
     }
     if settings.success is not None and settings.success_key is None:
-        subject.success = function_named("success", settings.success)
-    return subject
+        agent.success = function_named("success", settings.success)
+    return agent
 
 
 def _picked(videos: dict[int, bytes], positions: list[int]) -> dict[int, bytes]:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers import runners
 from tests.fakes import Spy, mlp, zeros
 from tests.plain_envs import Hallway, whole
@@ -142,7 +142,7 @@ def test_films_come_from_the_workers():
 
 def test_a_policy_on_an_accelerator_stays_here_by_default(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    assert not Subject.of(mlp(2, 2)).is_on_accelerator
+    assert not Agent.of(mlp(2, 2)).is_on_accelerator
     policy, infos = mlp(2, 2), []
     policy.stands_in_for_a_gpu = torch.zeros(1, device="meta")
     evaluate(policy, Hallway, num_workers=1, num_episodes=1, on_step=infos.append)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers.snapshot import opened, snapshot
 from tests.fakes import Corridor, Echo, TensorCorridor, zeros
 from tests.remembering import Digits, alone, alone_on_a_copy, close_to, played
@@ -199,8 +199,8 @@ class Parts:
 
 
 def in_a_snapshot(policy, obs):
-    with opened(snapshot(Subject.of(policy))) as subject:
-        return subject.policy(obs)
+    with opened(snapshot(Agent.of(policy))) as agent:
+        return agent.policy(obs)
 
 
 def test_an_attribute_called_modules_need_not_be_torchs():

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from rl_eval_callback import Episode
 from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.rollout.keeper import LocalKeeper
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.outcome import merge
-from rl_eval_callback.rollout.plan import Job, Share
+from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
+from rl_eval_callback.rollout.providers import LocalProvider
 from rl_eval_callback.settings import Settings
 from tests.fakes import MODES, Corridor, Opaque, TensorCorridor, sync, zeros
 
@@ -63,7 +63,7 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
         num_episodes=episodes, num_envs=rows, seed=seed, max_episode_steps=cap, info_keys={"cost": "sum"}
     )
     shares = [
-        Share().part(rank, len(workers_by_rank)).part(worker, workers)
+        Shard().part(rank, len(workers_by_rank)).part(worker, workers)
         for rank, workers in enumerate(workers_by_rank)
         for worker in range(workers)
     ]
@@ -71,7 +71,7 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
     with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
         outcome = merge(
             [
-                Player(LocalKeeper(EnvSource.of(env, settings)), settings, None).play(Subject.of(zeros), Job(share))
+                Player(LocalProvider(EnvSource.of(env, settings)), settings, None).play(Agent.of(zeros), Job(share))
                 for share in shares
             ]
         )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers.snapshot import opened, snapshot
 from tests.fakes import Echo, mlp, sync
 from tests.training import Climber, fit
@@ -41,8 +41,8 @@ class Heavy(Climber):
 
 
 def copied_output(policy, obs=OBS):
-    with opened(snapshot(Subject.of(policy))) as subject:
-        return subject.policy(obs)
+    with opened(snapshot(Agent.of(policy))) as agent:
+        return agent.policy(obs)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def copied_output(policy, obs=OBS):
 )
 def test_replay_buffers_critics_optimizers_and_envs_are_left_behind(select):
     trainer = fit(module := Heavy(), max_steps=3)
-    assert len(snapshot(Subject.of(select(module)))) < 20_000
+    assert len(snapshot(Agent.of(select(module)))) < 20_000
     assert trainer.global_step == 3
     assert torch.equal(copied_output(select(module)), module(OBS))
 
@@ -58,10 +58,10 @@ def test_replay_buffers_critics_optimizers_and_envs_are_left_behind(select):
 def test_a_global_of_an_importable_module_travels_with_its_value_at_the_time(monkeypatch):
     module = Heavy()
     monkeypatch.setitem(globals(), "TEMPERATURE", 7.0)
-    payload, expected = snapshot(Subject.of(module)), module(OBS)
+    payload, expected = snapshot(Agent.of(module)), module(OBS)
     monkeypatch.undo()
-    with opened(payload) as subject:
-        assert torch.equal(subject.policy(OBS), expected)
+    with opened(payload) as agent:
+        assert torch.equal(agent.policy(OBS), expected)
     assert TEMPERATURE == 1
 
 
@@ -122,10 +122,10 @@ def test_a_copy_of_a_compiled_module_has_weights_of_its_own(in_place):
         net.compile(backend="eager")
     else:
         net.forward = torch.compile(net.forward, backend="eager")
-    payload = snapshot(Subject.of(net))
+    payload = snapshot(Agent.of(net))
     nn.init.zeros_(net[0].weight)
-    with opened(payload) as subject:
-        assert torch.equal(subject.policy(OBS), expected)
+    with opened(payload) as agent:
+        assert torch.equal(agent.policy(OBS), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.bool, torch.int64])
@@ -134,7 +134,7 @@ def test_a_copy_of_a_compiled_module_has_weights_of_its_own(in_place):
 )
 def test_a_view_does_not_bring_its_storage(dtype, view):
     tensor = view(torch.arange(10**6).reshape(1000, 1000).to(dtype))
-    assert len(snapshot(Subject.of(lambda obs: tensor))) < 5000
+    assert len(snapshot(Agent.of(lambda obs: tensor))) < 5000
     assert torch.equal(copied_output(lambda obs: tensor), tensor)
 
 
@@ -150,12 +150,12 @@ def test_a_class_attribute_and_the_default_float_type_travel(monkeypatch):
     monkeypatch.setattr(Config, "gain", 5.0)
     torch.set_default_dtype(torch.float64)
     try:
-        payload = snapshot(Subject.of(lambda obs: torch.ones(1) * Config.gain))
+        payload = snapshot(Agent.of(lambda obs: torch.ones(1) * Config.gain))
     finally:
         torch.set_default_dtype(torch.float32)
     monkeypatch.undo()
-    with opened(payload) as subject:
-        output = subject.policy(OBS)
+    with opened(payload) as agent:
+        output = agent.policy(OBS)
     assert (output.item(), output.dtype, Config.gain) == (5, torch.float64, 1)
 
 
@@ -171,5 +171,5 @@ def test_the_modules_override_of_train_takes_effect_on_its_actor():
             return super().train(mode)
 
     module = Noisy().train()
-    with opened(snapshot(Subject.of(module.actor, module=module))) as subject:
-        assert (subject.policy.scores, module.actor.scores) == (None, {0: 9.0})
+    with opened(snapshot(Agent.of(module.actor, module=module))) as agent:
+        assert (agent.policy.scores, module.actor.scores) == (None, {0: 9.0})

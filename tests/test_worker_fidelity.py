@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rl_eval_callback import Evaluator, evaluate, foreign
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers.snapshot import opened, snapshot
 from tests.fakes import Echo, identity
 from tests.processes import run_script
@@ -128,11 +128,11 @@ def test_torchs_settings_are_carried_and_its_backends_can_be_named():
 def test_a_policys_own_note_of_its_device_moves_with_its_weights(monkeypatch):
     policy = torch.nn.Linear(1, 1)
     policy.device = torch.device("cuda", 0)
-    payload = snapshot(Subject.of(policy))
+    payload = snapshot(Agent.of(policy))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    with opened(payload) as subject:
-        assert subject.policy.device == torch.device("cuda", 3)
+    with opened(payload) as agent:
+        assert agent.policy.device == torch.device("cuda", 3)
 
 
 def test_the_env_is_built_before_the_policy_is_unpickled(installed, monkeypatch):
@@ -159,9 +159,9 @@ class Replay:
 @pytest.mark.parametrize("holder", [list, Replay])
 def test_a_buffer_that_is_only_measured_travels_as_its_length(holder):
     agent = Measures(holder([(index, 1.0) for index in range(50_000)]))
-    payload = snapshot(Subject.of(agent.act))
-    with opened(payload) as subject:
-        assert (len(payload) < 10_000, subject.policy(2)) == (True, 100_000)
+    payload = snapshot(Agent.of(agent.act))
+    with opened(payload) as agent:
+        assert (len(payload) < 10_000, agent.policy(2)) == (True, 100_000)
 
 
 class Measures:

@@ -28,7 +28,7 @@ def check_that_clipping_is_moot(repeats: Callable[[bool], bool], is_seeded: bool
         checks.note(f"The policy's actions leave the action space, and are played unclipped. {advice}")
 
 
-class ClippingEvidence:
+class Clipping:
     def __init__(self, space: spaces.Box) -> None:
         self._low, self._high = space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
         self._steps_on_a_bound = self._steps_inside = 0

@@ -16,15 +16,15 @@ from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 
 
-def check_known_normalizers(env: Env, normalizer: Normalizer | None, lent: bool) -> None:
-    """`lent` is whether the env's own wrapper applies training's statistics."""
-    if not lent and learns_its_own(env):
+def check_known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> None:
+    """`is_installed` is whether the env's own wrapper applies training's statistics."""
+    if not is_installed and learns_its_own(env):
         twice = ", and `normalizer` would normalize them again. Leave that wrapper out, or" if normalizer else ". So"
         raise EvalError(
             f"The evaluation env normalizes observations with blank statistics of its own{twice} name the training "
             "env in `normalizer`, as in `normalizer='envs'`."
         )
-    if not lent and normalizer is not None and normalizer.followed_by:
+    if not is_installed and normalizer is not None and normalizer.followed_by:
         raise EvalError(
             f"The training env applies {', '.join(normalizer.followed_by)} as or after it normalizes, and the "
             "evaluation env has no normalizer in that place. Pass the factory that builds the training env."

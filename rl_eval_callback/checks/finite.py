@@ -33,7 +33,7 @@ def check_weights(trials: Trials, checks: Checks) -> None:
                 _refuse(checks, f"The policy's weights are not finite (`{name}` of a {type(module).__name__}).")
     if hides_nan(trials.first.own_choices) and not has_non_finite_observation(trials.step):
         _refuse(checks, "The policy chooses among non-finite scores. Look for NaN in its weights and its statistics.")
-    for holder in trials.pipeline.subject.structure.holders:
+    for holder in trials.pipeline.agent.structure.holders:
         if isinstance(holder.contents, np.ndarray) and _acts_on_nan(trials, holder.contents):
             _refuse(checks, f"The policy's weights are not finite (`{holder.path}`).")
 

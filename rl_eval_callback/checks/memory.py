@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 
-from rl_eval_callback.checks import statistics
+from rl_eval_callback.checks import freezing
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.policies import resetting
@@ -26,7 +26,7 @@ _BLANK_IT = (
 def check_memory(trials: Trials, checks: Checks) -> bool:
     """Pins statistics and finds resets. False if there is memory that we have to let run."""
     pipeline = trials.pipeline
-    if statistics.freeze_normalizer(trials, checks):
+    if freezing.freeze_normalizer(trials, checks):
         trials.first = trials.fresh()
     if not pipeline.remembers and (owners := resetting.owners_written_once(trials)):
         if not resetting.use_resets(trials, owners):
@@ -34,14 +34,14 @@ def check_memory(trials: Trials, checks: Checks) -> bool:
         trials.first = trials.fresh()
     if not _leaks(trials):
         return True
-    if statistics.freeze_inside_policy(trials, checks):
+    if freezing.freeze_inside_policy(trials, checks):
         trials.first = trials.fresh()
         if not _leaks(trials):
             return True
     state = unpinned(trials)
     # The outermost `reset()` may serve something else, and leave the memory to that of a part.
     parts = [place.owner for place in state if resetting.has_reset(place.owner)]
-    for owners in (resetting.owners_with_reset(pipeline.subject, state), parts):
+    for owners in (resetting.owners_with_reset(pipeline.agent, state), parts):
         if resetting.use_resets(trials, owners):
             trials.first = trials.fresh()
             if not _leaks(trials):
@@ -55,14 +55,14 @@ def check_memory(trials: Trials, checks: Checks) -> bool:
     return False
 
 
-def may_be_a_tally(place: Place) -> bool:
+def may_be_users_log(place: Place) -> bool:
     """A list, a set or a count that the user's function closes over is the user's, and not the policy's own."""
     return place.is_loose and not isinstance(place.saved, ARRAYS) and not isinstance(place.record.contents, deque)
 
 
-def tallies(trials: Trials) -> list[Place]:
+def user_logs(trials: Trials) -> list[Place]:
     """For a policy whose memory, if it has any, is blanked. What blanking it touches is memory, unless that grows."""
-    pipeline, places = trials.pipeline, list(filter(may_be_a_tally, unpinned(trials)))
+    pipeline, places = trials.pipeline, list(filter(may_be_users_log, unpinned(trials)))
     if not places or not pipeline.remembers:
         return places
     trials.fresh()
@@ -101,7 +101,7 @@ def refuse(trials: Trials, checks: Checks, places: list[Place]) -> None:
     reasons = list(trials.unblanked.values())
     if pipeline.resets:
         reasons.append("its `reset()` does not blank all of it")
-    where = f" in {statistics.names_of(places)}" if places else ""
+    where = f" in {freezing.names_of(places)}" if places else ""
     checks.fail(
         "memory",
         f"{pipeline.convention.description} keeps state between calls{where}, so what it answers depends on its "
@@ -112,9 +112,9 @@ def refuse(trials: Trials, checks: Checks, places: list[Place]) -> None:
 
 def _leaks(trials: Trials) -> bool:
     """Whether the first answer changes with what came before the round."""
-    expected = trials.first.evidence()
+    expected = trials.first.actions_and_scores()
     if not trials.first.changes:
-        return not agree(trials.call().evidence(), expected)
+        return not agree(trials.call().actions_and_scores(), expected)
     trials.journal.rewind()
     # Uneven gaps, so that a counter which holds an action for some steps is met at each of its phases.
     for gap in (1, 2, 3, 4):
@@ -125,7 +125,7 @@ def _leaks(trials: Trials) -> bool:
                     trials.call(replace(step, time=step.time + time), reset=time == 0)
                     break
         with suppress(Exception):
-            if not agree(trials.call().evidence(), expected):
+            if not agree(trials.call().actions_and_scores(), expected):
                 return True
         if gap > 1 and not counts_calls(unpinned(trials)):
             break

@@ -34,7 +34,7 @@ def samples(pipeline: Pipeline) -> EvalError:
 
 def _has_an_eval_mode(trials: Trials) -> bool:
     """An agent that is no module may have a `training` flag of its own. It is switched off if that ends the draws."""
-    owner, journal = trials.pipeline.subject.owner, trials.journal
+    owner, journal = trials.pipeline.agent.owner, trials.journal
     if isinstance(owner, nn.Module) or getattr(owner, "__dict__", {}).get("training") is not True:
         return False
     journal.rewind()

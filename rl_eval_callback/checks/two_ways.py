@@ -20,7 +20,7 @@ def choose_way(trials: Trials, checks: Checks) -> Chosen:
     for way in ways:
         caller = way.conventions[0].description
         try:
-            with resetting.envs_blocked(pipeline.subject, caller) if way.guessed else nullcontext():
+            with resetting.envs_blocked(pipeline.agent, caller) if way.guessed else nullcontext():
                 chosen = choose(trials, way)
             parameters.refuse_unreadable(trials)
             working.append((way, chosen))
@@ -64,7 +64,7 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
         pipeline.reader = replace(pipeline.reader, rows=1, unbatched=True)
         single = Trials(pipeline, trials.step, trials.remembering)
         for way in ways:
-            with suppress(EvalError), resetting.envs_blocked(pipeline.subject, ""):
+            with suppress(EvalError), resetting.envs_blocked(pipeline.agent, ""):
                 choose(single, way)
                 parameters.refuse_unreadable(single)
                 message += " It does work on one observation without a batch axis: pass `batched=False`."

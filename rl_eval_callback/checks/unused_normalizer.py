@@ -42,7 +42,7 @@ def is_copy(array: Array, mean: Array) -> bool:
 
 def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
     pipeline = trials.pipeline
-    means = pipeline.subject.training.means if checks.wants("unused_normalizer") else ()
+    means = pipeline.agent.training.means if checks.wants("unused_normalizer") else ()
     shapes = [leaf.shape[not pipeline.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
     sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(pipeline.space, "shape", None) or (0,))}
     trials.journal.rewind()
@@ -57,10 +57,10 @@ def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
 
 
 def _is_applied(trials: Trials, mean: Array) -> bool:
-    held = (array for structure in trials.pipeline.subject.structures for array in structure.arrays())
+    held = (array for structure in trials.pipeline.agent.structures for array in structure.arrays())
     copies = [array for array in held if array is not mean and is_copy(array, mean)]
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    return any(follows(lambda: trials.fresh().evidence(), array) for array in (mean, *copies))
+    return any(follows(lambda: trials.fresh().actions_and_scores(), array) for array in (mean, *copies))
 
 
 def _in_normalizers(module: Structure) -> Iterator[HeldMean]:

@@ -18,7 +18,7 @@ from rl_eval_callback.generators import kept_generators, seed_generators
 _STEPS_OF_A_COPY = 64
 
 
-class Overheard:
+class MethodHook:
     """Stands in for a method of an env, and tells what it is given and what it returns."""
 
     def __init__(self, env: Env, name: str, before: Callable[..., None], after: Callable[[Any], None]) -> None:
@@ -98,10 +98,10 @@ class WrapperListener:
             if inside and not alike and not (ended and len(inside) > 2):
                 self._changing.add(type(wrapper).__name__)
 
-        Overheard(
+        MethodHook(
             inner,
             "step",
             lambda action: inside.append(trees.flat_values(action)),
             lambda transition: inside.append(trees.flat_values(transition[0])),
         ).install(stack)
-        Overheard(wrapper, "step", before, after).install(stack)
+        MethodHook(wrapper, "step", before, after).install(stack)

@@ -20,7 +20,7 @@ from rl_eval_callback.foreign import defining_class, is_env
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
 from rl_eval_callback.lightning.statistics import restore_policy_arrays
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
 
 _STOCK_HOOKS = "CheckpointHooks"
@@ -34,10 +34,10 @@ class Loaded:
     global_step: int
     monitored: Metric | None
 
-    def subject(self) -> Subject:
-        subject = survey.subject_of(self.config, self.module)
-        subject.training = survey.surveyed(subject, self.config, self.module)
-        return subject
+    def agent(self) -> Agent:
+        agent = survey.agent_of(self.config, self.module)
+        agent.training = survey.surveyed(agent, self.config, self.module)
+        return agent
 
 
 @dataclass(frozen=True)

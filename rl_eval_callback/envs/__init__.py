@@ -1,1 +1,1 @@
-"""Build, seed and step envs. The loop sees an `EnvBatch`, which holds `Copies` of the env, each behind an `Adapter`."""
+"""Build, seed and step envs. The loop sees an `EnvBatch`. That holds `FreshEnvs`, each behind an `Adapter`."""

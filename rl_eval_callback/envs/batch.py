@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.copies import Copies
+from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import core_of, sub_envs
 from rl_eval_callback.envs.reward import Tap
@@ -138,7 +138,7 @@ class JoinedEnvs(EnvBatch):
 class LocalEnvs(EnvBatch):
     """Envs in this process."""
 
-    def __init__(self, copies: Copies, seed: int) -> None:
+    def __init__(self, copies: FreshEnvs, seed: int) -> None:
         self.copies, self.seed, self.can_build = copies, seed, copies.slots.can_build
         self._timers: dict[int, tuple[Tap, ExitStack]] = {}
 

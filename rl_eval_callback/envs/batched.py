@@ -10,7 +10,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
-from rl_eval_callback.envs.copies import Copies
+from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
 from rl_eval_callback.envs.slots import Prepare
@@ -30,7 +30,7 @@ class BatchedEnv(LocalEnvs):
 
     independent = False
 
-    def __init__(self, copies: Copies, seed: int) -> None:
+    def __init__(self, copies: FreshEnvs, seed: int) -> None:
         super().__init__(copies, seed)
         adapter = self._adapter
         self.rows, self.action_space = adapter.rows, adapter.action_space

@@ -12,7 +12,7 @@ from gymnasium import vector, wrappers
 from rl_eval_callback.envs.adapter import SingleAdapter, uses_box2d
 from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.batched import BatchedEnv
-from rl_eval_callback.envs.copies import Copies
+from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_envs
 from rl_eval_callback.envs.singles import SingleEnvs
 from rl_eval_callback.envs.source import EnvSource
@@ -46,11 +46,11 @@ def open_envs(source: EnvSource, checks: Checks) -> LocalEnvs:
 def _open_singles(env: Env, source: EnvSource) -> LocalEnvs:
     settings, from_id = source.settings, source.spec is not None
     if not source.owned:
-        return SingleEnvs(Copies([SingleAdapter(env, used=True)], None, source), 1, settings)
+        return SingleEnvs(FreshEnvs([SingleAdapter(env, used=True)], None, source), 1, settings)
     rows = source.default_rows(_size(env.observation_space)) if settings.batched else settings.num_envs or 1
     adapters = [SingleAdapter(env, from_id), *[None] * (rows - 1)]
     return SingleEnvs(
-        Copies(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
+        FreshEnvs(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
     )
 
 
@@ -66,7 +66,7 @@ def _open_batched(env: Env, source: EnvSource) -> LocalEnvs:
             "This env is reset as a whole, so `reset_options` must be one dict. For options by episode, pass the "
             "factory of one single env as `env`, or give each dict its own entry in `tasks`."
         )
-    return BatchedEnv(Copies([adapt(env, from_id)], build, source), source.settings.seed)
+    return BatchedEnv(FreshEnvs([adapt(env, from_id)], build, source), source.settings.seed)
 
 
 def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
@@ -93,7 +93,7 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     if is_remote:
         split = replace(split, given=None)  # These copies are ours, whoever built the vector env.
         envs = SingleEnvs(
-            Copies([build(0, 0), *[None] * (core.num_envs - 1)], build, split), core.num_envs, source.settings, env
+            FreshEnvs([build(0, 0), *[None] * (core.num_envs - 1)], build, split), core.num_envs, source.settings, env
         )
         envs.copies.slots.also_close = lambda: source.close(env)
         return envs
@@ -102,7 +102,7 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     if source.owned and not can_build and (uses_box2d(core.envs[0]) or source.takes("seed")):
         return None
     adapters = [SingleAdapter(each, used=not source.owned) for each in core.envs]
-    return SingleEnvs(Copies(adapters, build if can_build else None, split), core.num_envs, source.settings, env)
+    return SingleEnvs(FreshEnvs(adapters, build if can_build else None, split), core.num_envs, source.settings, env)
 
 
 def _size(space: gym.Space[object]) -> int:

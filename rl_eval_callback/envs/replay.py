@@ -17,7 +17,7 @@ _STEPS_TO_WATCH_DRAWS = 100
 
 
 @dataclass
-class Copy:
+class EnvCopy:
     """One env that we hold, and how far it has been used."""
 
     adapter: Adapter
@@ -28,14 +28,14 @@ class Copy:
     plays: int = 0
     patches: ExitStack | None = None
     """Open while the env is ready for an evaluation."""
-    pulse: Callable[[], object] = tuple
+    heartbeat: Callable[[], object] = tuple
 
     def step(self, action: Tree) -> Transition:
-        self.pulse()
+        self.heartbeat()
         return self.adapter.step(trees.copied(action))
 
     def reset(self, seed: int) -> tuple[Tree, object]:
-        self.pulse()
+        self.heartbeat()
         self.resets += 1
         if self.adapter.may_draw_globally:
             seed_generators(seed)
@@ -81,7 +81,7 @@ class Recording:
 
         return recording_step
 
-    def transcript(self, copy: Copy, steps: int, between: Callable[[Tree], object] = lambda _: None) -> list[int]:
+    def transcript(self, copy: EnvCopy, steps: int, between: Callable[[Tree], object] = lambda _: None) -> list[int]:
         """What the recorded actions lead to on an env that has just been reset."""
         outcomes = []
         for action, recorded in zip(self.actions[:steps], self.outcomes, strict=False):
@@ -92,7 +92,7 @@ class Recording:
                 break
         return outcomes
 
-    def repeats_on(self, copy: Copy, steps: int | None = None) -> bool:
+    def repeats_on(self, copy: EnvCopy, steps: int | None = None) -> bool:
         """Only the first `steps` are played, unless the env has counted something since it was new."""
         if copy.start(self.seed) != self.start:
             return False

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers
-from rl_eval_callback.envs.replay import Copy, Recording, counters_of, generators_of
+from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of, generators_of
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import TwoStarts
 from rl_eval_callback.errors import StartOver
@@ -97,7 +97,7 @@ class OwnSequence:
         for group in self._slots_that_start_alike(first):
             self._walks |= dict.fromkeys(group, self._survey(group))
 
-    def start(self, slot: int, number: int, needs_new_env: bool) -> tuple[Copy, tuple[Tree, object]]:
+    def start(self, slot: int, number: int, needs_new_env: bool) -> tuple[EnvCopy, tuple[Tree, object]]:
         walk, held = self._walks[slot], self._slots.copies[slot]
         position = walk.positions[number]
         if self.jumps and not needs_new_env:
@@ -116,13 +116,13 @@ class OwnSequence:
         new = self.walk(self._slots.unused(slot), slot, position)
         return new, new.reset(self._slots.seed_of(number))
 
-    def walk(self, copy: Copy, slot: int, position: int) -> Copy:
+    def walk(self, copy: EnvCopy, slot: int, position: int) -> EnvCopy:
         """Until just before that reset."""
         while copy.resets < position:
             copy.reset(self._slots.seed_of(self._walks[slot].number_at(copy.resets)))
         return copy
 
-    def jump(self, slot: int, position: int) -> Copy:
+    def jump(self, slot: int, position: int) -> EnvCopy:
         used = self._slots.ready(slot)
         self._walks[slot].starts[position].before.open_in(used.adapter.env, self._walks[slot].moving)
         used.resets = len(self._walks[slot].starts)  # It can no longer walk to any start.
@@ -148,18 +148,18 @@ class OwnSequence:
         played = [self._identity(start) in usual for walk in walks for start in walk.starts[walk.skipped :]]
         return sum(played), len(played)
 
-    def _describe(self, before: Bookmark, start: tuple[Tree, object], copy: Copy) -> Start:
+    def _describe(self, before: Bookmark, start: tuple[Tree, object], copy: EnvCopy) -> Start:
         state = [*counters_of(copy.adapter.env), *self._generators(copy)]
         return Start(before, trees.digest(start[0]), trees.digest(start[1]), state)
 
-    def _generators(self, copy: Copy) -> list[bytes | None]:
+    def _generators(self, copy: EnvCopy) -> list[bytes | None]:
         states = generators_of(copy.adapter.env) if self._drawn_from else {}
         return [states.get(path) for path in self._drawn_from]
 
     def _identity(self, start: Start) -> tuple[int, int]:
         return start.observation, start.info * self._compares_info
 
-    def _is_as_new(self, used: Copy, start: tuple[Tree, object], expected: Start) -> bool:
+    def _is_as_new(self, used: EnvCopy, start: tuple[Tree, object], expected: Start) -> bool:
         found = self._describe(expected.before, start, used)
         return self._identity(found) == self._identity(expected) and found.state == expected.state
 

@@ -11,7 +11,7 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
-from rl_eval_callback.envs.copies import Copies
+from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.slots import Prepare
@@ -28,7 +28,7 @@ class SingleEnvs(LocalEnvs):
 
     independent = True
 
-    def __init__(self, copies: Copies, rows: int, settings: Settings, vector: Env = None) -> None:
+    def __init__(self, copies: FreshEnvs, rows: int, settings: Settings, vector: Env = None) -> None:
         super().__init__(copies, settings.seed)
         first = self._adapter(0)
         self.rows, self.vector, self._stacks = rows, vector, settings.batched

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from rl_eval_callback.envs import suspects
+from rl_eval_callback.envs import replay_checks
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
-from rl_eval_callback.envs.replay import Copy
+from rl_eval_callback.envs.replay import EnvCopy
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.foreign import Env
@@ -26,14 +26,14 @@ class Slots:
         self.source, self.seed, self.rows = source, source.settings.seed, first.rows
         self._build = build if first.can_be_built_again else None
         self.can_build, self.is_batch = self._build is not None, isinstance(first, BatchAdapter)
-        self.copies = [None if each is None else Copy(each, self.seed, source.reset_arguments) for each in adapters]
+        self.copies = [None if each is None else EnvCopy(each, self.seed, source.reset_arguments) for each in adapters]
         self.start_count = -(-source.settings.num_episodes // self.rows)
         self.also_close: Callable[[], object] = lambda: None
 
     def seed_of(self, number: int) -> int:
         return self.seed + number % self.start_count * self.rows
 
-    def held(self) -> list[Copy]:
+    def held(self) -> list[EnvCopy]:
         return [copy for copy in self.copies if copy is not None]
 
     @contextmanager
@@ -45,21 +45,21 @@ class Slots:
             for copy in self.held():
                 copy.release()
 
-    def ready(self, slot: int) -> Copy:
+    def ready(self, slot: int) -> EnvCopy:
         copy = self.copies[slot]
         return self.renew(slot, self.seed) if copy is None else self._entered(copy)
 
-    def unused(self, slot: int) -> Copy:
+    def unused(self, slot: int) -> EnvCopy:
         copy = self.copies[slot]
         return self.ready(slot) if copy is None or not copy.resets else self.renew(slot, self.seed)
 
-    def renew(self, slot: int, seed: int) -> Copy:
+    def renew(self, slot: int, seed: int) -> EnvCopy:
         self._drop(slot)
         copy = self.copies[slot] = self._new_copy(slot, seed)
         return copy
 
     @contextmanager
-    def spare(self, slot: int) -> Iterator[Copy | None]:
+    def spare(self, slot: int) -> Iterator[EnvCopy | None]:
         """One more copy beside that slot's; None if `keep_envs=False` leaves no room for it."""
         if not self.source.settings.keep_envs and all(self.copies):
             if len(self.copies) == 1:
@@ -79,9 +79,9 @@ class Slots:
             for copy in self.held():
                 stack.callback(self.source.close, copy.adapter.env)
 
-    def _entered(self, copy: Copy) -> Copy:
+    def _entered(self, copy: EnvCopy) -> EnvCopy:
         if copy.patches is None:
-            copy.patches, copy.pulse = ExitStack(), self.checks.pulse
+            copy.patches, copy.heartbeat = ExitStack(), self.checks.heartbeat
             self._prepare(copy.adapter.env, copy.patches)
             copy.adapter.enter(copy.patches, self.checks)
         return copy
@@ -92,7 +92,7 @@ class Slots:
             old.release()
             self.source.close(old.adapter.env)
 
-    def _new_copy(self, slot: int, seed: int) -> Copy:
+    def _new_copy(self, slot: int, seed: int) -> EnvCopy:
         assert self._build is not None
         try:
             adapter = self._build(slot, seed)
@@ -103,7 +103,7 @@ class Slots:
             raise EvalError(
                 "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
             )
-        return self._entered(Copy(adapter, seed, self.source.reset_arguments))
+        return self._entered(EnvCopy(adapter, seed, self.source.reset_arguments))
 
     def _refuse_second_instance(self, build: Build, slot: int, seed: int, error: Exception) -> None:
         """If the same build works once our other envs are closed."""
@@ -112,6 +112,6 @@ class Slots:
         self.close()
         self.copies = [None] * len(self.copies)
         with suppress(Exception):
-            self.copies[slot] = Copy(build(slot, seed), seed, self.source.reset_arguments)
+            self.copies[slot] = EnvCopy(build(slot, seed), seed, self.source.reset_arguments)
         if self.held():
-            raise suspects.one_instance(error) from error
+            raise replay_checks.one_instance(error) from error

@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.replay import Copy, counters_of, generators_of
+from rl_eval_callback.envs.replay import EnvCopy, counters_of, generators_of
 
 UNSEEDED = (
     "The env ignores its reset seed, so evaluations do not share start states and their scores are noisier. Seed it "
@@ -30,7 +30,7 @@ class Starts(Enum):
 class TwoStarts:
     """A new env's first two resets with one seed."""
 
-    def __init__(self, copy: Copy, seed: int) -> None:
+    def __init__(self, copy: EnvCopy, seed: int) -> None:
         self.seed, self.info_repeats = seed, False
         first, first_info = trees.copied(copy.reset(seed))
         counters = counters_of(copy.adapter.env)
@@ -70,7 +70,7 @@ class TwoStarts:
         return any(np.any((each[0] != 0) & np.isclose(each, each[0], 1e-6, 0).all(0)) for each in changes)
 
 
-def find_starts(first: TwoStarts, build: Callable[[int], Copy], seed: int, factory_takes_seed: bool) -> Starts:
+def find_starts(first: TwoStarts, build: Callable[[int], EnvCopy], seed: int, factory_takes_seed: bool) -> Starts:
     """For an env that is not known to follow its reset seed. `build(seed)` replaces the env that was tried."""
     again = TwoStarts(build(seed), first.seed)
     first.info_repeats = first.infos == again.infos

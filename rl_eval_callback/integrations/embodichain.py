@@ -15,7 +15,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.foreign import Env, Policy
 from rl_eval_callback.libraries import Integration
 from rl_eval_callback.policies.convention import Convention
-from rl_eval_callback.policies.signature import BySignature, OnTensorDict, readings_of, takes_tensordict
+from rl_eval_callback.policies.signature import BySignature, OnTensorDict, calls_of, takes_tensordict
 from rl_eval_callback.trees import Tree
 
 _EXIT_SWITCH = "EMBODICHAIN_SIM_EXIT_PROCESS"
@@ -44,12 +44,12 @@ class EmbodiChain(Integration):
         annotated = takes_tensordict(policy) if getattr(policy, "__name__", "") == "get_action" else False
         if annotated is False:
             return []
-        flat = readings_of(policy, deterministic, OnFlatGroups)
+        flat = calls_of(policy, deterministic, OnFlatGroups)
         if getattr(_owner_of(policy), "actor_obs_groups", None):
             return flat
         if annotated:
-            return flat + readings_of(policy, deterministic, OnTensorDict)
-        return readings_of(policy, deterministic) + flat
+            return flat + calls_of(policy, deterministic, OnTensorDict)
+        return calls_of(policy, deterministic) + flat
 
 
 class SimulatedAdapter(VectorAdapter):

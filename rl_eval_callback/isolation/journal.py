@@ -37,7 +37,7 @@ class Journal:
 
     def __init__(self, *structures: Structure) -> None:
         self.ours: dict[Place, None] = {}
-        self.tallies: set[Place] = set()
+        self.user_logs: set[Place] = set()
         """Those of ours in which the user keeps notes on the evaluation. They stay."""
         self._kept: list[tuple[Place, object]] = []
         self._gradients: dict[nn.Parameter, torch.Tensor | None] = {}
@@ -99,8 +99,8 @@ class Journal:
         for place in self.ours if places is None else places:
             place.write(place.saved)
 
-    def rewind_all_but_tallies(self) -> None:
-        self.rewind([place for place in self.ours if place not in self.tallies])
+    def rewind_all_but_user_logs(self) -> None:
+        self.rewind([place for place in self.ours if place not in self.user_logs])
 
     def keep(self, places: Iterable[Place]) -> None:
         """Let these changes of ours stand until `close`."""
@@ -117,8 +117,10 @@ class Journal:
         if unseen and not other_threads_run_user_code():
             self.ours |= dict.fromkeys(place for place in unseen if place.record.holder.near or not self._theirs)
         # A module that was adopted has its own mode back already.
-        self.tallies.update(each for each in self.ours if each.key == "training" and isinstance(each.owner, nn.Module))
-        self.rewind_all_but_tallies()
+        self.user_logs.update(
+            each for each in self.ours if each.key == "training" and isinstance(each.owner, nn.Module)
+        )
+        self.rewind_all_but_user_logs()
         for place, value in reversed(self._kept):
             place.write(value)
         for weights, gradient in self._gradients.items():

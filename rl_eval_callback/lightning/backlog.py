@@ -7,13 +7,13 @@ from contextlib import nullcontext, suppress
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_eval_callback.checkpoints import state_key
+from rl_eval_callback.engine import Engine
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluation import Evaluation
-from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
-from rl_eval_callback.lightning.publisher import Publisher, Taken
+from rl_eval_callback.lightning.publisher import Publisher, TakenAt
 from rl_eval_callback.lightning.ranks import OneRank
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
@@ -25,10 +25,10 @@ GRACE_S = 20
 
 
 class Backlog:
-    def __init__(self, view: ModuleView, evaluations: Evaluations, ranks: OneRank, publisher: Publisher) -> None:
+    def __init__(self, view: ModuleView, engine: Engine, ranks: OneRank, publisher: Publisher) -> None:
         self._view, self._trainer, self._config = view, view.trainer, view.config
-        self._evaluations, self._ranks = evaluations, ranks
-        self._queue: deque[tuple[Evaluation, Taken]] = deque()
+        self._engine, self._ranks = engine, ranks
+        self._queue: deque[tuple[Evaluation, TakenAt]] = deque()
         self._is_first = True
         self.publisher = publisher
 
@@ -39,7 +39,7 @@ class Backlog:
         self._is_first &= only_checks
         own_axis = private.own_step_axis(trainer)
         past = PastTrainer(trainer, state_key(self._config.prefix))
-        taken = Taken(counter, log_step if own_axis is None else own_axis, clips or None, past)
+        taken = TakenAt(counter, log_step if own_axis is None else own_axis, clips or None, past)
         with kept_generators():
             is_ranked = self.publisher.has_savers and not only_checks
             if is_ranked and view.in_validation:
@@ -47,7 +47,7 @@ class Backlog:
             with view.scored_weights():
                 if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                     past.hold_weights()
-                self._queue.append((self._evaluations.start(view.subject, self._ranks, job), taken))
+                self._queue.append((self._engine.start(view.agent, self._ranks, job), taken))
             if is_ranked and self._config.background and not view.in_validation:
                 past.stage()
         if not self._config.background:
@@ -122,14 +122,14 @@ class Backlog:
         with kept_generators():
             try:
                 with live, progress_bar(settings.total_episodes, self._config.prefix, bar) as show:
-                    result = self._evaluations.advance(evaluation, on_progress)
+                    result = self._engine.advance(evaluation, on_progress)
             except EvalError as error:
                 self._queue.popleft()
                 self.publisher.fail(error, taken)
                 return
             if result is not None:
                 self._queue.popleft()
-                self.publisher.introduce(evaluation.recognised)
+                self.publisher.introduce(evaluation.setup)
                 if not evaluation.only_checks:
                     self.publisher.publish(result, taken)
                 if not (self._view.in_validation and self.publisher.has_savers):

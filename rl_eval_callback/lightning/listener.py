@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from rl_eval_callback import trees
-from rl_eval_callback.checks.acting import LayerListener, Rehearsal, rehearse
-from rl_eval_callback.checks.clipping import UNDECIDED, ClippingEvidence
+from rl_eval_callback.checks.acts_as_training import Expected, LayerListener, expected_for
+from rl_eval_callback.checks.clipping import UNDECIDED, Clipping
 from rl_eval_callback.checks.loop_actions import Repeating, Stretching
-from rl_eval_callback.checks.wrappers import Overheard
+from rl_eval_callback.checks.wrappers import MethodHook
 from rl_eval_callback.envs.layers import batch_size, cores
 from rl_eval_callback.envs.opening import IS_TRAININGS
 from rl_eval_callback.envs.task import Task
@@ -25,7 +25,7 @@ from rl_eval_callback.trees import Tree
 EARLY_BATCHES = 20
 """A check that fires within so many batches of the policy's first acting refuses. Later it only warns."""
 
-_STEPS_OF_A_LOOK, _STEPS_AFTER_A_MATCH, _REHEARSALS_OF_A_LOOK = 256, 32, 32
+_STEPS_OF_A_LOOK, _STEPS_AFTER_A_MATCH, _TRIALS_OF_A_LOOK = 256, 32, 32
 
 
 class Listener:
@@ -41,15 +41,15 @@ class Listener:
         self._env: Env = None
         self._tasks = TrainingTasks(view)
         self._layers: LayerListener | None = None
-        self._bounds: ClippingEvidence | None = None
+        self._bounds: Clipping | None = None
         self._stretching: Stretching | None = None
         self._next_stretching = 2 * EARLY_BATCHES
         self._repeating = Repeating()
         self._findings: dict[str, str] = {}
         self._history: deque[Tree] = deque(maxlen=self._settings.n_obs_steps or 1)
         """The latest observations of one episode."""
-        self._before_update: Rehearsal | None = None
-        self._steps_left = self._rehearsals_left = self._next_look = self._steps_since_acting = 0
+        self._before_update: Expected | None = None
+        self._steps_left = self._trials_left = self._next_look = self._steps_since_acting = 0
         self._batches = self._batches_without_acting = self._first_step = self._last_step = 0
         self._first_acting: int | None = None
         self._wants_match = self._may_have_acted = self._waits_since_early = self._leaves_bounds = self._paused = False
@@ -113,7 +113,7 @@ class Listener:
             self._layers.switch(on=False)
 
     def _look(self) -> None:
-        self._wants_match, self._rehearsals_left = True, _REHEARSALS_OF_A_LOOK
+        self._wants_match, self._trials_left = True, _TRIALS_OF_A_LOOK
         if self._stretching is not None and not self._stretching.is_open and self._batches >= self._next_stretching:
             self._stretching.reopen()  # An untrained policy's actions are often too small to show it.
             self._next_stretching = 2 * self._batches
@@ -130,8 +130,8 @@ class Listener:
             self._tasks.listen(self._patches)
         for env in self._held:
             on_observation = partial(self._on_observation, env)
-            Overheard(env, "step", partial(self._on_action, env), on_observation).install(self._patches)
-            Overheard(env, "reset", lambda _: None, on_observation).install(self._patches)
+            MethodHook(env, "step", partial(self._on_action, env), on_observation).install(self._patches)
+            MethodHook(env, "reset", lambda _: None, on_observation).install(self._patches)
 
     def _hears(self) -> bool:
         return not self._paused and self._is_training()
@@ -146,9 +146,9 @@ class Listener:
         self._before_update = None
         if self._layers is None:
             view = self._view
-            self._layers = LayerListener(self._rehearse(), view.module, view.compiled_wrappers(), self._hears)
+            self._layers = LayerListener(self._expect(), view.module, view.compiled_wrappers(), self._hears)
         elif self._is_in_doubt():
-            self._before_update = self._rehearse()
+            self._before_update = self._expect()
         self._layers.switch(on=not self._layers.is_deaf and self._wants_more())
 
     def _on_action(self, env: Env, action: Tree) -> None:
@@ -163,9 +163,9 @@ class Listener:
                 self._first_acting, self._next_look = self._batches, self._batches + 1
             self._wants_match &= not layers.is_deaf
             is_wanted = self._wants_match or self._wants_our_actions() or self._may_stretch()
-            if acts and is_wanted and len(self._history) == self._history.maxlen and self._rehearsals_left > 0:
-                self._rehearsals_left -= 1
-                ours = self._rehearse()
+            if acts and is_wanted and len(self._history) == self._history.maxlen and self._trials_left > 0:
+                self._trials_left -= 1
+                ours = self._expect()
                 if self._wants_match:
                     self._compare(layers, ours)
             if layers.is_on:
@@ -182,7 +182,7 @@ class Listener:
             self.close()
         self.due = 0
 
-    def _follow_action(self, action: Tree, ours: Rehearsal | None, acts: bool) -> None:
+    def _follow_action(self, action: Tree, ours: Expected | None, acts: bool) -> None:
         refusal = None if self._settings.n_action_steps else self._repeating.add(action, acts)
         if ours is not None and self._stretching is not None and self._stretching.is_open:
             refusal = refusal or self._stretching.add(action, ours.action)
@@ -204,7 +204,7 @@ class Listener:
         self._env, self._first_step, self.is_unheard = env, self._batches, False
         space: Any = row_action_space(env, rows) if (rows := batch_size(env)) else getattr(env, "action_space", None)
         if self._settings.clip_actions is None and OutOfBounds.applies_to(space):
-            self._bounds = ClippingEvidence(space)
+            self._bounds = Clipping(space)
         self._stretching = Stretching(space) if OutOfBounds.applies_to(space) else None
         return True
 
@@ -212,7 +212,7 @@ class Listener:
         """Whether a mismatch has been seen, and more steps may settle it."""
         has_mismatch = self._layers is not None and self._layers.is_in_doubt
         is_recent = self._steps_since_acting < _STEPS_OF_A_LOOK * 4
-        return has_mismatch and is_recent and self._wants_match and self._rehearsals_left > 0
+        return has_mismatch and is_recent and self._wants_match and self._trials_left > 0
 
     def _padded_history(self) -> list[Tree]:
         return [self._history[0]] * ((self._history.maxlen or 1) - len(self._history)) + list(self._history)
@@ -221,22 +221,22 @@ class Listener:
         return self._wants_match or self._wants_our_actions() or self._may_stretch() or self._repeating.is_open
 
     def _may_stretch(self) -> bool:
-        can_tell = self._rehearsals_left > 0 and self._layers is not None and not self._layers.is_deaf
+        can_tell = self._trials_left > 0 and self._layers is not None and not self._layers.is_deaf
         return can_tell and self._stretching is not None and self._stretching.is_open
 
     def _wants_our_actions(self) -> bool:
         return self.leaves_bounds and self._bounds is not None and not self._bounds.explains_our_actions
 
-    def _rehearse(self) -> Rehearsal:
+    def _expect(self) -> Expected:
         self._paused = True
         try:
-            return rehearse(self._view.subject(), self._settings, self._env, self._padded_history())
+            return expected_for(self._view.agent(), self._settings, self._env, self._padded_history())
         except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
-            return Rehearsal({}, None)
+            return Expected({}, None)
         finally:
             self._paused = False
 
-    def _compare(self, layers: LayerListener, ours: Rehearsal) -> None:
+    def _compare(self, layers: LayerListener, ours: Expected) -> None:
         if layers.matches(ours, self._before_update or ours):
             self._wants_match = False
             return

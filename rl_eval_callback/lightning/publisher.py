@@ -17,7 +17,7 @@ from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.lightning.schedule import describe_schedule
 from rl_eval_callback.reporting.loggers import Reports
 from rl_eval_callback.results import EvalResult
-from rl_eval_callback.rollout.outcome import Recognised
+from rl_eval_callback.rollout.outcome import SetupSummary
 
 FAILURES_IN_A_ROW = 3
 
@@ -41,7 +41,7 @@ class Scoreboard:
 
 
 @dataclass
-class Taken:
+class TakenAt:
     """When the weights of an evaluation were taken."""
 
     counter: int
@@ -67,15 +67,15 @@ class Publisher:
         self._failures = 0
         self._monitors = None if record is None else Monitors(trainer, config.prefix, config.settings.tasks, stack)
         self.has_savers = bool(self._monitors and self._monitors.savers)
-        self._unconcluded: list[tuple[EvalResult, dict[str, torch.Tensor], Taken]] = []
+        self._unconcluded: list[tuple[EvalResult, dict[str, torch.Tensor], TakenAt]] = []
         self.result: EvalResult | None = None
-        self.recognised: Recognised | None = None
+        self.setup: SetupSummary | None = None
 
-    def introduce(self, seen: Recognised | None) -> None:
+    def introduce(self, seen: SetupSummary | None) -> None:
         """Say once how the set-up was understood."""
-        if self.recognised is not None or seen is None:
+        if self.setup is not None or seen is None:
             return
-        self.recognised, config, settings = seen, self._config, self._config.settings
+        self.setup, config, settings = seen, self._config, self._config.settings
         if self._monitors is None:
             return
         limit = min(filter(None, (seen.step_limit, settings.step_cap(seen.step_limit))))
@@ -90,7 +90,7 @@ class Publisher:
         self.reports.log_settings(config.hyperparameters(seen.rows))
         self._monitors.warn_of_misspelt()
 
-    def publish(self, result: EvalResult, taken: Taken) -> None:
+    def publish(self, result: EvalResult, taken: TakenAt) -> None:
         """To the loggers and the Trainer's metrics. `conclude` does the rest."""
         result = replace(result, step=taken.counter, prefix=self._config.prefix)
         self._failures, self.result = 0, result
@@ -115,7 +115,12 @@ class Publisher:
                 trainer.lightning_module.on_rl_eval_end(result)
 
     def _judge(
-        self, record: Scoreboard, monitors: Monitors, result: EvalResult, scores: dict[str, torch.Tensor], taken: Taken
+        self,
+        record: Scoreboard,
+        monitors: Monitors,
+        result: EvalResult,
+        scores: dict[str, torch.Tensor],
+        taken: TakenAt,
     ) -> None:
         metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
         record.add({"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics})
@@ -139,7 +144,7 @@ class Publisher:
 
         monitors.judge(scores, taken.trainer, our_state)
 
-    def fail(self, error: EvalError, taken: Taken) -> None:
+    def fail(self, error: EvalError, taken: TakenAt) -> None:
         if self.result is None:
             raise error
         self._failures += 1
@@ -154,7 +159,9 @@ class Publisher:
             self._monitors.refresh_last()
         self.reports.finish()
 
-    def _announce(self, metrics: dict[str, float], result: EvalResult | None, taken: Taken) -> dict[str, torch.Tensor]:
+    def _announce(
+        self, metrics: dict[str, float], result: EvalResult | None, taken: TakenAt
+    ) -> dict[str, torch.Tensor]:
         prefix = self._config.prefix
         scalars = {f"{prefix}/{name}": value for name, value in {**metrics, "step": float(taken.counter)}.items()}
         self.reports.log(scalars, result, taken.log_step)

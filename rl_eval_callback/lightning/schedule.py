@@ -51,7 +51,7 @@ def describe_schedule(config: Config) -> str:
     return f"{text}, in the background" if config.background else text
 
 
-class Cost:
+class TimeShare:
     """The share of the wall time that training spends waiting for evaluations."""
 
     def __init__(self) -> None:

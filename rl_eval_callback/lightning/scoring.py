@@ -8,9 +8,9 @@ from typing import Any
 
 from rl_eval_callback import stored_values
 from rl_eval_callback.checkpoints import CALLED
+from rl_eval_callback.engine import Engine
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.foreign import is_env
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private
@@ -20,7 +20,7 @@ from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.statistics import restore_policy_arrays
-from rl_eval_callback.lightning.view import Known, ModuleView
+from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.results import EvalResult
@@ -28,7 +28,9 @@ from rl_eval_callback.selectors import select
 
 
 class Scoring:
-    def __init__(self, trainer: Trainer, module: Module, config: Config, known: Known | None, held_out: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, module: Module, config: Config, known: WeightsContext | None, held_out: bool
+    ) -> None:
         """`known` is what this callback has learned before, which holds only if the weights are still the same."""
         settings = config.settings.held_out() if held_out else config.settings
         prefix = f"{config.prefix}_test" if held_out else config.prefix
@@ -48,9 +50,9 @@ class Scoring:
         known = self.known = self._recall(view)
         if known.statistics is not None:
             view.config = replace(config, normalizer=known.statistics)
-        with kept_generators(), closing(Evaluations(config.env, config.settings)) as evaluations, ExitStack() as stack:
+        with kept_generators(), closing(Engine(config.env, config.settings)) as engine, ExitStack() as stack:
             publisher = Publisher(trainer, config, None, stack)
-            backlog = Backlog(view, evaluations, ranks_of(trainer), publisher)
+            backlog = Backlog(view, engine, ranks_of(trainer), publisher)
             backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips)
             publisher.reports.finish()
         self.result, self._outputs = publisher.result, private.evaluation_outputs(trainer)
@@ -61,21 +63,23 @@ class Scoring:
         for output in self._outputs:
             output.update({f"{self._config.prefix}/{name}": value for name, value in self.result.metrics.items()})
 
-    def _recall(self, view: ModuleView) -> Known:
+    def _recall(self, view: ModuleView) -> WeightsContext:
         weights, state = view.weights_fingerprint(), self._stored
         untrained = {} if self.known is None else self.known.untrained_arrays
         if state is None:
             if self.known is not None and self.known.weights == weights:
                 return self.known
             self._warn_of_blank_statistics()
-            return Known(weights, self._step(view), self.known and self.known.clips, None, untrained)
+            return WeightsContext(weights, self._step(view), self.known and self.known.clips, None, untrained)
         restore_policy_arrays({**untrained, **state["policy_arrays"]}, self._config, self._module)
         stored = state["normalizer"] if self._config.normalizer is not None else None
         if stored is not None and stored["kind"] == CALLED:
             named = select("normalizer", self._config.normalizer, self._module)
             with view.scored_weights():
                 stored_values.restore(stored["values"], entry_point(named))
-        return Known(weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored), untrained)
+        return WeightsContext(
+            weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored), untrained
+        )
 
     def _step(self, view: ModuleView) -> int:
         with suppress(EvalError):  # The counter may be set only when training starts.

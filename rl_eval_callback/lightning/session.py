@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from rl_eval_callback.engine import Engine
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluations import Evaluations
 from rl_eval_callback.foreign import is_a, patched
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
@@ -19,13 +19,13 @@ from rl_eval_callback.lightning.listener import Listener
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
-from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Cost, Schedule
+from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, TimeShare
 from rl_eval_callback.lightning.statistics import PolicyArrays, ResumedNormalizer
-from rl_eval_callback.lightning.view import Known, ModuleView
+from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 
 
-class News(NamedTuple):
+class Heard(NamedTuple):
     """What listening to training has shown."""
 
     clips: bool | None
@@ -44,8 +44,8 @@ class Session:
         self.backlog: Backlog | None = None
         self._stack = ExitStack()
         with kept_generators():
-            self._evaluations = Evaluations(config.env, config.settings)
-        self._stack.callback(self._evaluations.close)
+            self._engine = Engine(config.env, config.settings)
+        self._stack.callback(self._engine.close)
         self._ranks = ranks_of(trainer)
         self._counters = private.Counters(trainer)
         self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
@@ -53,11 +53,11 @@ class Session:
         self._clips: bool | None = earlier._clips if earlier else None
         """Whether training clips its actions; None until that is known."""
         self._is_unheard = self._played_clipped = False
-        self._cost = Cost()
+        self._cost = TimeShare()
         self._evaluated: list[int] | None = None
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
-        self.known: Known | None = None
+        self.known: WeightsContext | None = None
         """What goes with the weights at the end."""
 
     def resume(self, state: Mapping[str, Any]) -> None:
@@ -81,7 +81,7 @@ class Session:
         self._epochs = self.trainer.current_epoch
         self._stuck_at: int | None = self.view.checked_counter()
         publisher = Publisher(self.trainer, self.config, self.record, self._stack)
-        self.backlog = Backlog(self.view, self._evaluations, self._ranks, publisher)
+        self.backlog = Backlog(self.view, self._engine, self._ranks, publisher)
         if self._resumed and (lost := self._resumed["pending"]):
             self._warn(
                 f"The checkpoint was saved while the evaluations of the steps {lost} were pending. Unless the earlier "
@@ -119,7 +119,7 @@ class Session:
     def end(self) -> None:
         assert self.backlog is not None
         self._warn_if_stuck()
-        if self.backlog.publisher.recognised is None:  # The listener needs to know the evaluation env.
+        if self.backlog.publisher.setup is None:  # The listener needs to know the evaluation env.
             self.backlog.drain()
         self._share(self._listen(is_last=True))
         self._listener.close()
@@ -127,7 +127,7 @@ class Session:
             self._evaluate_if_moved()
         self.backlog.drain()
         (counter,) = self._ranks.leaders(self.view.counter())
-        if self._owes_clipped_score():
+        if self._needs_clipped_score():
             self._evaluate(counter, self._last_log_step())
             self.backlog.drain()
         self.backlog.publisher.finish()
@@ -137,7 +137,7 @@ class Session:
             self._warn(f"No validation ran from `start_after={self.config.start_after}` on, so nothing was evaluated.")
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
-        self.known = Known(
+        self.known = WeightsContext(
             self.view.weights_fingerprint(), counter, self._clips_now(), statistics, self.policy_arrays.untrained()
         )
 
@@ -180,12 +180,12 @@ class Session:
         due: int = self.schedule.due(self._position(counter)) if is_scheduled else not self._is_checked
         if due and (self.schedule.mark is None or not is_scheduled):
             due = self.view.is_initialised(before_first_batch=self._checked_batches == self._first_batch)
-        news = self._listen() if self._checked_batches - self._first_batch >= self._listener.due else None
-        due, counter, is_scheduled, has_news = self._ranks.leaders(due, counter, is_scheduled, news is not None)  # type: ignore[assignment]
-        if has_news:
-            self._share(news)
+        heard = self._listen() if self._checked_batches - self._first_batch >= self._listener.due else None
+        due, counter, is_scheduled, has_heard = self._ranks.leaders(due, counter, is_scheduled, heard is not None)  # type: ignore[assignment]
+        if has_heard:
+            self._share(heard)
         self.backlog.poll()
-        if due or (self._clips and self._owes_clipped_score()):
+        if due or (self._clips and self._needs_clipped_score()):
             self._evaluate(counter, log_step, only_checks=not is_scheduled)
 
     def _has_begun(self, counter: int) -> bool:
@@ -196,7 +196,7 @@ class Session:
         if moved and self._has_begun(counter) and not self.config.during_validation:
             self._evaluate(counter, self._last_log_step())
 
-    def _listen(self, is_last: bool = False) -> News | None:
+    def _listen(self, is_last: bool = False) -> Heard | None:
         """Only rank 0 listens. Gives what the other ranks have to hear of."""
         assert self.backlog is not None
         listener, publisher = self._listener, self.backlog.publisher
@@ -206,18 +206,18 @@ class Session:
         listener.leaves_bounds = self._left_bounds()
         try:
             with kept_generators():
-                ours = publisher.recognised.task if publisher.recognised else None
+                ours = publisher.setup.task if publisher.setup else None
                 checks = listener.after_batch(self._checked_batches - self._first_batch, ours, is_last)
         except EvalError as error:
-            return News(self._clips, self._is_unheard, str(error))
+            return Heard(self._clips, self._is_unheard, str(error))
         for key, note in checks.notes.items():
-            self._evaluations.tell(key, note)
-        news = News(self._clips if listener.clips is None else listener.clips, listener.is_unheard)
-        return None if news == (self._clips, self._is_unheard, None) else news
+            self._engine.tell(key, note)
+        heard = Heard(self._clips if listener.clips is None else listener.clips, listener.is_unheard)
+        return None if heard == (self._clips, self._is_unheard, None) else heard
 
-    def _share(self, news: News | None) -> None:
-        if (news := self._ranks.broadcast(news)) is not None:
-            self._clips, self._is_unheard, refusal = news
+    def _share(self, heard: Heard | None) -> None:
+        if (heard := self._ranks.broadcast(heard)) is not None:
+            self._clips, self._is_unheard, refusal = heard
             if refusal is not None:
                 raise EvalError(refusal)
 
@@ -225,10 +225,10 @@ class Session:
         result = self.backlog and self.backlog.publisher.result
         return bool(result and result.metrics.get("out_of_bounds_rate"))
 
-    def _owes_clipped_score(self) -> bool:
+    def _needs_clipped_score(self) -> bool:
         """Training has turned out to clip, and the latest score was earned with actions that needed it."""
-        owed = bool(self._clips) and not self._played_clipped and not self.config.during_validation
-        return owed and self._left_bounds()
+        is_new = bool(self._clips) and not self._played_clipped and not self.config.during_validation
+        return is_new and self._left_bounds()
 
     def _clips_now(self) -> bool | None:
         """While listening may yet tell, we play unclipped."""

@@ -11,7 +11,7 @@ from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from rl_eval_callback.normalizers.called import entry_point
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
 
 
@@ -67,4 +67,4 @@ def restore_policy_arrays(arrays: Mapping[str, Any], config: Config, module: Mod
 
 
 def _acting_code(config: Config, module: Module) -> object:
-    return Subject.of(module if config.policy is None else select("policy", config.policy, module)).entry_points()
+    return Agent.of(module if config.policy is None else select("policy", config.policy, module)).entry_points()

@@ -1,4 +1,4 @@
-"""Read the subject off a LightningModule, along with what the module tells of its training before that starts."""
+"""Read the agent off a LightningModule, along with what the module tells of its training before that starts."""
 
 import re
 from dataclasses import replace
@@ -11,16 +11,16 @@ from rl_eval_callback.envs.task import HeldMean, Training
 from rl_eval_callback.foreign import Env
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning.config import Config
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
 from rl_eval_callback.workers.reach import Reach
 
 _FOR_EVALUATION = re.compile(r"(^|[_.'])(eval\w*|test(ing)?|val(id\w*)?|video|render\w*)($|[_.'\[])")
 
 
-def subject_of(config: Config, module: nn.Module) -> Subject:
+def agent_of(config: Config, module: nn.Module) -> Agent:
     policy = module if config.policy is None else select("policy", config.policy, module)
-    return Subject.of(policy, select("normalizer", config.normalizer, module), module)
+    return Agent.of(policy, select("normalizer", config.normalizer, module), module)
 
 
 def held_envs(*holders: object, through_code: bool = False) -> list[tuple[str, Env]]:
@@ -30,11 +30,11 @@ def held_envs(*holders: object, through_code: bool = False) -> list[tuple[str, E
     return [(path, env) for path, env in found if id(env) not in inner]
 
 
-def surveyed(subject: Subject, config: Config, module: nn.Module, *data: object) -> Training:
+def surveyed(agent: Agent, config: Config, module: nn.Module, *data: object) -> Training:
     """`data` may hold envs too. Only listening tells which env training steps; until then, a name excuses one."""
     envs = [env for path, env in held_envs(module, *data) if not _FOR_EVALUATION.search(path)]
     envs = [env for env in envs if env is not config.env] or envs
-    found, named = Training.of(envs, subject.normalizer and subject.normalizer.live), subject.training
+    found, named = Training.of(envs, agent.normalizer and agent.normalizer.live), agent.training
     training = Training(named.tasks or found.tasks, named.cores | found.cores)
     return training if training.tasks else replace(training, means=unnamed_means(config, module, *data))
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from rl_eval_callback.checks import same_task
-from rl_eval_callback.checks.acting import tried_on
+from rl_eval_callback.checks.acts_as_training import tried_on
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.checks.wrappers import WrapperListener
 from rl_eval_callback.envs.layers import cores, remote_envs
@@ -49,7 +49,7 @@ class TrainingTasks:
     def _wrappers_of(self, env: Env) -> WrapperListener:
         normalizer = None
         with suppress(EvalError):  # The evaluation reports it.
-            normalizer = self._view.subject().normalizer
+            normalizer = self._view.agent().normalizer
         return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
 
     def only_ours(self, ours: Task) -> list[InputWrapper]:
@@ -87,9 +87,9 @@ class TrainingTasks:
         if envs:
             self._compare_tasks(ours, checks)
         if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
-            subject, found = view.subject(), Checks(checks.skipped, refuses=False)
-            subject.training = replace(subject.training, means=means)
-            with suppress(Exception), tried_on(subject, self._settings, envs[0], [_blank(envs[0])]) as trials:
+            agent, found = view.agent(), Checks(checks.skipped, refuses=False)
+            agent.training = replace(agent.training, means=means)
+            with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])]) as trials:
                 check_unused_normalizer(trials, found)
             if found.notes and checks.refuses:
                 raise EvalError(*found.notes.values())

@@ -1,4 +1,4 @@
-"""The module as the callback reads it: its counter, its subject, its statistics and whether they have moved."""
+"""The module as the callback reads it: its counter, its agent, its statistics and whether they have moved."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -22,14 +22,14 @@ from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.statistics import ResumedNormalizer
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
 
 _LARGEST_STATISTIC = 2**22
 _STATISTIC = re.compile(r"_?(running_|obs_)?(mean|var)")
 
 
-class Known(NamedTuple):
+class WeightsContext(NamedTuple):
     """What goes with one set of weights, beyond the module itself."""
 
     weights: list[int]
@@ -41,7 +41,7 @@ class Known(NamedTuple):
 
 
 class ModuleView:
-    """Only `subject` raises for a bad selector, so that the evaluation reports it, and on every rank."""
+    """Only `agent` raises for a bad selector, so that the evaluation reports it, and on every rank."""
 
     def __init__(self, trainer: Trainer, module: Module, config: Config) -> None:
         self.trainer, self.module, self.config = trainer, module, config
@@ -69,17 +69,17 @@ class ModuleView:
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise EvalError(f"`step_counter` must give a number of steps, but gives {found!r}.") from error
 
-    def subject(self) -> Subject:
-        subject = survey.subject_of(self.config, self.module)
+    def agent(self) -> Agent:
+        agent = survey.agent_of(self.config, self.module)
         if not self._is_surveyed:
-            self.training, self._is_surveyed = survey.surveyed(subject, self.config, self.module, *self.data()), True
-        subject.training = self.training
-        return subject
+            self.training, self._is_surveyed = survey.surveyed(agent, self.config, self.module, *self.data()), True
+        agent.training = self.training
+        return agent
 
     def holds_training_env(self) -> bool:
         with suppress(EvalError):
             if not self._is_surveyed:
-                self.subject()
+                self.agent()
         return bool(self.training.tasks)
 
     def held_envs(self) -> list[tuple[str, Env]]:
@@ -106,7 +106,7 @@ class ModuleView:
     def is_initialised(self, before_first_batch: bool) -> bool:
         """Not while there are lazy parameters or, before the first batch, statistics that appear at first use."""
         with suppress(EvalError):
-            structures = survey.subject_of(self.config, self.module).structures
+            structures = survey.agent_of(self.config, self.module).structures
             if any(trees.is_lazy(array) for structure in structures for array in structure.arrays()):
                 return False
             return not before_first_batch or not any(map(_has_blank_statistics, structures))

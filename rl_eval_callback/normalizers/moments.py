@@ -99,7 +99,7 @@ class FrozenNormalizer(EnvStatistics):
     def samples(self) -> float:
         return sum(moments.samples for moments in self.moments.values())
 
-    def lend(self, env: Env, stack: ExitStack) -> bool:
+    def install(self, env: Env, stack: ExitStack) -> bool:
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         for wrapper in wrappers:
             changes = {"obs_rms": self._like(wrapper.obs_rms)}

@@ -19,7 +19,7 @@ class Normalizer(ABC):
     def __call__(self, observations: Tree) -> Tree:
         """Normalize raw observations, exactly as training would."""
 
-    def lend(self, env: Env, stack: ExitStack) -> bool:
+    def install(self, env: Env, stack: ExitStack) -> bool:
         """Have the env's own normalizer apply these statistics until the stack closes. False if it cannot."""
         return False
 

@@ -80,7 +80,7 @@ def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Chosen:
 
 def _first_answer(trials: Trials) -> Answer:
     """With `reset()` before it, if the call needs one or leaves something that it blanks."""
-    pipeline, subject = trials.pipeline, trials.pipeline.subject
+    pipeline, agent = trials.pipeline, trials.pipeline.agent
     if isinstance(pipeline.convention, ExplicitActor):
         return trials.fresh()
     if resetting.use_resets(trials, trials.known_to_remember()):
@@ -88,18 +88,18 @@ def _first_answer(trials: Trials) -> Answer:
     try:
         answer = trials.fresh()
     except Exception as error:
-        owners = resetting.owners_with_reset(subject, trials.journal.changes(), error)
+        owners = resetting.owners_with_reset(agent, trials.journal.changes(), error)
         trials.journal.rewind()
         if not resetting.use_resets(trials, owners):
             raise
         with suppress(Exception):
             return trials.fresh()
         raise
-    changes = [place for place in answer.changes if not _is_among(place.owner, pipeline.normalizer, subject.owner)]
-    if not changes or not resetting.has_reset(subject.owner):
+    changes = [place for place in answer.changes if not _is_among(place.owner, pipeline.normalizer, agent.owner)]
+    if not changes or not resetting.has_reset(agent.owner):
         return answer
-    if resetting.blanks(trials, subject.owner, changes):
-        pipeline.resets = [resetting.Reset(subject.owner, subject)]
+    if resetting.blanks(trials, agent.owner, changes):
+        pipeline.resets = [resetting.Reset(agent.owner, agent)]
     return trials.fresh()
 
 
@@ -123,7 +123,7 @@ def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
 
 def _placements(pipeline: Pipeline, observation: Tree) -> Iterator[Any]:
     """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
-    tensors = sorted(_float_tensors(pipeline.subject.structure), key=lambda tensor: tensor.ndim < 2)
+    tensors = sorted(_float_tensors(pipeline.agent.structure), key=lambda tensor: tensor.ndim < 2)
     first = Placement.like(next(iter(tensors), None))
     yield first
     yield from (each for each in dict.fromkeys([*map(Placement.like, tensors), Placement()]) if each != first)
@@ -158,7 +158,7 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
             return failure
     observation = trials.step.observation
     batch = trees.map_leaves(lambda leaf: leaf[None], observation) if trials.pipeline.reader.unbatched else observation
-    layers = (each for each in trials.pipeline.subject.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
+    layers = (each for each in trials.pipeline.agent.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
     advice = ""
     if isinstance(first := next(layers, None), nn.Linear):
         size = sum(int(np.prod(leaf.shape[1:])) for _, leaf in trees.leaves(batch))

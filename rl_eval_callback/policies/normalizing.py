@@ -18,9 +18,9 @@ from rl_eval_callback.trees import Array, Tree
 
 def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
     """Whether the policy calls it, or computes with the statistics that it computes with."""
-    subject = trials.pipeline.subject
-    shared = [each for each in normalizer.structure.holders if each.contents in subject.structure and each.copies == 1]
-    if not shared and normalizer.named not in subject.structure and subject.owner not in normalizer.structure:
+    agent = trials.pipeline.agent
+    shared = [each for each in normalizer.structure.holders if each.contents in agent.structure and each.copies == 1]
+    if not shared and normalizer.named not in agent.structure and agent.owner not in normalizer.structure:
         return False
     with _calls_to(normalizer) as calls:
         works = _can_answer(trials)
@@ -35,7 +35,7 @@ def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
             trials.journal.rewind(trials.journal.claim())
 
     def answered() -> Tree:
-        return trials.call().evidence()
+        return trials.call().actions_and_scores()
 
     try:
         trials.journal.rewind()
@@ -54,7 +54,7 @@ def _can_answer(trials: Trials) -> bool:
         trials.fresh()
     except Exception as error:
         with suppress(Exception):
-            owners = resetting.owners_with_reset(trials.pipeline.subject, trials.journal.changes(), error)
+            owners = resetting.owners_with_reset(trials.pipeline.agent, trials.journal.changes(), error)
             return resetting.use_resets(trials, owners) and bool(trials.fresh())
         return False
     return True

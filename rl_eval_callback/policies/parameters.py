@@ -43,7 +43,7 @@ def _is_action_mask(trials: Trials) -> bool:
     step, space = trials.step, trials.pipeline.space
     mask = torch.ones_like(torch.as_tensor(step.mask))
     unmasked = trials.fresh(replace(step, mask=None))
-    if not agree(unmasked.evidence(), trials.fresh(replace(step, mask=mask)).evidence()):
+    if not agree(unmasked.actions_and_scores(), trials.fresh(replace(step, mask=mask)).actions_and_scores()):
         return False
     if isinstance(space, spaces.Discrete) and space.n > 1 and trials.pipeline.reader.deterministic:
         chosen = torch.as_tensor(unmasked.actions.values).reshape(-1, 1).to(mask.device) - int(space.start)
@@ -51,7 +51,7 @@ def _is_action_mask(trials: Trials) -> bool:
             replace(step, mask=mask.reshape(len(chosen), -1).scatter(1, chosen, 0).reshape(mask.shape))
         )
         if (masked.actions.values == unmasked.actions.values).any() and not agree(
-            masked.evidence(), unmasked.evidence()
+            masked.actions_and_scores(), unmasked.actions_and_scores()
         ):
             raise EvalError(
                 f"{trials.pipeline.convention.description} uses `mask`, but still picks actions that it forbids. If it "
@@ -80,7 +80,7 @@ def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
         if parameter.default is None and name != convention.mask_name:
             given = convention.keywords | {name: trials.first.output[-1]}
             with suppress(Exception), patched(convention, "keywords", given):
-                if not agree(trials.fresh().evidence(), trials.first.evidence()):
+                if not agree(trials.fresh().actions_and_scores(), trials.first.actions_and_scores()):
                     return True
     return False
 

@@ -15,9 +15,9 @@ from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.policies.action_spaces import Reading, Space
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.outputs import Reader
-from rl_eval_callback.policies.subject import Subject
 
 
 class Pipeline(Actor):
@@ -27,14 +27,14 @@ class Pipeline(Actor):
     reading: Reading
 
     def __init__(
-        self, subject: Subject, normalizer: Normalizer | None, reader: Reader, space: Space, stack: ExitStack
+        self, agent: Agent, normalizer: Normalizer | None, reader: Reader, space: Space, stack: ExitStack
     ) -> None:
-        """`normalizer` is the subject's, unless the env applies that."""
-        self.subject, self.normalizer, self.reader, self.space, self.stack = subject, normalizer, reader, space, stack
-        self.ways = subject.ways(reader.deterministic)
-        self.journal = Journal(*subject.structures)
+        """`normalizer` is the agent's, unless the env applies that."""
+        self.agent, self.normalizer, self.reader, self.space, self.stack = agent, normalizer, reader, space, stack
+        self.ways = agent.ways(reader.deterministic)
+        self.journal = Journal(*agent.structures)
         stack.callback(self.journal.close)
-        self.generators: list[Generator] = [each for structure in subject.structures for each in structure.generators]
+        self.generators: list[Generator] = [each for structure in agent.structures for each in structure.generators]
         self.resets: list[Any] = []
         """The policy's own `reset` methods that blank its memory."""
         self.pinned: list[Place] = []
@@ -75,8 +75,8 @@ class Pipeline(Actor):
 
     def adopt(self, module: nn.Module) -> None:
         """Isolate a module that is about to run, if the walk did not find it."""
-        structure = self.subject.structure
-        if not any(module in each for each in self.subject.structures):
+        structure = self.agent.structure
+        if not any(module in each for each in self.agent.structures):
             known = len(structure.holders)
             structure.add(module, type(module).__name__)
             self.stack.enter_context(eval_mode([module], [structure]))

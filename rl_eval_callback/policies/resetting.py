@@ -19,7 +19,7 @@ from rl_eval_callback.isolation.journal import other_threads_run_user_code
 from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.isolation.structure import Structure, names_in
 from rl_eval_callback.isolation.tracing import Trace
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.trials import Trials, agree
 
 
@@ -28,7 +28,7 @@ class _ReachedAnEnv(BaseException):
 
 
 @contextmanager
-def envs_blocked(subject: Subject, caller: str) -> Iterator[None]:
+def envs_blocked(agent: Agent, caller: str) -> Iterator[None]:
     """While this thread runs code that we only guess to be harmless."""
     thread = threading.get_ident()
 
@@ -41,7 +41,7 @@ def envs_blocked(subject: Subject, caller: str) -> Iterator[None]:
         return call
 
     with ExitStack() as stack:
-        for path, env in subject.structure.envs:
+        for path, env in agent.structure.envs:
             for layer in all_layers(env):
                 for name in ("reset", "step"):
                     stack.enter_context(patched(layer, name, blocked(path, getattr(layer, name))))
@@ -63,21 +63,21 @@ def has_reset(owner: object) -> bool:
 @dataclass(frozen=True)
 class Reset:
     owner: Any
-    subject: Subject
+    agent: Agent
 
     def __call__(self) -> None:
-        with envs_blocked(self.subject, f"{type(self.owner).__name__}.reset()"):
+        with envs_blocked(self.agent, f"{type(self.owner).__name__}.reset()"):
             self.owner.reset()
 
 
-def owners_with_reset(subject: Subject, places: Iterable[Place], error: BaseException | None = None) -> list[object]:
+def owners_with_reset(agent: Agent, places: Iterable[Place], error: BaseException | None = None) -> list[object]:
     """The policy itself if it has one; else the outermost object around each place, or around the code that raised."""
-    if has_reset(subject.owner):
-        return [subject.owner]
-    chains = [subject.structure.owners_of(place.owner) for place in places]
+    if has_reset(agent.owner):
+        return [agent.owner]
+    chains = [agent.structure.owners_of(place.owner) for place in places]
     if error is not None:
         selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-        chains.append([each for each in selves if each in subject.structure])
+        chains.append([each for each in selves if each in agent.structure])
     found = (next(filter(has_reset, chain), None) for chain in chains)
     return list({id(owner): owner for owner in found if owner is not None}.values())
 
@@ -87,7 +87,7 @@ def try_reset(trials: Trials, owner: object) -> bool:
     pipeline, name = trials.pipeline, f"{type(owner).__name__}.reset()"
     try:
         with Trace(trials.journal, pipeline.adopt):
-            trials.journal.guarding_large_arrays(Reset(owner, pipeline.subject))
+            trials.journal.guarding_large_arrays(Reset(owner, pipeline.agent))
     except Exception as error:
         trials.unblanked[name] = str(error) if isinstance(error, EvalError) else f"{name} raised {quote(error)}"
     if any(map(_is_weight, trials.journal.claim())):
@@ -102,8 +102,8 @@ def blanks(trials: Trials, owner: object, places: list[Place]) -> bool:
         return False
     if not all(place.holds(value) for place, value in zip(places, values, strict=True)):
         return True
-    held = Structure({"policy": trials.pipeline.subject.policy})
-    containers = (place for place in places if place.record.contents in trials.pipeline.subject.structure)
+    held = Structure({"policy": trials.pipeline.agent.policy})
+    containers = (place for place in places if place.record.contents in trials.pipeline.agent.structure)
     return any(place.record.contents not in held for place in containers)
 
 
@@ -112,7 +112,7 @@ def owners_written_once(trials: Trials) -> list[object]:
 
     The names in their `reset()` suggest which attributes to empty. The call must then fill one, and answer otherwise.
     """
-    objects = (each for _, each in trials.pipeline.subject.structure.objects if hasattr(type(each), "reset"))
+    objects = (each for _, each in trials.pipeline.agent.structure.objects if hasattr(type(each), "reset"))
     # Another thread must not meet an attribute that we have emptied.
     owners = [each for each in objects if has_reset(each) and not other_threads_run_user_code()]
     return [each for each in owners if any(_is_refilled(trials, *entry) for entry in _ways_to_empty(trials, each))]
@@ -136,7 +136,7 @@ def _is_refilled(trials: Trials, place: Place, empty: object) -> bool:
     journal.rewind()
     place.write(copy(empty) if isinstance(empty, dict | list) else empty)
     try:
-        differs = not agree(trials.call().evidence(), trials.first.evidence())
+        differs = not agree(trials.call().actions_and_scores(), trials.first.actions_and_scores())
         return differs and (type(place.read()) is not type(empty) or place.read() != empty)
     except Exception:
         return False
@@ -151,7 +151,7 @@ def use_resets(trials: Trials, owners: list[object]) -> bool:
     before = pipeline.resets
     for owner in owners:
         if not any(owner is reset.owner for reset in pipeline.resets) and try_reset(trials, owner):
-            pipeline.resets = [*pipeline.resets, Reset(owner, pipeline.subject)]
+            pipeline.resets = [*pipeline.resets, Reset(owner, pipeline.agent)]
     return pipeline.resets is not before
 
 

@@ -90,7 +90,7 @@ class OnTensorDict(BySignature):
         return trees.to_tensordict(entries, len(trees.first_leaf(placed)))
 
 
-def readings_of(function: Policy, deterministic: bool, cls: type[BySignature] = BySignature) -> list[Convention]:
+def calls_of(function: Policy, deterministic: bool, cls: type[BySignature] = BySignature) -> list[Convention]:
     """Each way to fill its parameters, the likeliest first."""
     parameters = _other_parameters(function)
 

@@ -31,7 +31,7 @@ class Answer:
     """The places in the policy that differ from training's state afterwards."""
     rows: int | None
 
-    def evidence(self, row: int | slice = slice(None)) -> list[Array]:
+    def actions_and_scores(self, row: int | slice = slice(None)) -> list[Array]:
         """The actions, and the floats that they were chosen by, which show a change that an argmax would hide."""
         found = [leaf[row] for _, leaf in trees.leaves(self.actions.values)]
         for floats, ranked in self.trace.choices:
@@ -89,13 +89,13 @@ class Trials:
 
     def known_to_remember(self) -> list[object]:
         """The objects whose `reset()` an earlier evaluation, or an earlier try of this one, has needed."""
-        objects = self.pipeline.subject.structure.objects if self.remembering else ()
+        objects = self.pipeline.agent.structure.objects if self.remembering else ()
         return [each for path, each in objects if (path, type(each).__qualname__) in self.remembering]
 
     def remember(self, owners: list[object]) -> bool:
         """Note them for `known_to_remember`. False if all were known."""
         count = len(self.remembering)
-        for path, each in self.pipeline.subject.structure.objects:
+        for path, each in self.pipeline.agent.structure.objects:
             if any(each is owner for owner in owners):
                 self.remembering.add((path, type(each).__qualname__))
         return len(self.remembering) > count

@@ -16,7 +16,7 @@ from rl_eval_callback.policies.signature import (
     DETERMINISM_PARAMETERS,
     BySignature,
     OnTensorDict,
-    readings_of,
+    calls_of,
     takes_tensordict,
 )
 
@@ -63,7 +63,7 @@ def _known_conventions(policy: Policy, deterministic: bool) -> list[Convention]:
 
 def _conventions(function: Policy, deterministic: bool) -> list[Convention]:
     cls = OnTensorDict if takes_tensordict(function) else BySignature
-    return _known_conventions(function, deterministic) or readings_of(function, deterministic, cls)
+    return _known_conventions(function, deterministic) or calls_of(function, deterministic, cls)
 
 
 def _with_determinism_parameter(policy: Policy) -> Policy | None:

@@ -26,7 +26,7 @@ class WandbReport:
         self._axis = self._stored(f"{prefix}/step") if own_axis or not logs_step else TRAINER_AXIS
         self._defined: set[str] = set()
         self._next_table = -math.inf
-        self._owed_table: tuple[EvalResult, int] | None = None
+        self._unlogged_table: tuple[EvalResult, int] | None = None
 
     def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
         import wandb
@@ -37,7 +37,7 @@ class WandbReport:
             with videos_may_fail():
                 if videos := [_video(result, index) for index in result.videos]:
                     row[f"{self._prefix}/videos"] = videos
-            self._owed_table = result, step
+            self._unlogged_table = result, step
             if time.monotonic() >= self._next_table:
                 row |= self._table()
         self._define(row)
@@ -50,15 +50,15 @@ class WandbReport:
 
     def finish(self) -> None:
         """The last evaluation always gets its table."""
-        if self._owed_table is not None:
-            step = self._owed_table[1]
+        if self._unlogged_table is not None:
+            step = self._unlogged_table[1]
             self._logger.log_metrics(self._table(), step)
 
     def _table(self) -> dict[str, Any]:
         import wandb
 
-        assert self._owed_table is not None
-        result, self._owed_table = self._owed_table[0], None
+        assert self._unlogged_table is not None
+        result, self._unlogged_table = self._unlogged_table[0], None
         self._next_table = time.monotonic() + TABLE_INTERVAL_S
         ranked = sorted(result.episodes, key=lambda episode: episode.reward)
         # Evenly through the ranking, so the worst and the best are always there.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks import finite, memory, rows, sampling, statistics
+from rl_eval_callback.checks import finite, freezing, memory, row_mixing, sampling
 from rl_eval_callback.checks.two_ways import choose_way
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.envs.batch import Actions, EnvBatch
@@ -67,7 +67,7 @@ class CheckedActor:
             if self.in_rounds and self.pipeline.reader.unbatched and self.rows_at_once > 1:
                 self._findings.one_at_a_time = True
                 raise StartOver
-        self._journal.rewind_all_but_tallies()
+        self._journal.rewind_all_but_user_logs()
         self.pipeline.seed(seed)
         try:
             self.pipeline.reset()
@@ -106,7 +106,7 @@ class CheckedActor:
         return f"{pipeline.convention.description}{group}, taking {pipeline.reading.description}{resets}"
 
     def describe_normalizer(self) -> str:
-        normalizer, inputs = self.pipeline.subject.normalizer, self.pipeline.convention.inputs
+        normalizer, inputs = self.pipeline.agent.normalizer, self.pipeline.convention.inputs
         if normalizer is None:
             return "none"
         if normalizer.live is not None and inputs.normalizer is None:
@@ -128,7 +128,7 @@ class CheckedActor:
         check_unused_normalizer(trials, checks)
         take_shortcuts(trials)
         if is_blankable:
-            self._journal.tallies.update(memory.tallies(trials))
+            self._journal.user_logs.update(memory.user_logs(trials))
         self._looks_closer = self._checks_sampling or self._checks_observations
         self.in_rounds = pipeline.remembers or not is_blankable
         if not self.in_rounds and memory.unpinned(trials) and checks.wants("memory"):
@@ -142,16 +142,16 @@ class CheckedActor:
 
     def _check_rows(self, trials: Trials, draws: bool) -> None:
         looks = self._checks.wants("row_mixing")
-        mixes = looks and not self.pipeline.reader.unbatched and rows.mixes_rows(trials, draws)
+        mixes = looks and not self.pipeline.reader.unbatched and row_mixing.mixes_rows(trials, draws)
         # An `Actor` is told each row's task and info, and may take the first row's for all at any later step.
         if mixes or not looks or isinstance(self.pipeline.convention, ExplicitActor):
             self._envs.require_one_task()
         if mixes:
-            rows.refuse_mixing(trials, self._checks)
+            row_mixing.refuse_mixing(trials, self._checks)
 
     def _quickest_call(self, trials: Trials, has_state: bool) -> QuickestCall:
         pipeline, call = self.pipeline, QuickestCall(trials, self._findings.measurements, self._threads)
-        if pipeline.reader.unbatched or pipeline.subject.is_on_accelerator:
+        if pipeline.reader.unbatched or pipeline.agent.is_on_accelerator:
             return call
         if not has_state:
             # An idle row of a batched env is stepped on, and its actions may move the others' generator.
@@ -200,26 +200,26 @@ class CheckedActor:
             gap = _CALLS_BETWEEN_LOOKS if memory.counts_calls(state) else self._calls
             self._next_look = self._calls + min(gap, self._calls)
             return
-        self._journal.tallies.clear()
-        if trials.remember(resetting.owners_with_reset(self.pipeline.subject, state)):
+        self._journal.user_logs.clear()
+        if trials.remember(resetting.owners_with_reset(self.pipeline.agent, state)):
             raise StartOver
         self._next_look = 0
         memory.refuse(trials, self._checks, state)
 
     def _on_new_state(self, places: list[Place]) -> None:
         """The policy has changed something that the trial calls left alone."""
-        trials, owner = self._trials, self.pipeline.subject.owner
+        trials, owner = self._trials, self.pipeline.agent.owner
         assert trials is not None
         self._refuse_moved_statistics(places)
         if not self.pipeline.resets:
-            self._journal.tallies.update(filter(memory.may_be_a_tally, places))
+            self._journal.user_logs.update(filter(memory.may_be_users_log, places))
         if self.in_rounds:
             return
         self._call.give_up()
         if resetting.has_reset(owner):
             values = {place: place.read() for place in self._journal.ours}
             if resetting.blanks(trials, owner, places) and trials.remember([owner]):
-                self._journal.tallies.clear()
+                self._journal.user_logs.clear()
                 raise StartOver
             for place in self._journal.ours:
                 place.write(values.get(place, place.saved))
@@ -228,10 +228,10 @@ class CheckedActor:
 
     def _refuse_moved_statistics(self, places: list[Place]) -> None:
         trials = self._trials
-        moved = [each for each in places if trials and statistics.is_normalizers(trials, each)]
+        moved = [each for each in places if trials and freezing.is_normalizers(trials, each)]
         if any(isinstance(place.read(), (*trees.ARRAYS, float)) for place in moved):
             self._checks.fail(
                 "memory",
-                f"The normalizer updated {statistics.names_of(moved)} during the evaluation. Make it skip the update "
+                f"The normalizer updated {freezing.names_of(moved)} during the evaluation. Make it skip the update "
                 "when `self.training` is false.",
             )

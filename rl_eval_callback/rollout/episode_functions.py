@@ -14,11 +14,11 @@ import torch
 
 from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.memory import may_be_a_tally
+from rl_eval_callback.checks.memory import may_be_users_log
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.generators import kept_generators, seed_generators
 from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.rollout.tracks import Entry, Path, Track, entries_of, info_entries
@@ -50,9 +50,9 @@ class _Unrecorded(torch.Tensor):
 
 
 class EpisodeFunctions(Observer):
-    def __init__(self, subject: Subject, episodes: Mapping[int, Episode], read: set[Path] | None) -> None:
+    def __init__(self, agent: Agent, episodes: Mapping[int, Episode], read: set[Path] | None) -> None:
         """`read` holds the large values that are known to be read, and is added to. None records them all."""
-        self._subject, self._episodes, self._read = subject, episodes, read
+        self._agent, self._episodes, self._read = agent, episodes, read
         self._tracks: dict[Path, Track] = {}
         self._left_out: dict[Path, Array] = {}
 
@@ -65,16 +65,16 @@ class EpisodeFunctions(Observer):
         if not step.ended:
             return
         # The functions may run networks and normalizers, in the middle of the other rows' episodes.
-        structure = self._subject.functions_structure
+        structure = self._agent.functions_structure
         journal = Journal(structure)
         try:
             with kept_generators(structure.generators):
                 for row in step.ended:
                     episode = self._episodes[step.playing[row]]
                     self._measure(episode, self._values(row, step.time.item(row), episode))
-                    journal.rewind(place for place in journal.changes() if not may_be_a_tally(place))
+                    journal.rewind(place for place in journal.changes() if not may_be_users_log(place))
         finally:
-            journal.rewind(place for place in journal.changes() if not may_be_a_tally(place))
+            journal.rewind(place for place in journal.changes() if not may_be_users_log(place))
 
     def _record(self, entries: Iterable[Entry], times: Array) -> None:
         for path, rows, values in entries:
@@ -103,16 +103,16 @@ class EpisodeFunctions(Observer):
         raise StartOver(f"{'.'.join(path)} was not recorded, since no function read it while it ran.")
 
     def _measure(self, episode: Episode, values: dict[Path, torch.Tensor]) -> None:
-        subject = self._subject
-        for name, function in subject.episode_metrics.items():
+        agent = self._agent
+        for name, function in agent.episode_metrics.items():
             setting = f"episode_metrics[{name!r}]"
             answer = self._call(setting, function, episode, values)
             if answer is not None and answer.size != 1:
                 raise EvalError(f"`{setting}` must give one number for an episode, but gave {answer.size}.")
             if answer is not None:
                 episode.info[name] = answer.item()
-        if subject.success is not None:
-            flags = self._call("success", subject.success, episode, values)
+        if agent.success is not None:
+            flags = self._call("success", agent.success, episode, values)
             if flags is None or flags.size not in (1, len(values["reward",])) or not np.isin(flags, (0, 1)).all():
                 raise EvalError(f"`success` must give true or false, for the episode or each step, but gave {flags}.")
             episode.success, episode.success_once = bool(flags[-1]), bool(flags.any())
@@ -120,7 +120,7 @@ class EpisodeFunctions(Observer):
     def _call(
         self, setting: str, function: EpisodeFunction, episode: Episode, values: dict[Path, torch.Tensor]
     ) -> Array | None:
-        seed_generators(episode.seed, self._subject.functions_structure.generators)
+        seed_generators(episode.seed, self._agent.functions_structure.generators)
         try:
             answer = function(_tensordict(values))
             numbers = trees.flat_values(answer)

@@ -10,7 +10,7 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.envs.info import Column, dotted_keys, look_up
 from rl_eval_callback.errors import EvalError, did_you_mean
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer, clear
 from rl_eval_callback.settings import Settings
@@ -19,14 +19,14 @@ SUCCESS_KEYS = ("success", "is_success")
 _BY_ROW = (list, tuple)
 
 
-def success_keys(settings: Settings, subject: Subject) -> tuple[str, ...]:
-    if subject.success is not None:
+def success_keys(settings: Settings, agent: Agent) -> tuple[str, ...]:
+    if agent.success is not None:
         return ()
     return SUCCESS_KEYS if settings.success_key is None else (settings.success_key,)
 
 
-def keys_of_every_step(settings: Settings, subject: Subject) -> list[str]:
-    return [*success_keys(settings, subject), *(key for key, how in settings.info_keys.items() if how != "last")]
+def keys_of_every_step(settings: Settings, agent: Agent) -> list[str]:
+    return [*success_keys(settings, agent), *(key for key, how in settings.info_keys.items() if how != "last")]
 
 
 class Total:
@@ -51,14 +51,14 @@ class Total:
 
 
 class InfoValues(Observer):
-    def __init__(self, envs: EnvBatch, settings: Settings, subject: Subject, episodes: Mapping[int, Episode]) -> None:
+    def __init__(self, envs: EnvBatch, settings: Settings, agent: Agent, episodes: Mapping[int, Episode]) -> None:
         info_keys = settings.info_keys
-        self._success_keys, self._named_success = success_keys(settings, subject), settings.success_key
+        self._success_keys, self._named_success = success_keys(settings, agent), settings.success_key
         self._envs, self._info_keys, self._episodes = envs, info_keys, episodes
         self._totals = {key: Total(envs.rows, how) for key, how in info_keys.items() if how != "last"}
         self._success_once: Total | None = None
         self._last_infos: list[Any] = []
-        keys = keys_of_every_step(settings, subject)
+        keys = keys_of_every_step(settings, agent)
         self._heads = {*keys, *(key.partition(".")[0] for key in keys), "final_info"}
 
     def begin(self, step: Step, rows: Collection[int]) -> None:

@@ -144,9 +144,9 @@ class Progress(Observer):
     def observe(self, step: Step) -> None:
         if time.monotonic() >= self._due:
             running = [row for row in step.playing if row not in step.ended]
-            self.pulse(int(step.time[running].max(initial=0)))
+            self.heartbeat(int(step.time[running].max(initial=0)))
 
-    def pulse(self, steps: int = 0) -> None:
+    def heartbeat(self, steps: int = 0) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + PROGRESS_INTERVAL_S
             self._on_progress(len(self.finished), steps)

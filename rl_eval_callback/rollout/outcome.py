@@ -11,7 +11,7 @@ from rl_eval_callback.results import Episode
 
 
 @dataclass(frozen=True)
-class Recognised:
+class SetupSummary:
     """How the policy, the normalizer and the env were understood."""
 
     policy: str
@@ -27,7 +27,7 @@ class Outcome:
     """The keys of its dicts are the episodes' positions."""
 
     episodes: dict[int, Episode] = field(default_factory=dict)
-    recognised: Recognised | None = None
+    setup: SetupSummary | None = None
     notes: dict[str, str] = field(default_factory=dict)
     out_of_bounds: dict[int, tuple[float, int]] = field(default_factory=dict)
     """On how many of how many steps the action left a bounded `Box`. Empty for other action spaces."""
@@ -69,7 +69,7 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         if isinstance(part, Failure):
             raise part.error()
         merged.episodes |= part.episodes
-        merged.recognised = merged.recognised or part.recognised
+        merged.setup = merged.setup or part.setup
         merged.replayable |= part.replayable
         merged.notes |= part.notes
         merged.out_of_bounds |= part.out_of_bounds

@@ -5,31 +5,31 @@ from fractions import Fraction
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """A stretch of the episodes, as fractions, so that it can be handed out before the env is known."""
 
     low: Fraction = Fraction(0)
     high: Fraction = Fraction(1)
 
-    def part(self, position: int, parts: int) -> "Share":
+    def part(self, position: int, parts: int) -> "Shard":
         width = (self.high - self.low) / parts
-        return Share(self.low + position * width, self.low + (position + 1) * width)
+        return Shard(self.low + position * width, self.low + (position + 1) * width)
 
-    def within(self, episodes: range, total: int) -> "Share":
-        """The part of these episodes that it covers, as a share of them."""
+    def within(self, episodes: range, total: int) -> "Shard":
+        """The part of these episodes that it covers, as a shard of them."""
         low, high = ((each * total - episodes.start) / len(episodes) for each in (self.low, self.high))
-        return Share(min(max(low, Fraction(0)), Fraction(1)), min(max(high, Fraction(0)), Fraction(1)))
+        return Shard(min(max(low, Fraction(0)), Fraction(1)), min(max(high, Fraction(0)), Fraction(1)))
 
     def of(self, count: int) -> range:
-        # Rounded up, so that the first share is never empty.
+        # Rounded up, so that the first shard is never empty.
         return range(-(-self.low * count // 1), -(-self.high * count // 1))
 
 
 @dataclass(frozen=True)
 class Job:
-    """Play a share of the episodes; or, if `replay` gives lengths by episode index, film those."""
+    """Play a shard of the episodes; or, if `replay` gives lengths by episode index, film those."""
 
-    share: Share = Share()
+    shard: Shard = Shard()
     replay: dict[int, int] = field(default_factory=dict)
     checks_refuse: bool = True
     """Whether a check that fires raises, or only leaves a note."""
@@ -52,5 +52,5 @@ def plan(episodes: int, rows: int, job: Job, whole_rounds: bool) -> list[range]:
         runs = (round_of(index, episodes, rows) if whole_rounds else range(index, index + 1) for index in job.replay)
         return list(dict.fromkeys(runs))
     if whole_rounds:
-        return [round_of(number * rows, episodes, rows) for number in job.share.of(-(-episodes // rows))]
-    return [job.share.of(episodes)]
+        return [round_of(number * rows, episodes, rows) for number in job.shard.of(-(-episodes // rows))]
+    return [job.shard.of(episodes)]

@@ -13,15 +13,13 @@ from rl_eval_callback.checks.clipping import check_that_clipping_is_moot
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.errors import Checks, StartOver, blamed_on
 from rl_eval_callback.isolation import isolated
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.rollout.checked_actor import CheckedActor, Findings
 from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
-from rl_eval_callback.rollout.groups import Misfit
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
-from rl_eval_callback.rollout.keeper import Keeper, Request
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
     Observer,
@@ -33,10 +31,12 @@ from rl_eval_callback.rollout.observers import (
     Scores,
     StepHook,
 )
-from rl_eval_callback.rollout.outcome import Outcome, Recognised, merge
+from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
 from rl_eval_callback.rollout.plan import Job, plan
+from rl_eval_callback.rollout.providers import EnvProvider, Request
+from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path
-from rl_eval_callback.rollout.video import MAX_FRAMES, Camera
+from rl_eval_callback.rollout.video import MAX_FRAMES, VideoRecorder
 from rl_eval_callback.settings import Settings
 
 _EPISODES_TO_TRY_CLIPPED = 2
@@ -46,7 +46,7 @@ _STEPS_OF_A_CHECK = 8
 class Attempt(NamedTuple):
     """All that one try at a job needs."""
 
-    subject: Subject
+    agent: Agent
     job: Job
     checks: Checks
     threads: int
@@ -60,9 +60,9 @@ class Attempt(NamedTuple):
 class Observers:
     """Those of one loop."""
 
-    def __init__(self, envs: EnvBatch, settings: Settings, subject: Subject) -> None:
+    def __init__(self, envs: EnvBatch, settings: Settings, agent: Agent) -> None:
         self.scores, self._repetition = Scores(envs), Repetition()
-        self._values = InfoValues(envs, settings, subject, self.scores.episodes)
+        self._values = InfoValues(envs, settings, agent, self.scores.episodes)
         self._bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
         self.all: list[Observer] = [self.scores, self._values, self._repetition, *filter(None, [self._bounds])]
 
@@ -77,24 +77,24 @@ class Observers:
 
 
 class Player:
-    def __init__(self, keeper: Keeper, settings: Settings, name: str | None) -> None:
-        self._keeper, self._settings, self._name = keeper, settings, name
+    def __init__(self, provider: EnvProvider, settings: Settings, name: str | None) -> None:
+        self._provider, self._settings, self._name = provider, settings, name
         self._findings = Findings()
         self._renderer_works = False
         self._buffering = DoubleBuffering()
         self._read_by_functions: set[Path] = set()
 
     def play(
-        self, subject: Subject, job: Job, on_step: OnStep | None = None, on_progress: OnProgress | None = None
+        self, agent: Agent, job: Job, on_step: OnStep | None = None, on_progress: OnProgress | None = None
     ) -> Outcome:
         started, checks = time.perf_counter(), Checks(self._settings.skip_checks, job.checks_refuse)
         progress = Progress(on_progress) if on_progress else None
         if progress is not None:
-            checks.pulse = progress.pulse
-        attempt = Attempt(subject, job, checks, torch.get_num_threads(), on_step, progress)
-        structures = [*subject.structures, subject.functions_structure]
+            checks.heartbeat = progress.heartbeat
+        attempt = Attempt(agent, job, checks, torch.get_num_threads(), on_step, progress)
+        structures = [*agent.structures, agent.functions_structure]
         # Lightning validates and tests in inference mode.
-        with torch.inference_mode(False), isolated(structures, subject.module), blamed_on("The evaluation"):
+        with torch.inference_mode(False), isolated(structures, agent.module), blamed_on("The evaluation"):
             try:
                 outcome = self._settle(attempt)
                 left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
@@ -102,11 +102,11 @@ class Player:
                     self._check_clipping(attempt, outcome)
                 # An episode that a check has cut short would be a poor proof that the envs may be reused.
                 if self._envs.can_build and (job.only_checks or not self._settings.keep_envs):
-                    self._keeper.close()
-            except Misfit:
+                    self._provider.close()
+            except CannotShare:
                 raise
             except BaseException:
-                self._keeper.abandon()
+                self._provider.abandon()
                 raise
         outcome.notes, outcome.duration_s = checks.notes, time.perf_counter() - started
         return outcome
@@ -118,12 +118,12 @@ class Player:
                 return self._play(attempt, stack)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
-        settings, (subject, job, checks, threads, *_) = self._settings, attempt
-        first = job.share.of(settings.num_episodes).start
-        request = Request(subject.normalizer, subject.training, keys_of_every_step(settings, subject), first)
-        envs, task, normalizes = self._keeper.open(request, checks, stack)
+        settings, (agent, job, checks, threads, *_) = self._settings, attempt
+        first = job.shard.of(settings.num_episodes).start
+        request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first)
+        envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
-        pipeline = Pipeline(subject, None if normalizes else subject.normalizer, reader, envs.action_space, stack)
+        pipeline = Pipeline(agent, None if normalizes else agent.normalizer, reader, envs.action_space, stack)
         actor = CheckedActor(pipeline, envs, checks, self._findings, threads)
         cap = settings.step_cap(envs.step_limit)
         envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, pipeline.may_take_mask
@@ -131,21 +131,21 @@ class Player:
         if not outcome.episodes or job.replay:
             return outcome
         actor.finish()
-        self._keeper.finish(outcome.steps, checks)
+        self._provider.finish(outcome.steps, checks)
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
-        outcome.recognised = Recognised(*descriptions, envs.rows, envs.step_limit, task)
+        outcome.setup = SetupSummary(*descriptions, envs.rows, envs.step_limit, task)
         return outcome
 
     def _roll_out(self, envs: EnvBatch, actor: CheckedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, job = self._settings, attempt.job
-        camera = None if attempt.is_recheck else self._camera(envs, attempt)
-        envs.films = camera is not None
-        if camera:
-            stack.callback(camera.close)
-        is_scored_alone = not camera and not job.replay and not job.only_checks
+        recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
+        envs.films = recorder is not None
+        if recorder:
+            stack.callback(recorder.close)
+        is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
-        observers = [self._observers(envs, attempt, camera) for _ in range(loops)]
+        observers = [self._observers(envs, attempt, recorder) for _ in range(loops)]
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
@@ -154,26 +154,26 @@ class Player:
         if is_scored_alone:
             steps = sum(each.scores.steps for each in observers)
             self._buffering.record(envs, actor.is_stateless, time.perf_counter() - started, steps)
-        self._renderer_works |= bool(camera and camera.renderer_works)
-        return replace(merge([each.outcome() for each in observers]), videos=camera.videos if camera else {})
+        self._renderer_works |= bool(recorder and recorder.renderer_works)
+        return replace(merge([each.outcome() for each in observers]), videos=recorder.videos if recorder else {})
 
-    def _observers(self, envs: EnvBatch, attempt: Attempt, camera: Camera | None) -> Observers:
-        observers, job = Observers(envs, self._settings, attempt.subject), attempt.job
-        if attempt.subject.has_functions and not job.replay and not job.only_checks:
+    def _observers(self, envs: EnvBatch, attempt: Attempt, recorder: VideoRecorder | None) -> Observers:
+        observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
+        if attempt.agent.has_functions and not job.replay and not job.only_checks:
             # An env that we were handed cannot be rewound, so nothing may be left to a second try.
             read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
-            observers.all.append(EpisodeFunctions(attempt.subject, observers.scores.episodes, read))
-        observers.all += filter(None, (camera, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
+            observers.all.append(EpisodeFunctions(attempt.agent, observers.scores.episodes, read))
+        observers.all += filter(None, (recorder, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
         return observers
 
-    def _camera(self, envs: EnvBatch, attempt: Attempt) -> Camera | None:
+    def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
         lengths = attempt.job.replay
         if not lengths and self._settings.num_videos and (attempt.job.only_checks or not envs.replayable):
             length = min(filter(None, (envs.step_limit, self._settings.max_episode_steps)), default=MAX_FRAMES - 1)
             count = self._settings.num_videos if self._name is None else 1
             positions = range(max(count, envs.rows))
             lengths = {position: length for position in positions if envs.identify(position)[1] in range(count)}
-        return Camera(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
+        return VideoRecorder(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
 
     def _check_clipping(self, attempt: Attempt, outcome: Outcome) -> None:
         """Nothing tells whether training clips. So play the worst offenders clipped, and see whether it matters."""

@@ -1,6 +1,6 @@
 """The tasks of an evaluation. Without `tasks` there is one, whose name is None.
 
-Their episodes stand in one line, task after task, and a worker's share is a stretch of that line. So each worker builds
+Their episodes stand in one line, task after task, and a worker's shard is a stretch of that line. So each worker builds
 the envs of few tasks.
 """
 
@@ -14,17 +14,17 @@ from typing import Self
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError, named_task
 from rl_eval_callback.generators import kept_generators
-from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.rollout.groups import GroupKeeper, Member, Misfit
-from rl_eval_callback.rollout.keeper import Keeper, LocalKeeper
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
-from rl_eval_callback.rollout.plan import Job, Share
+from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
+from rl_eval_callback.rollout.providers import EnvProvider, LocalProvider
+from rl_eval_callback.rollout.shared_batch import CannotShare, SharedProvider, SharingTask
 from rl_eval_callback.selectors import function_named
 from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
-KeeperOf = Callable[[str | None, EnvSource], Keeper]
+ProviderOf = Callable[[str | None, EnvSource], EnvProvider]
 
 
 @dataclass(frozen=True)
@@ -60,30 +60,30 @@ class TaskGroup:
         self,
         names: list[str],
         positions: dict[str | None, range],
-        keepers: dict[str | None, Keeper],
+        providers: dict[str | None, EnvProvider],
         settings: dict[str | None, Settings],
     ) -> None:
         first = positions[names[0]].start
         self.positions = range(first, positions[names[-1]].stop)
         rows = {name: range(positions[name].start - first, positions[name].stop - first) for name in names}
-        self._members = [Member(name, keepers[name], settings[name], rows[name]) for name in names]
-        self._keeper = GroupKeeper(len(self.positions))
-        self._player = Player(self._keeper, replace(settings[names[0]], num_episodes=len(self.positions)), names[0])
-        self.loners: set[str] = set()
+        self._members = [SharingTask(name, providers[name], settings[name], rows[name]) for name in names]
+        self._provider = SharedProvider(len(self.positions))
+        self._player = Player(self._provider, replace(settings[names[0]], num_episodes=len(self.positions)), names[0])
+        self.played_apart: set[str] = set()
 
     def play(
-        self, subject: Subject, jobs: dict[str | None, Job], on_step: OnStep | None, on_progress: OnProgress | None
+        self, agent: Agent, jobs: dict[str | None, Job], on_step: OnStep | None, on_progress: OnProgress | None
     ) -> Outcome | None:
         """The first of the `jobs`, and those right after it that fit beside it. They are taken out."""
         members = [each for each in self._members if each.name in jobs]
-        members = list(takewhile(lambda each: each.name not in self.loners, members))
+        members = list(takewhile(lambda each: each.name not in self.played_apart, members))
         while members:
             try:
-                self._keeper.playing = members
+                self._provider.playing = members
                 with named_task(*(each.name for each in members)):
-                    outcome = self._player.play(subject, self._joined(members, jobs), on_step, on_progress)
-            except Misfit as misfit:
-                self.loners.update(each.name for each in misfit.loners)
+                    outcome = self._player.play(agent, self._joined(members, jobs), on_step, on_progress)
+            except CannotShare as misfit:
+                self.played_apart.update(each.name for each in misfit.played_apart)
                 members = members[: members.index(misfit.member)]
             else:
                 for member in members:
@@ -91,32 +91,34 @@ class TaskGroup:
                 return outcome
         return None
 
-    def _joined(self, members: list[Member], jobs: dict[str | None, Job]) -> Job:
-        played = [member.rows[index] for member in members for index in jobs[member.name].share.of(len(member.rows))]
+    def _joined(self, members: list[SharingTask], jobs: dict[str | None, Job]) -> Job:
+        played = [member.rows[index] for member in members for index in jobs[member.name].shard.of(len(member.rows))]
         replay = {each.rows[index]: length for each in members for index, length in jobs[each.name].replay.items()}
         ends = (played[0], played[-1] + 1) if played else (0, 0)
-        share = Share(*(Fraction(end, len(self.positions)) for end in ends))
-        return replace(jobs[members[0].name], share=share, replay=replay)
+        shard = Shard(*(Fraction(end, len(self.positions)) for end in ends))
+        return replace(jobs[members[0].name], shard=shard, replay=replay)
 
 
 class SuitePlayer:
-    def __init__(self, suite: Suite, keeper_of: KeeperOf) -> None:
+    def __init__(self, suite: Suite, provider_of: ProviderOf) -> None:
         self._positions = dict(suite.positions())
-        self._keepers = {name: keeper_of(name, source) for name, source in suite.sources.items()}
-        self._players = {name: Player(self._keepers[name], each.settings, name) for name, each in suite.sources.items()}
+        self._providers = {name: provider_of(name, source) for name, source in suite.sources.items()}
+        self._players = {
+            name: Player(self._providers[name], each.settings, name) for name, each in suite.sources.items()
+        }
         self._settings = {name: source.settings for name, source in suite.sources.items()}
         self._groups: dict[str | None, TaskGroup] = {}
         for names in _groups(self._positions, next(iter(self._settings.values()))):
-            self._groups |= dict.fromkeys(names, TaskGroup(names, self._positions, self._keepers, self._settings))
+            self._groups |= dict.fromkeys(names, TaskGroup(names, self._positions, self._providers, self._settings))
 
     def start_simulator(self, job: Job) -> None:
         """Before a policy is unpickled, since some simulators' modules cannot be imported until their app runs."""
         for name, _ in islice(self._jobs(job), 1):
-            if isinstance(keeper := self._keepers[name], LocalKeeper) and not keeper.has_started:
+            if isinstance(provider := self._providers[name], LocalProvider) and not provider.has_started:
                 with kept_generators(), named_task(name):
-                    keeper.build(Checks(self._settings[name].skip_checks))
+                    provider.build(Checks(self._settings[name].skip_checks))
 
-    def play(self, subject: Subject, job: Job, on_step: OnStep | None, on_progress: OnProgress | None) -> Outcome:
+    def play(self, agent: Agent, job: Job, on_step: OnStep | None, on_progress: OnProgress | None) -> Outcome:
         parts: list[Outcome] = []
 
         def report(finished: int, step: int) -> None:
@@ -127,27 +129,27 @@ class SuitePlayer:
         while jobs:
             name = next(iter(jobs))
             group = None if job.only_checks else self._groups.get(name)
-            if group is None or name in group.loners:
+            if group is None or name in group.played_apart:
                 with named_task(name):
-                    outcome = self._players[name].play(subject, jobs.pop(name), on_step, progress)
+                    outcome = self._players[name].play(agent, jobs.pop(name), on_step, progress)
                 parts.append(_shifted(outcome, self._positions[name]))
-            elif (shared := group.play(subject, jobs, on_step, progress)) is not None:
+            elif (shared := group.play(agent, jobs, on_step, progress)) is not None:
                 parts.append(_shifted(shared, group.positions))
         return replace(merge(parts), duration_s=sum(part.duration_s for part in parts))
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for keeper in self._keepers.values():
-                stack.callback(keeper.close)
+            for provider in self._providers.values():
+                stack.callback(provider.close)
 
     def _jobs(self, job: Job) -> Iterator[tuple[str | None, Job]]:
         total = sum(map(len, self._positions.values()))
         for name, positions in self._positions.items():
             replay = {each - positions.start: length for each, length in job.replay.items() if each in positions}
-            share = job.share.within(positions, total)
-            has_work = 0 in share.of(len(positions)) if job.only_checks else share.low < share.high
+            shard = job.shard.within(positions, total)
+            has_work = 0 in shard.of(len(positions)) if job.only_checks else shard.low < shard.high
             if replay or (has_work and not job.replay):
-                yield name, replace(job, share=share, replay=replay)
+                yield name, replace(job, shard=shard, replay=replay)
 
 
 def _source(env: object, settings: Settings) -> EnvSource:

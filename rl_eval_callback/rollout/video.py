@@ -44,7 +44,7 @@ def most_informative(result: EvalResult, among: Iterable[int], count: int) -> li
     return [ranked[rank] for rank in list(order)[:count] if ranked]
 
 
-class Reel:
+class VideoWriter:
     """One film on its way to the encoder. A long episode is filmed at every few steps."""
 
     def __init__(self, length: int) -> None:
@@ -91,48 +91,48 @@ class Reel:
         self._stack.close()
 
 
-class Camera(Observer):
+class VideoRecorder(Observer):
     """A film that fails is dropped with a note; a renderer that never worked is an error."""
 
     def __init__(self, envs: EnvBatch, lengths: Mapping[int, int], renderer_works: bool, checks: Checks) -> None:
         """`lengths` gives the episodes to film, each with the length that it is expected to have."""
         self._envs, self._checks = envs, checks
-        self._reels = {index: Reel(length) for index, length in lengths.items()}
+        self._writers = {index: VideoWriter(length) for index, length in lengths.items()}
         self.renderer_works = renderer_works
         self.videos: dict[int, bytes] = {}
 
     def begin(self, step: Step, rows: Iterable[int]) -> None:
         for row in rows:
-            if step.playing[row] in self._reels:
+            if step.playing[row] in self._writers:
                 self._envs.time_next_step(row)
             self._film(step, row, over=False)
 
     def observe(self, step: Step) -> None:
-        for index in list(self._reels):
+        for index in list(self._writers):
             if step.playing.get(row := index % self._envs.rows) == index:
                 if step.time[row] == 1:
-                    self._reels[index].steps_per_second = self._envs.steps_per_second(row)
+                    self._writers[index].steps_per_second = self._envs.steps_per_second(row)
                 self._film(step, row, over=row in step.ended)
 
     def close(self) -> None:
-        for reel in self._reels.values():
-            reel.discard()
+        for writer in self._writers.values():
+            writer.discard()
 
     def _film(self, step: Step, row: int, over: bool) -> None:
         index = step.playing[row]
-        if (reel := self._reels.get(index)) is None:
+        if (writer := self._writers.get(index)) is None:
             return
         try:
             # A batched env may already show the row's next episode.
-            if self._envs.independent if over else step.time[row] % reel.stride == 0:
-                reel.add(self._render(row))
-            if over or reel.frames > MAX_FRAMES:
-                self.videos[index] = reel.finish()
-                del self._reels[index]
+            if self._envs.independent if over else step.time[row] % writer.stride == 0:
+                writer.add(self._render(row))
+            if over or writer.frames > MAX_FRAMES:
+                self.videos[index] = writer.finish()
+                del self._writers[index]
         except OutOfView as error:
             self._turn_to(error.row_in_view, step, row)
         except Exception as error:
-            self._reels.pop(index).discard()
+            self._writers.pop(index).discard()
             if not self.renderer_works:
                 raise NoRenderer(
                     f"`num_videos` is set, but the env cannot render frames. {quote(error)}. A factory needs a "
@@ -142,10 +142,10 @@ class Camera(Observer):
             self._checks.note(f"A video was dropped; the scores stand. ({quote(error)})")
 
     def _turn_to(self, row_in_view: int, step: Step, row: int) -> None:
-        """Film the episode that the env shows in place of this row's, unless it has a reel already."""
-        reel, shown = self._reels.pop(step.playing[row]), step.playing.get(row_in_view)
-        if row_in_view > row and shown is not None and shown not in self._reels:
-            self._reels[shown] = reel
+        """Film the episode that the env shows in place of this row's, unless it is being filmed already."""
+        writer, shown = self._writers.pop(step.playing[row]), step.playing.get(row_in_view)
+        if row_in_view > row and shown is not None and shown not in self._writers:
+            self._writers[shown] = writer
         else:
             self._checks.note(f"The env renders only its row {row_in_view}, so no other row's episodes are filmed.")
 

@@ -13,8 +13,8 @@ from rl_eval_callback.envs.batch import Actions, LocalEnvs
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.results import Ending
-from rl_eval_callback.rollout.keeper import LocalKeeper, Request
 from rl_eval_callback.rollout.observers import Progress
+from rl_eval_callback.rollout.providers import LocalProvider, Request
 from rl_eval_callback.trees import Tree
 from rl_eval_callback.workers.blueprint import sources_in
 from rl_eval_callback.workers.host import Host
@@ -45,12 +45,12 @@ class Frame(NamedTuple):
 class HostedEnvs:
     """One task's envs."""
 
-    def __init__(self, keeper: LocalKeeper, pulse: Callable[[], None]) -> None:
-        self._keeper, self._pulse, self._stack = keeper, pulse, ExitStack()
+    def __init__(self, provider: LocalProvider, heartbeat: Callable[[], None]) -> None:
+        self._provider, self._heartbeat, self._stack = provider, heartbeat, ExitStack()
 
     def open(self, request: Request, checks: Checks) -> Opened:
-        self._checks, checks.pulse = checks, self._pulse
-        envs, task, normalizes = self._keeper.open(request, checks, self._stack)
+        self._checks, checks.heartbeat = checks, self._heartbeat
+        envs, task, normalizes = self._provider.open(request, checks, self._stack)
         assert isinstance(envs, LocalEnvs)
         self._envs, self._step = envs, Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None)
         self._time_limits: dict[int, float] = {}
@@ -83,7 +83,7 @@ class HostedEnvs:
                 del playing[row]
             if not playing:
                 break
-            self._pulse()
+            self._heartbeat()
         return frames
 
     def ask(self, method: str, row: int) -> Any:
@@ -91,7 +91,7 @@ class HostedEnvs:
 
     def finish(self, steps: int) -> tuple[dict[str, str], bool]:
         """The notes of its checks, and whether the env has turned out to be seeded."""
-        self._keeper.finish(steps, self._checks)
+        self._provider.finish(steps, self._checks)
         return self._checks.notes, self._envs.is_seeded
 
     def release(self) -> None:
@@ -99,7 +99,7 @@ class HostedEnvs:
 
     def close(self) -> None:
         self._stack.close()
-        self._keeper.close()
+        self._provider.close()
 
     def _frame(self, wants_masks: bool, over: list[int]) -> Frame:
         envs, step, rows = self._envs, self._step, list(self._step.playing)
@@ -116,9 +116,9 @@ class EnvHost(Host):
 
     def load(self, blueprint: bytes) -> None:
         self.close()
-        pulse = Progress(self.heartbeat).pulse
+        heartbeat = Progress(self.heartbeat).heartbeat
         self._tasks = {
-            name: HostedEnvs(LocalKeeper(replace(source, holds_some_rows=True)), pulse)
+            name: HostedEnvs(LocalProvider(replace(source, holds_some_rows=True)), heartbeat)
             for name, source in sources_in(blueprint).items()
         }
 

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rl_eval_callback.policies.subject import Subject
-from rl_eval_callback.rollout.keeper import LocalKeeper
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.rollout.suite import KeeperOf, Suite, SuitePlayer
+from rl_eval_callback.rollout.providers import LocalProvider
+from rl_eval_callback.rollout.suite import ProviderOf, Suite, SuitePlayer
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.channel import Channel
 from rl_eval_callback.workers.env_workers import EnvWorkers
 from rl_eval_callback.workers.protocol import Payload
-from rl_eval_callback.workers.remote_envs import RemoteKeeper
+from rl_eval_callback.workers.remote_envs import RemoteProvider
 from rl_eval_callback.workers.snapshot import opened
 
 
@@ -35,21 +35,21 @@ class InProcess:
 
     plays_meanwhile = False
 
-    def __init__(self, suite: Suite, keeper_of: KeeperOf = lambda name, source: LocalKeeper(source)) -> None:
-        self._player = SuitePlayer(suite, keeper_of)
+    def __init__(self, suite: Suite, provider_of: ProviderOf = lambda name, source: LocalProvider(source)) -> None:
+        self._player = SuitePlayer(suite, provider_of)
 
-    def take(self, subject: Subject) -> Payload:
-        return subject
+    def take(self, agent: Agent) -> Payload:
+        return agent
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
         def play(on_progress: OnProgress | None) -> Outcome:
-            if isinstance(payload, Subject):
+            if isinstance(payload, Agent):
                 return self._player.play(payload, job, on_step, on_progress)
             self._player.start_simulator(job)
-            with opened(payload) as subject:
+            with opened(payload) as agent:
                 if on_progress is not None:  # Unpickling has done its imports, so silence counts from here.
                     on_progress(0, 0)
-                return self._player.play(subject, job, on_step, on_progress)
+                return self._player.play(agent, job, on_step, on_progress)
 
         return Deferred(play)
 
@@ -67,7 +67,7 @@ class WithEnvWorkers(InProcess):
         self, suite: Suite, settings: Settings, blueprint: Callable[[], bytes], connect: Callable[[], Channel]
     ) -> None:
         self._blueprint, self._pool = blueprint, EnvWorkers(blueprint(), settings, connect)
-        super().__init__(suite, lambda name, source: RemoteKeeper(self._pool, name))
+        super().__init__(suite, lambda name, source: RemoteProvider(self._pool, name))
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Deferred:
         self._pool.deaths = 0

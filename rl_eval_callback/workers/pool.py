@@ -1,4 +1,4 @@
-"""Long-lived workers that each play a fixed share of every evaluation, in the order of submission."""
+"""Long-lived workers that each play a fixed shard of every evaluation, in the order of submission."""
 
 import threading
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import PROGRESS_INTERVAL_S, OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
 from rl_eval_callback.rollout.plan import Job
@@ -121,8 +121,8 @@ class Pool:
     def reconfigure(self) -> None:
         self._blueprint = self._current_blueprint()
 
-    def take(self, subject: Subject) -> Payload:
-        return snapshot(subject)
+    def take(self, agent: Agent) -> Payload:
+        return snapshot(agent)
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Replies:
         assert isinstance(payload, bytes)
@@ -132,7 +132,7 @@ class Pool:
         if replay:
             jobs = [replace(job, replay=dict(replay[position::count])) for position in range(min(count, len(replay)))]
         else:
-            jobs = [replace(job, share=job.share.part(position, count)) for position in range(count)]
+            jobs = [replace(job, shard=job.shard.part(position, count)) for position in range(count)]
         return Replies(
             self._supervisors,
             [

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
 
-Payload = Subject | bytes
-"""The live subject, or a snapshot of it."""
+Payload = Agent | bytes
+"""The live agent, or a snapshot of it."""
 
 
 class Pending(Protocol):
@@ -22,8 +22,8 @@ class Runner(Protocol):
     plays_meanwhile: bool
     """Whether a job runs without being waited for."""
 
-    def take(self, subject: Subject) -> Payload:
-        """What `submit` needs of the subject as it is now."""
+    def take(self, agent: Agent) -> Payload:
+        """What `submit` needs of the agent as it is now."""
 
     def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Pending: ...
 

@@ -15,15 +15,15 @@ from rl_eval_callback.envs.info import BatchInfo, Column
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
-from rl_eval_callback.rollout.keeper import Ready, Request
+from rl_eval_callback.rollout.providers import Ready, Request
 from rl_eval_callback.trees import Array, Tree
 from rl_eval_callback.workers.channel import Reply
 from rl_eval_callback.workers.env_host import Frame, Opened
 from rl_eval_callback.workers.env_workers import EnvWorkers
 
 
-class RemoteKeeper:
-    """Implements `Keeper`."""
+class RemoteProvider:
+    """Implements `EnvProvider`."""
 
     def __init__(self, pool: EnvWorkers, task: str | None) -> None:
         self._pool, self._task = pool, task
@@ -33,7 +33,7 @@ class RemoteKeeper:
         pool, normalizer = self._pool, request.normalizer
         normalizer = normalizer if isinstance(normalizer, EnvStatistics | None) else AppliedElsewhere()
         request = request._replace(normalizer=normalizer, training=Training(request.training.tasks))
-        pool.while_waiting, own_checks = checks.pulse, Checks(checks.skipped, checks.refuses)
+        pool.while_waiting, own_checks = checks.heartbeat, Checks(checks.skipped, checks.refuses)
         stack.callback(lambda: self._tell_all("release") if pool.is_running else None)
         replies = self._tell_all("open", request, own_checks)
         opened: Opened = replies[0]()

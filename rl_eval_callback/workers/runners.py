@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from rl_eval_callback.foreign import is_a
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers import pickling, ray_actors
@@ -31,7 +31,7 @@ def depends_on_policy(settings: Settings) -> bool:
 
 
 def open_runner(
-    suite: Suite, settings: Settings, configuration: EnvConfiguration, subject: Subject | None, stack: ExitStack
+    suite: Suite, settings: Settings, configuration: EnvConfiguration, agent: Agent | None, stack: ExitStack
 ) -> Runner:
     """Close it before the stack."""
     if not settings.workers:
@@ -39,7 +39,7 @@ def open_runner(
     refuse_workers_of_workers()
     copies_policy = settings.policy_in_workers
     if copies_policy is None:  # Each copy on an accelerator would cost a context of its own.
-        copies_policy = subject is None or not subject.is_on_accelerator
+        copies_policy = agent is None or not agent.is_on_accelerator
     host = _POLICY_HOST if copies_policy else _ENV_HOST
 
     def blueprint() -> bytes:

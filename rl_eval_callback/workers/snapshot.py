@@ -1,4 +1,4 @@
-"""A copy of a subject for another process. It holds what the policy can reach, and no more."""
+"""A copy of an agent for another process. It holds what the policy can reach, and no more."""
 
 import copyreg
 import io
@@ -22,7 +22,7 @@ from rl_eval_callback.isolation import isolated, overrides_train
 from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.parsers import plain
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.configuration import policy_globals
 from rl_eval_callback.workers.pruning import LeftOut, pruned, stand_in, without_training_hooks
@@ -32,16 +32,16 @@ from rl_eval_callback.workers.tensors import local_device, reduce_array, reduce_
 _BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper")
 
 
-def snapshot(subject: Subject) -> bytes:
-    module, normalizer = subject.module, subject.normalizer
+def snapshot(agent: Agent) -> bytes:
+    module, normalizer = agent.module, agent.normalizer
     called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
-    functions = subject.episode_metrics, subject.success
-    reach = Reach({"": (called, *subject.entry_points(), *functions)}, ("forward", "train", "reset", "freeze"))
-    parts = subject.policy, normalizer, replace(subject.training, cores=frozenset()), None, *functions
+    functions = agent.episode_metrics, agent.success
+    reach = Reach({"": (called, *agent.entry_points(), *functions)}, ("forward", "train", "reset", "freeze"))
+    parts = agent.policy, normalizer, replace(agent.training, cores=frozenset()), None, *functions
     # The module stays behind, and with it an override of `train` that switches its parts.
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:
-        with isolated(subject.structures, module) if switches else nullcontext():
+        with isolated(agent.structures, module) if switches else nullcontext():
             return pickling.with_path(pruned_pickle((*parts, policy_globals(reach)), reach))
     except Exception as error:
         raise EvalError(
@@ -57,11 +57,11 @@ def pruned_pickle(value: object, reach: Reach) -> bytes:
 
 
 @contextmanager
-def opened(payload: bytes) -> Iterator[Subject]:
+def opened(payload: bytes) -> Iterator[Agent]:
     *parts, found = pickling.loads(payload)
     with ExitStack() as stack:
         found.apply(stack, imports=True)
-        yield Subject(*parts)
+        yield Agent(*parts)
 
 
 class _Pickler(pickling.Pickler):

@@ -106,7 +106,7 @@ class FrozenTransforms(EnvStatistics):
         running = (entry for stage in self.stages for entry in stage.running.items())
         return float(sum(value.sum() for name, value in running if name.startswith("count")))
 
-    def lend(self, env: Env, stack: ExitStack) -> bool:
+    def install(self, env: Env, stack: ExitStack) -> bool:
         _refuse_hidden(env, NORMALIZERS)
         own = _normalizers(env)
         if not own:

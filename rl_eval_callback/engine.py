@@ -9,7 +9,7 @@ from multiprocessing.util import Finalize
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.evaluation import Alone, Evaluation, Group
 from rl_eval_callback.libraries import has_single_use_simulator
-from rl_eval_callback.policies.subject import Subject
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
@@ -24,7 +24,7 @@ from rl_eval_callback.workers.runners import depends_on_policy, open_runner
 SLOW_S = 10
 
 
-class Evaluations:
+class Engine:
     """One set of settings, with the envs and workers that its evaluations share. Every interface is built on this."""
 
     def __init__(self, env: object, settings: Settings) -> None:
@@ -39,14 +39,12 @@ class Evaluations:
         if not depends_on_policy(settings):
             self._opened(None)
 
-    def run(
-        self, subject: Callable[[], Subject], on_step: OnStep | None = None, film: Sequence[int] = ()
-    ) -> EvalResult:
+    def run(self, agent: Callable[[], Agent], on_step: OnStep | None = None, film: Sequence[int] = ()) -> EvalResult:
         """One evaluation from start to end, in one process of the user's."""
         job = self._with_clipping(Job())
         with progress_bar(self.settings.total_episodes) as on_progress:
             try:
-                evaluation = Evaluation(self._opened(subject), self.settings, subject, Alone(), job, on_step, film)
+                evaluation = Evaluation(self._opened(agent), self.settings, agent, Alone(), job, on_step, film)
                 while (result := self.advance(evaluation, on_progress)) is None:
                     pass
             except BaseException as error:
@@ -55,9 +53,9 @@ class Evaluations:
                 raise
         return result
 
-    def start(self, subject: Callable[[], Subject], group: Group, job: Job) -> Evaluation:
+    def start(self, agent: Callable[[], Agent], group: Group, job: Job) -> Evaluation:
         """The job's `clips` is what training is seen to do; None where there is no training to listen to."""
-        return Evaluation(self._opened(subject), self.settings, subject, group, self._with_clipping(job))
+        return Evaluation(self._opened(agent), self.settings, agent, group, self._with_clipping(job))
 
     def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
@@ -88,20 +86,20 @@ class Evaluations:
         return replace(job, clips=False if clips is None and self._tried_clipping else clips)
 
     def _would_gain_from_workers(self, evaluation: Evaluation, result: EvalResult) -> bool:
-        seen, settings = evaluation.recognised, self.settings
+        seen, settings = evaluation.setup, self.settings
         if result.metrics.get("duration_s", 0) < SLOW_S or settings.workers or not self._suite.owned or seen is None:
             return False
         divisible = settings.total_episodes > (1 if evaluation.replayable and settings.deterministic else seen.rows)
         return divisible and usable_cores() > evaluation.ranks
 
-    def _opened(self, subject: Callable[[], Subject] | None) -> Runner:
+    def _opened(self, agent: Callable[[], Agent] | None) -> Runner:
         # Some simulators hang when a second env is built.
         if self._configuration.has_changed() and self._runner is not None and not has_single_use_simulator():
             self._runner.reconfigure()
         if self._runner is None:
             known = None
             with suppress(EvalError):  # The evaluation reports it, and on every rank.
-                known = subject() if subject and depends_on_policy(self.settings) else None
+                known = agent() if agent and depends_on_policy(self.settings) else None
             with ExitStack() as stack:
                 self._runner = open_runner(self._suite, self.settings, self._configuration, known, stack)
                 stack.callback(self._runner.close)

@@ -15,71 +15,71 @@ from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch, JoinedEnvs, stacked_masks
 from rl_eval_callback.errors import Checks, named_task
-from rl_eval_callback.rollout.keeper import Keeper, Ready, Request
+from rl_eval_callback.rollout.providers import EnvProvider, Ready, Request
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
 
 
 @dataclass(eq=False)
-class Member:
+class SharingTask:
     name: str
-    keeper: Keeper
+    provider: EnvProvider
     settings: Settings
     rows: range
 
 
-class Misfit(BaseException):
-    """The batch has to end before this member. The `loners` cannot have rows in any shared batch."""
+class CannotShare(BaseException):
+    """The batch has to end before this member. Those `played_apart` cannot have rows in any shared batch."""
 
-    def __init__(self, member: Member, loners: Iterable[Member] = ()) -> None:
-        self.member, self.loners = member, loners
+    def __init__(self, member: SharingTask, played_apart: Iterable[SharingTask] = ()) -> None:
+        self.member, self.played_apart = member, played_apart
 
 
-class GroupKeeper:
-    """Implements `Keeper`, for those of a group's members that are `playing`."""
+class SharedProvider:
+    """Implements `EnvProvider`, for those of a group's members that are `playing`."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
-        self.playing: list[Member] = []
+        self.playing: list[SharingTask] = []
 
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        ready: dict[Member, Ready] = {}
+        ready: dict[SharingTask, Ready] = {}
         for member in self.playing:
             first = min(max(request.first_episode - member.rows.start, 0), len(member.rows) - 1)
             with named_task(member.name):
-                own = ready[member] = member.keeper.open(request._replace(first_episode=first), checks, stack)
+                own = ready[member] = member.provider.open(request._replace(first_episode=first), checks, stack)
             leader = ready[self.playing[0]]
             if not own.envs.independent or own.envs.rows != len(member.rows):
-                raise Misfit(member, [member])
+                raise CannotShare(member, [member])
             if _spaces(own) != _spaces(leader):
-                raise Misfit(member)
-        return leader._replace(envs=GroupEnvs({member: each.envs for member, each in ready.items()}, self._rows))
+                raise CannotShare(member)
+        return leader._replace(envs=SharedBatch({member: each.envs for member, each in ready.items()}, self._rows))
 
     def finish(self, steps: int, checks: Checks) -> None:
         for member in self.playing:
             with named_task(member.name):
-                member.keeper.finish(steps // len(self.playing), checks)
+                member.provider.finish(steps // len(self.playing), checks)
 
     def close(self) -> None:
         for member in self.playing:
-            member.keeper.close()
+            member.provider.close()
 
     def abandon(self) -> None:
         for member in self.playing:
-            member.keeper.abandon()
+            member.provider.abandon()
 
 
-class GroupEnvs(JoinedEnvs):
+class SharedBatch(JoinedEnvs):
     independent = True
 
-    def __init__(self, parts: Mapping[Member, EnvBatch], rows: int) -> None:
+    def __init__(self, parts: Mapping[SharingTask, EnvBatch], rows: int) -> None:
         self._parts, self.rows, (first, *_) = parts, rows, parts.values()
         self.kind, self.action_space = first.kind, first.action_space
         self.step_limit, self.seed = first.step_limit, first.seed
         self.can_build = all(envs.can_build for envs in parts.values())
         self._members = {row: member for member in parts for row in member.rows}
         self._steps = {each: Step(None, None, np.zeros(len(each.rows)), None, None) for each in parts}
-        self._started: list[Member] = []
+        self._started: list[SharingTask] = []
 
     @property
     def is_seeded(self) -> bool:  # type: ignore[override]
@@ -90,7 +90,7 @@ class GroupEnvs(JoinedEnvs):
         return member.name, position - member.rows.start
 
     def require_one_task(self) -> None:
-        raise Misfit(next(iter(self._parts)), self._parts)
+        raise CannotShare(next(iter(self._parts)), self._parts)
 
     def cap_of(self, row: int) -> int:
         return self._parts[self._members[row]].cap
@@ -152,7 +152,7 @@ class GroupEnvs(JoinedEnvs):
         with named_task(member.name):
             return getattr(self._parts[member], method)(row - member.rows.start)
 
-    def _playing(self, step: Step) -> Iterator[tuple[Member, Step]]:
+    def _playing(self, step: Step) -> Iterator[tuple[SharingTask, Step]]:
         for member in self._started:
             own = self._steps[member]
             own.playing, own.time = _own_rows(member, step.playing), step.time[member.rows.start : member.rows.stop]
@@ -178,7 +178,7 @@ def _may_name_its_task(observations: Tree) -> bool:
     return not (is_array and (trees.is_float(observations) or observations.dtype == np.uint8))
 
 
-def _own_rows(member: Member, rows: Iterable[int]) -> dict[int, int]:
+def _own_rows(member: SharingTask, rows: Iterable[int]) -> dict[int, int]:
     return {row - member.rows.start: row - member.rows.start for row in rows if row in member.rows}
 
 

@@ -89,7 +89,7 @@ def _answer(trials: Trials, step: Step) -> Answer:
 
 def _alike(one: Answer, other: Answer, row: int) -> bool:
     """Up to rounding, which a shift by the batch's largest value changes."""
-    ours, theirs = (trees.flat_values(each.evidence(row)) for each in (one, other))
+    ours, theirs = (trees.flat_values(each.actions_and_scores(row)) for each in (one, other))
     if ours.shape != theirs.shape:  # It took another branch.
         return agree(trees.take(one.actions.values, row), trees.take(other.actions.values, row), 1e-4)
     scale = np.abs(ours[np.isfinite(ours)]).max(initial=0.1)
@@ -102,7 +102,9 @@ def _is_right_alone(trials: Trials) -> bool:
     reading = vars(pipeline).pop("reading")
     try:
         with patched(pipeline, "reader", replace(pipeline.reader, unbatched=True)):
-            return agree(trials.fresh(row_of(trials.step, 0)).evidence(), trials.first.evidence(), 1e-4)
+            return agree(
+                trials.fresh(row_of(trials.step, 0)).actions_and_scores(), trials.first.actions_and_scores(), 1e-4
+            )
     except Exception:
         return True
     finally:

@@ -31,7 +31,7 @@ class Ready(NamedTuple):
     """Whether the envs' own wrapper now applies the normalizer's statistics."""
 
 
-class Keeper(Protocol):
+class EnvProvider(Protocol):
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
         """Until the stack closes."""
 
@@ -44,8 +44,8 @@ class Keeper(Protocol):
         """After an error, when the envs may be unusable."""
 
 
-class LocalKeeper:
-    """Implements `Keeper`."""
+class LocalProvider:
+    """Implements `EnvProvider`."""
 
     def __init__(self, source: EnvSource) -> None:
         self._source = source
@@ -92,13 +92,13 @@ class LocalKeeper:
         envs, normalizer, is_new = self.build(checks, request.training.cores), request.normalizer, self._task is None
         task = self._task = self._task or same_task.evaluation_task(envs.env, self._source)
         with ExitStack() as trial:
-            lent = normalizer is not None and normalizer.lend(envs.env, trial)
-        env_statistics.check_known_normalizers(envs.env, normalizer, lent)
+            is_installed = normalizer is not None and normalizer.install(envs.env, trial)
+        env_statistics.check_known_normalizers(envs.env, normalizer, is_installed)
         same_task.check_training_task(task, request.training.tasks, normalizer is not None, checks)
-        lend = normalizer.lend if normalizer is not None and lent else lambda env, stack: None
+        install = normalizer.install if normalizer is not None and is_installed else lambda env, stack: None
         first = request.first_episode if envs.independent else 0
         with blamed_on("The env's first reset"):
-            stack.enter_context(envs.ready(lend, checks, request.info_keys, first))
+            stack.enter_context(envs.ready(install, checks, request.info_keys, first))
         if is_new:
             same_task.check_row_tasks(envs, self._source.settings.num_episodes, checks)
-        return Ready(envs, task, lent)
+        return Ready(envs, task, is_installed)

@@ -1,4 +1,4 @@
-"""What is being evaluated."""
+"""What is being evaluated: the policy with its normalizer, and all that travels with them to a worker."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,7 @@ from rl_eval_callback.settings import EpisodeFunction
 
 
 @dataclass(eq=False)
-class Subject:
+class Agent:
     policy: Policy
     normalizer: Normalizer | None = None
     training: Training = field(default_factory=Training)
@@ -30,20 +30,20 @@ class Subject:
     """These two travel with the policy, since they may use other networks as of the same weights."""
 
     @classmethod
-    def of(cls, policy: Policy, normalizer: object = None, module: nn.Module | None = None) -> "Subject":
+    def of(cls, policy: Policy, normalizer: object = None, module: nn.Module | None = None) -> "Agent":
         if policy is None or isinstance(policy, str) or is_env(policy):
             raise EvalError(f"The policy must be a module or a function of the observations, not {policy!r}.")
         library = integration_of(getattr(policy, "__self__", policy))
         training = Training.of([env for env in (normalizer, library.training_env(policy)) if is_env(env)])
-        subject = cls(unwrapped(library.acting_part(policy)), normalizer_of(normalizer), training, module)
-        is_copy = isinstance(subject.normalizer, EnvStatistics) and subject.normalizer is not normalizer
+        agent = cls(unwrapped(library.acting_part(policy)), normalizer_of(normalizer), training, module)
+        is_copy = isinstance(agent.normalizer, EnvStatistics) and agent.normalizer is not normalizer
         parts = policy.modules() if isinstance(policy, nn.Module) else ()
         if is_copy and not is_env(normalizer) and any(part is normalizer for part in parts):
             raise EvalError(
                 f"The policy holds the {type(normalizer).__name__} that `normalizer` names. If it applies it, leave "
                 "`normalizer` out. If not, name only the actor in `policy`."
             )
-        return subject
+        return agent
 
     @property
     def owner(self) -> object:

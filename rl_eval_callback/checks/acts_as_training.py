@@ -22,10 +22,10 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, is_a, uncompiled
 from rl_eval_callback.isolation import isolated
 from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.subject import Subject
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.trees import Array, Tree
@@ -35,7 +35,7 @@ _DRIFT_MARGIN = 10
 """Statistics that are updated twice in a step may go much further than they end up."""
 
 
-class Rehearsal(NamedTuple):
+class Expected(NamedTuple):
     """What we would make of one of training's observations."""
 
     inputs: dict[nn.Module, Array]
@@ -44,7 +44,7 @@ class Rehearsal(NamedTuple):
 
 
 @contextmanager
-def tried_on(subject: Subject, settings: Settings, env: Env, observations: Sequence[Tree]) -> Iterator[Trials]:
+def tried_on(agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree]) -> Iterator[Trials]:
     """Our pipeline, settled on the latest observations of training's env. It may be called inside a training step."""
     rows = batch_size(env)
     space = row_action_space(env, rows) if rows else env.action_space
@@ -53,7 +53,7 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observations: Seque
     *earlier, observation = observations
     mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
     step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, playing={0: 0})
-    step.earlier, normalizer = earlier or None, subject.normalizer
+    step.earlier, normalizer = earlier or None, agent.normalizer
     if normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live)):
         normalizer = None  # It has been applied.
     with ExitStack() as stack:
@@ -61,17 +61,17 @@ def tried_on(subject: Subject, settings: Settings, env: Env, observations: Seque
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(isolated(subject.structures, subject.module))
+        stack.enter_context(isolated(agent.structures, agent.module))
         reader = Reader.of(settings, rows)
-        trials, silent = Trials(Pipeline(subject, normalizer, reader, space, stack), step, set()), Checks(refuses=False)
+        trials, silent = Trials(Pipeline(agent, normalizer, reader, space, stack), step, set()), Checks(refuses=False)
         choose_way(trials, silent)
         check_memory(trials, silent)
         yield trials
 
 
-def rehearse(subject: Subject, settings: Settings, env: Env, observations: Sequence[Tree]) -> Rehearsal:
+def expected_for(agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree]) -> Expected:
     """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
-    with tried_on(subject, settings, env, observations) as trials:
+    with tried_on(agent, settings, env, observations) as trials:
         pipeline, first = trials.pipeline, trials.first
         inputs = _first_inputs(trials, first)
         if pipeline.remembers or trials.has_drawn():  # Comparable only if neither memory nor noise reaches that layer.
@@ -80,12 +80,12 @@ def rehearse(subject: Subject, settings: Settings, env: Env, observations: Seque
             inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
         steady = pipeline.reader.deterministic and not pipeline.remembers and isinstance(pipeline.space, spaces.Box)
         action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
-        return Rehearsal({} if isinstance(pipeline.convention, ExplicitActor) else inputs, action)
+        return Expected({} if isinstance(pipeline.convention, ExplicitActor) else inputs, action)
 
 
 def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:
     inputs: dict[nn.Module, Array] = {}
-    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.subject.owner
+    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.agent.owner
     apart = (
         normalizer.structure if isinstance(normalizer, CalledNormalizer) and policy not in normalizer.structure else ()
     )
@@ -111,10 +111,10 @@ class LayerListener:
     """Hears what training gives the first layers between one observation and the action that follows it."""
 
     def __init__(
-        self, rehearsal: Rehearsal, module: Any, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
+        self, expected: Expected, module: Any, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
     ) -> None:
         """`compiled` holds the module's `torch.compile` wrappers; it is None if nothing is compiled."""
-        self._sizes = {layer: values.size for layer, values in rehearsal.inputs.items()}
+        self._sizes = {layer: values.size for layer, values in expected.inputs.items()}
         # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
         self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
         audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
@@ -160,8 +160,8 @@ class LayerListener:
             return []
         return [each for each in calls if each.updates == self._module.global_step]
 
-    def matches(self, ours: Rehearsal, earlier: Rehearsal) -> bool:
-        """Statistics that moved between the two rehearsals may have been applied anywhere along their way."""
+    def matches(self, ours: Expected, earlier: Expected) -> bool:
+        """Statistics that moved between the two trials may have been applied anywhere along their way."""
         for call in self._heard:
             layer = self._innermost if call.layer in self._copies else call.layer
             if layer in ours.inputs:
@@ -173,9 +173,9 @@ class LayerListener:
                     return True
         return False
 
-    def note_mismatch(self, rehearsal: Rehearsal, observation: Tree, rows: int) -> str | None:
+    def note_mismatch(self, expected: Expected, observation: Tree, rows: int) -> str | None:
         """Gives the refusal once there have been enough."""
-        calls, ours = self.acting_calls(), rehearsal.inputs.get(self._innermost)  # type: ignore[arg-type]
+        calls, ours = self.acting_calls(), expected.inputs.get(self._innermost)  # type: ignore[arg-type]
         # An averaged copy may hold statistics of its own, which lag. So it is compared only if we apply nothing.
         if ours is None or (calls[0].layer in self._copies and not agree(ours, observation)):
             return None

@@ -1,4 +1,4 @@
-"""What else can be behind an env that does not repeat itself. Each of these is a check that `Copies` runs."""
+"""What else can be behind an env that does not repeat itself. Each of these is a check that `FreshEnvs` runs."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import gymnasium as gym
 
 from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers
-from rl_eval_callback.envs.replay import Copy, Recording
+from rl_eval_callback.envs.replay import EnvCopy, Recording
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.errors import Checks, EvalError, quote
 from rl_eval_callback.generators import generator_state, kept_generators
@@ -22,7 +22,7 @@ def one_instance(error: BaseException) -> EvalError:
     return EvalError(f"The env cannot be built while another copy is open. {ONE_ENV_FOR_EACH_PROCESS} ({quote(error)})")
 
 
-def refuse_shared_world(recording: Recording, new_copy: Callable[[], Copy], other: Copy, checks: Checks) -> None:
+def refuse_shared_world(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy, checks: Checks) -> None:
     """An episode that repeats on its own must also repeat while another copy is reset and stepped."""
 
     def transcript(between: Callable[[Tree], object]) -> list[int]:
@@ -43,7 +43,7 @@ def refuse_shared_world(recording: Recording, new_copy: Callable[[], Copy], othe
         )
 
 
-def generators_after_reset(copy: Copy, seed: int) -> list[bytes]:
+def generators_after_reset(copy: EnvCopy, seed: int) -> list[bytes]:
     from rl_eval_callback.isolation.structure import Structure  # It imports torch.
 
     copy.reset(seed)
@@ -56,7 +56,7 @@ def generators_after_reset(copy: Copy, seed: int) -> list[bytes]:
     return [generator_state(each) for each in Structure({"env": tuple(attributes)}, through_code=False).generators]
 
 
-def refuse_own_generator(on_used_env: list[bytes], new_copy: Callable[[], Copy], seed: int, checks: Checks) -> None:
+def refuse_own_generator(on_used_env: list[bytes], new_copy: Callable[[], EnvCopy], seed: int, checks: Checks) -> None:
     """New envs would give every episode the same draws, and a used one would give each evaluation others."""
     first, second = (generators_after_reset(new_copy(), seed) for _ in range(2))
     # One that differs between new envs too, such as a space's, is not seeded by the constructor.

@@ -49,7 +49,7 @@ def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
 
 def is_normalizers(trials: Trials, place: Place) -> bool:
     """Whether it is in a named normalizer, other than one that holds the policy as well."""
-    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.subject.owner
+    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.agent.owner
     if not isinstance(normalizer, CalledNormalizer) or policy in normalizer.structure:
         return False
     return any(place.record.holder is holder for holder in normalizer.structure.holders)
@@ -86,7 +86,7 @@ def freeze_inside_policy(trials: Trials, checks: Checks) -> bool:
 
 
 def _first_row(trials: Trials, factor: float) -> Tree:
-    return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).evidence(0)
+    return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).actions_and_scores(0)
 
 
 def _freeze(trials: Trials, checks: Checks, places: list[Place], respond: Respond) -> None:
@@ -134,7 +134,7 @@ def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[]
     if isinstance(normalizer, CalledNormalizer):
         for name, default in normalizer.switches.items():
             yield partial(normalizer.options.__setitem__, name, not default), partial(normalizer.options.pop, name)
-    chains = (each.owners_of(place.owner) for place in places for each in trials.pipeline.subject.structures)
+    chains = (each.owners_of(place.owner) for place in places for each in trials.pipeline.agent.structures)
     owners: dict[int, Any] = {id(owner): owner for chain in chains for owner in chain[-2:]}
     for owner in owners.values():
         internal = MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
@@ -185,7 +185,7 @@ def _count_changed(place: Place, numbers: Array) -> int:
 
 def _is_a_part_without_weights(trials: Trials, owner: object) -> bool:
     weights = owner.parameters() if isinstance(owner, nn.Module) else ()
-    is_whole = owner is None or owner is trials.pipeline.subject.owner or is_a(owner, "LightningModule")
+    is_whole = owner is None or owner is trials.pipeline.agent.owner or is_a(owner, "LightningModule")
     return not is_whole and not any(each.requires_grad for each in weights)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs import suspects
+from rl_eval_callback.envs import replay_checks
 from rl_eval_callback.envs.adapter import Adapter
-from rl_eval_callback.envs.replay import Copy, Recording, counters_of
+from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of
 from rl_eval_callback.envs.sequence import OwnSequence
 from rl_eval_callback.envs.slots import Build, Prepare, Slots
 from rl_eval_callback.envs.source import EnvSource, Reopen
@@ -27,7 +27,7 @@ _NOT_HELD_OUT = (
 )
 
 
-class Copies:
+class FreshEnvs:
     def __init__(self, adapters: Sequence[Adapter | None], build: Build | None, source: EnvSource) -> None:
         self.slots, self._source = Slots(adapters, build, source), source
         self.starts: Starts | None = None
@@ -138,7 +138,7 @@ class Copies:
             return Starts.RESET_SEED
         starts = find_starts(first, lambda seed: slots.renew(0, seed), slots.seed, source.takes("seed"))
         if starts is Starts.SEQUENCE and slots.is_batch and first.rows_walk_in_step():
-            suspects.refuse_rows_in_step(source, self[0], self._checks)
+            replay_checks.refuse_rows_in_step(source, self[0], self._checks)
         elif starts is not Starts.RESET_SEED and source.takes("seed") and source.split and not source.must_split:
             raise Reopen(source, may_split=False)  # Only the factory can seed it, a whole round at a time.
         if starts is Starts.CHANCE or copy.adapter.ignores_seed:
@@ -148,7 +148,7 @@ class Copies:
         slots.renew(0, slots.seed)
         return starts
 
-    def _set_aside(self, tried: Copy) -> None:
+    def _set_aside(self, tried: EnvCopy) -> None:
         """The first episode is recorded on a new env. The tried one takes the next slot, and is held to that."""
         if self.slots.copies[1:2] == [None] and not self._source.split and not self._source.holds_some_rows:
             self.slots.copies[:2] = None, tried
@@ -171,7 +171,7 @@ class Copies:
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
         return self._replay(slot, recording)
 
-    def _differs_by_seed(self, copy: Copy, recording: Recording) -> bool:
+    def _differs_by_seed(self, copy: EnvCopy, recording: Recording) -> bool:
         return self._source.takes("seed") and copy.built_with != recording.built_with
 
     def _replay_most_used(self, recording: Recording, steps: int) -> None:
@@ -197,17 +197,19 @@ class Copies:
         if self._differs_by_seed(copy, recording) and steps is None:
             self._wears = True
             return False
-        draws = suspects.generators_after_reset(copy, recording.seed)
+        draws = replay_checks.generators_after_reset(copy, recording.seed)
         if not recording.repeats_on(self._as_recorded(slot, recording)):  # Then it is noise, and not wear.
             self._refuse_shared_world(recording, slot)
             self._wears, self._needs_proof = not slots.is_batch, False
             return slots.is_batch
         if not self._source.takes("seed"):
-            suspects.refuse_own_generator(draws, lambda: slots.renew(slot, slots.seed), recording.seed, self._checks)
+            replay_checks.refuse_own_generator(
+                draws, lambda: slots.renew(slot, slots.seed), recording.seed, self._checks
+            )
         self._wears = True
         raise StartOver
 
-    def _as_recorded(self, slot: int, recording: Recording) -> Copy:
+    def _as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
         """A new env, in the state in which the recorded one was before its episode."""
         copy = self._renew(slot, recording.built_with)
         if self._sequence is not None:
@@ -220,10 +222,10 @@ class Copies:
         if not self.slots.is_batch and self._checks.wants("shared_world"):
             with self.slots.spare(slot) as other:
                 if other is not None:
-                    suspects.refuse_shared_world(
+                    replay_checks.refuse_shared_world(
                         recording, lambda: self._as_recorded(slot, recording), other, self._checks
                     )
 
-    def _renew(self, slot: int, seed: int) -> Copy:
+    def _renew(self, slot: int, seed: int) -> EnvCopy:
         serves_all_rounds = self.starts is Starts.RESET_SEED and self.slots.is_batch and not self._wears
         return self.slots.renew(slot, self.slots.seed if serves_all_rounds else seed)
