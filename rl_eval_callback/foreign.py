@@ -64,6 +64,12 @@ def is_users(module_name: str | None) -> bool:
     return not is_library(module_name) and not str(path).startswith(_installed_packages())
 
 
+def is_users_function(function: FunctionType) -> bool:
+    """Not a decorator's wrapper, or code that a library has generated under the user's name."""
+    module, file = function.__globals__.get("__name__"), function.__code__.co_filename
+    return is_users(module) and (file == function.__globals__.get("__file__") or module == "__main__")
+
+
 @lru_cache(maxsize=1)
 def _installed_packages() -> str:
     return sysconfig.get_path("purelib")

@@ -85,6 +85,7 @@ RIGHT = {
     "held-out": (partial(agents.HeldOut, partial(pendulum, g=5.0), lambda: pendulum(g=10.0)), {}),
     "held-out-default": (partial(agents.HeldOut, partial(agents.Slope, 3.0), lambda: agents.Slope(1.0)), {}),
     "wrapper-that-only-records": (behind(agents.Logs), {"env": pendulum}),
+    "we-clip-in-the-wrappers-place": (behind(wrappers.ClipAction), {"env": pendulum, "clip_actions": True}),
     "wrapper-that-flattens-nothing": (behind(wrappers.FlattenObservation), {"env": pendulum}),
 }
 

@@ -206,6 +206,25 @@ def test_a_file_that_was_edited_after_its_import_is_refused_unless_only_comments
         evaluate(model.act, Echo, num_episodes=1, num_workers=1)
 
 
+def test_a_wrapper_that_a_decorator_generates_anew_in_each_process_is_no_edit(written):
+    source = """
+        import functools, os
+
+        def checked(function):
+            scope = {"function": function}
+            exec(f"def wrapper(obs): return function(obs) if {os.getpid()} else None", scope)
+            return functools.wraps(function)(scope["wrapper"])
+
+        @checked
+        def triple(obs):
+            return 3 * obs
+
+        def act(obs):
+            return triple(obs)
+    """
+    assert evaluate(written("model", source).act, Echo, num_episodes=1, num_workers=1).returns.tolist() == [3]
+
+
 def test_a_patch_that_keeps_the_name_of_what_it_replaces_is_refused(lab):
     lab.shaping = wraps(lab.shaping)(lambda: 5)
     with pytest.raises(EvalError, match=r"`lab.shaping` is not the same in a worker.*inside the env factory"):

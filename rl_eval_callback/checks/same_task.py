@@ -11,9 +11,11 @@ from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_envs, sub_envs
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
+from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, defining_class, signature_of
 from rl_eval_callback.libraries import integrations
+from rl_eval_callback.settings import Settings
 
 
 def evaluation_task(env: Env, source: EnvSource) -> Task:
@@ -54,8 +56,12 @@ def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
     return ours
 
 
-def check_training_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, checks: Checks) -> None:
+def check_training_task(
+    ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings, checks: Checks
+) -> None:
     """What training has and the evaluation env merely lacks is a slip. What the evaluation side sets is meant."""
+    if settings.clip_actions:  # We then do that wrapper's job.
+        ours = replace(ours, wrappers=(*ours.wrappers, InputWrapper("ClipAction", certain=True)))
     slips = [_slip(ours, training, has_normalizer) for training in trainings]
     if slips and all(slips):
         checks.fail("training_task", str(slips[0]))

@@ -43,6 +43,8 @@ class MethodHook:
 
 
 class WrapperListener:
+    """Compares what goes in and out on both sides of each wrapper whose class does not tell what it does."""
+
     def __init__(self, env: Env, task: Task) -> None:
         self.env, self._task = env, task
         self._changing: set[str] = set()

@@ -28,6 +28,8 @@ _STOCK_HOOKS = "CheckpointHooks"
 
 @dataclass(frozen=True)
 class Loaded:
+    """A checkpoint's module, with the settings that score it."""
+
     module: Any
     config: Config
     step: int

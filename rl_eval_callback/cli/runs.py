@@ -12,6 +12,8 @@ from rl_eval_callback.results import EvalResult
 
 @dataclass(frozen=True)
 class Scored:
+    """One checkpoint and its result."""
+
     path: Path
     step: int
     global_step: int

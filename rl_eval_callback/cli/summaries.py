@@ -16,6 +16,8 @@ ENOUGH_RUNS = 5
 
 @dataclass(frozen=True)
 class Summary:
+    """Of the runs under one path, on one task."""
+
     group: str
     task: str
     metric: Metric

@@ -19,6 +19,8 @@ _BOOKKEEPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnv
 
 
 class Adapter(ABC):
+    """What is known of one env, and how it is reset and stepped."""
+
     rows = 1
     action_space: Any
     """Of one row; None if the env declares none."""
@@ -71,6 +73,8 @@ class BatchAdapter(Adapter):
 
 
 class SingleAdapter(Adapter):
+    """For a Gymnasium env without a batch axis."""
+
     def __init__(self, env: Env, from_id: bool = False, used: bool = False) -> None:
         super().__init__(env, from_id)
         self.action_space = env.action_space

@@ -22,6 +22,8 @@ from rl_eval_callback.trees import Array, Tree
 
 
 class Actions(NamedTuple):
+    """Of the whole batch, in the env's action space."""
+
     values: Tree
     floats: Array | None
     """What they were made from, before any clipping or argmax. A row that is not finite here is unsound."""

@@ -11,6 +11,8 @@ from rl_eval_callback.trees import ARRAYS, Array, to_numpy
 
 
 class Column(NamedTuple):
+    """One key's value in each row."""
+
     values: NDArray[np.float64 | np.bool_]
     reported: NDArray[np.bool_] | bool
     """By row, or True for all."""

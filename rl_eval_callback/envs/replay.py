@@ -53,6 +53,8 @@ class EnvCopy:
 
 @dataclass
 class Recording:
+    """The first episode that a new env played: its actions, and digests of what they led to."""
+
     number: int
     seed: int
     built_with: int

@@ -88,6 +88,8 @@ class Walk:
 
 
 class OwnSequence:
+    """Brings a slot's env to a given start, by the quickest way that has been seen to give a new env's."""
+
     def __init__(self, slots: Slots, first: TwoStarts, wears: bool) -> None:
         self._slots, self._walks_on = slots, not wears
         self.jumps = not wears and not slots.is_batch

@@ -20,6 +20,8 @@ SEED_IS_FIXED = (
 
 
 class Starts(Enum):
+    """What decides where an episode starts."""
+
     RESET_SEED = auto()
     FACTORY_SEED = auto()
     SEQUENCE = auto()

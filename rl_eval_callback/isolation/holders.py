@@ -11,6 +11,8 @@ ABSENT: Any = object()
 
 
 class Holder(NamedTuple):
+    """A container or an array, and where it was found."""
+
     contents: Any
     """A dict, a `View`, a mutable sequence or an array."""
     path: str

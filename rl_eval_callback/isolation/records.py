@@ -20,6 +20,8 @@ WHOLE: Any = object()
 
 
 class Record(ABC):
+    """What a holder held when the journal first saw it."""
+
     def __init__(self, holder: Holder) -> None:
         self.holder = holder
         self.contents = holder.contents

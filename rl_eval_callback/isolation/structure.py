@@ -172,7 +172,7 @@ class Structure:
         return [*parts, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
     def _visit_globals(self, namespace: dict[str, Any], names: frozenset[str], owner: object, count: int) -> None:
-        found = sorted(name for name in names if name in namespace and not name.startswith("__"))
+        found = sorted(name for name in names if name in namespace and not name.startswith(("__", "@")))
         for name in found:
             module, reader = namespace[name], namespace.get("__name__", "")
             if type(module) is ModuleType and module.__name__ != reader and self._reads_module(module.__name__, reader):

@@ -43,6 +43,8 @@ def refuse_sharding(strategy: Any) -> None:
 
 
 class OneRank(Alone):
+    """Without DDP. `Ranks` does the same across processes."""
+
     def leaders(self, *numbers: int) -> tuple[int, ...]:
         """Rank 0's numbers."""
         return self.broadcast(numbers)

@@ -203,7 +203,7 @@ class Session:
         if self._ranks.rank:
             listener.due = math.inf
             return None
-        listener.leaves_bounds = self._left_bounds()
+        listener.note_bounds(self._left_bounds())
         try:
             with kept_generators():
                 ours = publisher.setup.task if publisher.setup else None
@@ -242,12 +242,9 @@ class Session:
         if not only_checks:
             self.schedule.mark, self._evaluated = self._position(counter), self.view.fingerprint()
             self._played_clipped = bool(self._clips)
-        self._listener.pause(True)
-        try:
+        with patched(self._listener, "is_paused", True):
             self.backlog.add(counter, log_step, self._clips_now(), only_checks)
-        finally:
-            self._listener.pause(False)
-        self._listener.leaves_bounds = self._left_bounds()
+        self._listener.note_bounds(self._left_bounds())
         if self.backlog.publisher.result and (advice := self._cost.advice(time.monotonic() - started, self.schedule)):
             self._warn(advice)
 

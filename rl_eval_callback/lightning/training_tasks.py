@@ -74,7 +74,7 @@ class TrainingTasks:
         if tasks != self._compared:
             self._compared, view.training = tasks, replace(view.training, tasks=tasks)
             ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
-            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, checks)
+            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, self._settings, checks)
 
     def judge_unheard(self, ours: Task, checks: Checks) -> None:
         """The module holds envs, as one that learns offline may, but there is nothing to listen to."""

@@ -9,6 +9,8 @@ from rl_eval_callback.trees import Tree
 
 
 class Normalizer(ABC):
+    """Takes raw observations to those that the policy was trained on, and never updates."""
+
     description: str
     followed_by: tuple[str, ...] = ()
     """The wrappers that change training's observations further, after these statistics."""

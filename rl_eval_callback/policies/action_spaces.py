@@ -22,6 +22,8 @@ SELECTOR = "`policy=lambda module: lambda obs: {}` (for `evaluate`, the inner fu
 
 @dataclass(frozen=True)
 class Reading:
+    """How a policy's output is turned into actions."""
+
     read: Callable[[Any], Actions]
     description: str
     draws_are_unused: bool = False

@@ -62,6 +62,8 @@ def has_reset(owner: object) -> bool:
 
 @dataclass(frozen=True)
 class Reset:
+    """Calls one object's `reset()`, with training's envs blocked."""
+
     owner: Any
     agent: Agent
 

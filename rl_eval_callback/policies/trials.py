@@ -21,6 +21,8 @@ from rl_eval_callback.trees import Array, Tree
 
 @dataclass
 class Answer:
+    """All that was seen of one trial call."""
+
     output: Any
     reading: Reading
     actions: Actions
@@ -42,6 +44,8 @@ class Answer:
 
 
 class Trials:
+    """Calls a pipeline under watch, and can put the policy back between calls."""
+
     first: Answer
     """To the first observations, from a blank start."""
 

@@ -37,6 +37,8 @@ class Findings:
 
 
 class CheckedActor:
+    """Runs the checks of the policy at its first round, and goes on watching what each call changes."""
+
     def __init__(self, pipeline: Pipeline, envs: EnvBatch, checks: Checks, findings: Findings, threads: int) -> None:
         """`threads` is how many the policy may use, where that changes no bit."""
         self.pipeline, self._journal = pipeline, pipeline.journal

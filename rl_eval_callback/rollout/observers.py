@@ -25,6 +25,8 @@ PROGRESS_INTERVAL_S = 0.2
 
 
 class Observer:
+    """Sees each `Step`, and changes nothing in it."""
+
     def begin(self, step: Step, rows: Collection[int]) -> None:
         """These rows have just been reset."""
 
@@ -136,6 +138,8 @@ class StepHook(Observer):
 
 
 class Progress(Observer):
+    """Reports now and then, which also shows that a worker is alive."""
+
     def __init__(self, on_progress: OnProgress) -> None:
         self.finished: Mapping[int, Episode] = {}
         self._on_progress = on_progress

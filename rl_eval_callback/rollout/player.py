@@ -77,6 +77,8 @@ class Observers:
 
 
 class Player:
+    """Puts one task's envs, the actor and the observers together, and starts over where playing asks for it."""
+
     def __init__(self, provider: EnvProvider, settings: Settings, name: str | None) -> None:
         self._provider, self._settings, self._name = provider, settings, name
         self._findings = Findings()

@@ -25,6 +25,8 @@ class Request(NamedTuple):
 
 
 class Ready(NamedTuple):
+    """Envs that can be played."""
+
     envs: EnvBatch
     task: Task
     normalizes: bool
@@ -32,6 +34,8 @@ class Ready(NamedTuple):
 
 
 class EnvProvider(Protocol):
+    """Owns the envs of a `Player`: in this process, in workers, or shared with other tasks."""
+
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
         """Until the stack closes."""
 
@@ -94,7 +98,9 @@ class LocalProvider:
         with ExitStack() as trial:
             is_installed = normalizer is not None and normalizer.install(envs.env, trial)
         env_statistics.check_known_normalizers(envs.env, normalizer, is_installed)
-        same_task.check_training_task(task, request.training.tasks, normalizer is not None, checks)
+        same_task.check_training_task(
+            task, request.training.tasks, normalizer is not None, self._source.settings, checks
+        )
         install = normalizer.install if normalizer is not None and is_installed else lambda env, stack: None
         first = request.first_episode if envs.independent else 0
         with blamed_on("The env's first reset"):

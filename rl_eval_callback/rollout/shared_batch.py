@@ -22,6 +22,8 @@ from rl_eval_callback.trees import Array, Tree
 
 @dataclass(eq=False)
 class SharingTask:
+    """One task, and the rows that its episodes have in the batch."""
+
     name: str
     provider: EnvProvider
     settings: Settings

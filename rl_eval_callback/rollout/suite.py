@@ -29,6 +29,8 @@ ProviderOf = Callable[[str | None, EnvSource], EnvProvider]
 
 @dataclass(frozen=True)
 class Suite:
+    """Where each task's envs come from."""
+
     sources: dict[str | None, EnvSource]
 
     @classmethod
@@ -100,6 +102,8 @@ class TaskGroup:
 
 
 class SuitePlayer:
+    """Hands each task, or each group that shares a batch, its part of a job."""
+
     def __init__(self, suite: Suite, provider_of: ProviderOf) -> None:
         self._positions = dict(suite.positions())
         self._providers = {name: provider_of(name, source) for name, source in suite.sources.items()}

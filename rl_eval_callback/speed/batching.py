@@ -40,12 +40,16 @@ class Split(NamedTuple):
 
 @dataclass
 class Timings:
+    """Of each split that has been tried on one architecture."""
+
     architecture: object = None
     seconds: dict[Split, float] = field(default_factory=dict)
     """For one call; infinite if the split changes bits."""
 
 
 class Batcher:
+    """Acts by the quickest split that gives the whole batch's bits."""
+
     def __init__(self, trials: Trials, known: Timings, threads: int, drops_rows: bool) -> None:
         """Only for a policy without state. Rows may be dropped only if it does not sample either."""
         pipeline = trials.pipeline

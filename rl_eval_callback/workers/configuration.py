@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.foreign import is_users
+from rl_eval_callback.foreign import is_users, is_users_function
 from rl_eval_callback.isolation.holders import View
+from rl_eval_callback.trees import ARRAYS
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.bytecode import mentioned_in, texts_in, written_in
 from rl_eval_callback.workers.contents import Comparer, is_config
@@ -44,7 +45,7 @@ def policy_globals(reach: Reach) -> Globals:
         if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
             continue
         if function_in(value) is not None or isinstance(value, type):
-            if is_users(home[0]) or not _is_importable(value):
+            if is_users(home[0]) or _may_be_set_by_the_user(value):
                 found.values[home] = _setting(home, value, found.comparer)
         elif _is_state(variable, value):
             found.values[home] = value
@@ -74,10 +75,8 @@ class EnvConfiguration:
         for variable in filter(self._is_setting, self._variables):
             if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
                 continue
-            setting = _setting(home, value, self._comparer)
-            # An installed package's registry may hold anything.
-            if setting.pickled is not None or is_users(home[0]):
-                found.values[home] = setting
+            if is_users(home[0]) or _may_be_set_by_the_user(value):
+                found.values[home] = _setting(home, value, self._comparer)
         found.late_imports = _users_modules(found)
         return found
 
@@ -144,6 +143,15 @@ def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
     with suppress(Exception):  # That matters only if the worker's own differs.
         pickled = None if contents is None else pickling.dumps(value)
     return Setting(contents, pickled, code)
+
+
+def _may_be_set_by_the_user(value: object) -> bool:
+    """In an installed package, whose caches and registries are best left as each process has made them."""
+    if (function := function_in(value)) is not None:
+        return is_users_function(function)
+    if isinstance(value, list | tuple):
+        return all(map(is_light, value))
+    return is_light(value) or is_config(value) or isinstance(value, ARRAYS)
 
 
 def _is_worth_watching(variable: Variable) -> bool:

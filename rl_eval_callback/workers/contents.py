@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback import trees
-from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_library, package_of, uncompiled
+from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_users, package_of, uncompiled
 from rl_eval_callback.lazy_torch import Tensor
 
 Contents = str | None
@@ -120,7 +120,7 @@ def _parts_of_callable(value: Any) -> list[object] | None:
     value = uncompiled(value) if isinstance(value, FunctionType) else value
     if isinstance(value, FunctionType):
         code, module = value.__code__, value.__globals__.get("__name__")
-        if is_library(module):  # A decorator's own variables are machinery.
+        if not is_users(module):  # A decorator's own variables are machinery.
             return [module, code.co_qualname, getattr(value, "__wrapped__", None)]
         return [module, code.co_qualname, value.__defaults__, value.__kwdefaults__, _closure_of(value)]
     if isinstance(value, partial):

@@ -23,6 +23,8 @@ FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "c
 
 
 class Opened(NamedTuple):
+    """What the loop has to know of a worker's envs."""
+
     facts: dict[str, Any]
     task: Task
     normalizes: bool

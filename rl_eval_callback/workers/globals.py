@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_users, uncompiled
+from rl_eval_callback.foreign import is_users, is_users_function, uncompiled
 from rl_eval_callback.workers.bytecode import with_inner
 from rl_eval_callback.workers.contents import Comparer, Contents
 from rl_eval_callback.workers.torch_settings import apply_torch_settings, torch_settings
@@ -39,6 +39,8 @@ class Setting(NamedTuple):
 
 @dataclass
 class Globals:
+    """The process-wide state that a policy or an env reads, on its way to a worker."""
+
     values: dict[Home, object] = field(default_factory=dict)
     """Each is a `Setting`, or a value that takes the place of the worker's own."""
     variables: dict[str, str | None] = field(default_factory=dict)
@@ -120,8 +122,9 @@ def is_compiled_as_written(module: str) -> bool:
 def code_digest(value: object) -> int | None:
     if (function := function_in(value)) is None:
         return None
-    codes = (getattr(each, "__code__", function.__code__) for each in (function, inspect.unwrap(function)))
-    return hash(tuple(map(_digest, codes)))
+    layers = dict.fromkeys((function, inspect.unwrap(function)))
+    own = (each for each in layers if isinstance(each, FunctionType) and is_users_function(each))
+    return hash(tuple(_digest(each.__code__) for each in own))
 
 
 @lru_cache(maxsize=4096)

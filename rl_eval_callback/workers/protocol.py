@@ -12,6 +12,8 @@ Payload = Agent | bytes
 
 
 class Pending(Protocol):
+    """A job that has been submitted."""
+
     def done(self) -> bool: ...
 
     def result(self, on_progress: OnProgress | None) -> Outcome:
@@ -19,6 +21,8 @@ class Pending(Protocol):
 
 
 class Runner(Protocol):
+    """This process, or a pool of workers."""
+
     plays_meanwhile: bool
     """Whether a job runs without being waited for."""
 

@@ -6,8 +6,9 @@ missed of those is replaced by something that fails loudly; see `pruning`.
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -69,6 +70,9 @@ class Reach(Structure):
 
     def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
         self._views.append(view)
+        if isinstance(view.source, dict) and not is_users(view.source.get("__name__")):
+            # An installed package's singletons lead to all that the process holds.
+            view = replace(view, names=[name for name, value in view.copy().items() if not _is_singleton(value)])
         super()._visit_view(view, path, owner, count)
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
@@ -103,6 +107,12 @@ class Reach(Structure):
             return is_child or not self.names.isdisjoint(_WALKS_BUFFERS)
         is_own = is_child or name in owner._parameters
         return (is_own and not is_a(owner, "LightningModule")) or (name in vars(owner) and has_library_behaviour(owner))
+
+
+def _is_singleton(value: object) -> bool:
+    if not can_be_looked_at(value):
+        return True
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType) or is_config(value))
 
 
 @lru_cache(maxsize=256)
