@@ -1,6 +1,6 @@
 """Break each guarantee in a copy of the source, one way at a time, and check that a test notices.
 
-Arguments choose the mutants by their file, as in `python -m tests.mutants isolation/ checks/rows`.
+Arguments choose the mutants by their file, as in `python -m tests.mutants isolation/ checks/row_mixing`.
 """
 
 import shutil
@@ -60,13 +60,13 @@ MUTANTS = [
         (8, "lightning/monitors.py", "private.switch_off_ranking(saver, stack)", "pass", "monitors"),
         (8, "lightning/monitors.py", "if self._staged is None else", "if True else", "monitors -k top_k"),
         # A blank memory at each episode's start.
-        (9, "checks/actor.py", "self.pipeline.reset()", "pass", "memory"),
+        (9, "rollout/checked_actor.py", "self.pipeline.reset()", "pass", "memory"),
         (9, "rollout/loop.py", "not actor.in_rounds", "True", "memory"),
         (9, "policies/convention.py", "self._actor.reset()", "pass", "actor"),
         (9, "checks/memory.py", "resetting.owners_written_once(trials)", "[]", "memory"),
         # The checks of the policy.
         (9, "checks/memory.py", "refuse(trials, checks, state)", "pass", "memory_anywhere"),
-        (9, "checks/actor.py", "agrees=agree(blank, actions)", "agrees=True", "memory"),
+        (9, "rollout/checked_actor.py", "agrees=agree(blank, actions)", "agrees=True", "memory"),
         (9, "checks/sampling.py", "if _has_an_eval_mode(trials):", "if True:", "outputs"),
         (9, "checks/row_mixing.py", "return mixes", "return False", "policy_checks"),
         (9, "checks/two_ways.py", "for other in others:", "for other in ():", "policy_checks"),

@@ -16,7 +16,9 @@ from gymnasium.envs.classic_control import pendulum
 from omegaconf import OmegaConf
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
-from tests.fakes import Echo, Spy, identity
+from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.workers.snapshot import snapshot
+from tests.fakes import Echo, Opaque, Spy, identity, sync
 from tests.training import Climber, callback, fit
 
 pytestmark = pytest.mark.usefixtures("clean_exit")
@@ -148,6 +150,11 @@ def test_a_policy_in_a_worker_reads_them_too(lab):
             assert evaluator.evaluate(lab.policy).returns.tolist() == [level]
 
 
+def test_a_variable_that_the_program_has_not_set_is_not_sent():
+    payload = snapshot(Agent.of(lambda obs: obs * len(os.environ["PATH"])))
+    assert os.environ["PATH"].encode() not in payload
+
+
 CONFIGS = [Namespace(level=1, folder=Path("runs")), OmegaConf.create({"level": 1})]
 
 
@@ -261,7 +268,7 @@ def test_a_view_stays_one_in_a_worker(library):
     assert evaluate(policy, partial(Echo, 2.0), num_episodes=1, num_workers=1).returns.tolist() == [6]
 
 
-@pytest.mark.parametrize("vector", [lambda make: make(), lambda make: gym.vector.AsyncVectorEnv([make])])
+@pytest.mark.parametrize("vector", [lambda make: make(), lambda make: Opaque(sync(make, 1))])
 def test_an_env_that_scales_its_action_in_place_does_not_change_the_record(vector):
     class Scales(Echo):
         action_space = gym.spaces.Box(-1, 1, (1,))

@@ -1,7 +1,6 @@
 """The globals, class attributes and environment variables that a policy or an env reads, as they are at run time."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,8 +16,9 @@ from rl_eval_callback.foreign import is_users, is_users_function
 from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.trees import ARRAYS
 from rl_eval_callback.workers import pickling
-from rl_eval_callback.workers.bytecode import mentioned_in, texts_in, written_in
+from rl_eval_callback.workers.bytecode import texts_in, written_in
 from rl_eval_callback.workers.contents import Comparer, is_config
+from rl_eval_callback.workers.environment import changed_variables
 from rl_eval_callback.workers.globals import (
     DEFAULTS,
     Globals,
@@ -35,12 +35,11 @@ _ENV_METHODS = (
     *("__init__", "__post_init__", "reset", "step", "render", "close", "action_masks"),
     *("observation", "action", "reward", "observations", "actions", "rewards"),
 )
-_OF_EACH_PROCESS = re.compile(r"RANK|LOCALID|PROCID|NODEID|VISIBLE_DEVICES|_NUM_THREADS|^RL_EVAL")
 
 
 def policy_globals(reach: Reach) -> Globals:
     """Its data is pickled along with the policy, which may hold the same objects."""
-    found = Globals(variables=_environment_variables(reach))
+    found = Globals(variables=changed_variables(reach.functions))
     for variable in reach.variables():
         if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
             continue
@@ -57,9 +56,9 @@ def _is_state(variable: Variable, value: object) -> bool:
     """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
     if is_light(value) or is_config(value) or isinstance(value, nn.Module | torch.Tensor):
         return True
-    return is_users(variable.module) and (
-        not isinstance(variable.owner, type) or Comparer().contents(value) is not None
-    )
+    if not is_users(variable.module):
+        return False
+    return not isinstance(variable.owner, type) or Comparer().contents(value) is not None
 
 
 class EnvConfiguration:
@@ -71,7 +70,7 @@ class EnvConfiguration:
         self._last = self._fingerprint()
 
     def current(self) -> Globals:
-        found = Globals(variables=_environment_variables(self.reach), comparer=self._comparer, is_for_good=True)
+        found = Globals(variables=changed_variables(self.reach.functions), comparer=self._comparer, is_for_good=True)
         for variable in filter(self._is_setting, self._variables):
             if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
                 continue
@@ -114,7 +113,7 @@ class EnvConfiguration:
         return (
             comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
             list(map(code_digest, values)),
-            _environment_variables(self.reach),
+            changed_variables(self.reach.functions),
             os.getcwd(),
         )
 
@@ -159,16 +158,8 @@ def _is_worth_watching(variable: Variable) -> bool:
     return is_users(variable.module) or is_light(variable.read(), depth=2) or is_config(variable.read())
 
 
-def _is_importable(value: object) -> bool:
-    definition = function_in(value) or value
-    return getattr(definition, "__module__", None) != "__main__" and "<" not in getattr(definition, "__qualname__", "")
-
-
-def _environment_variables(reach: Reach) -> dict[str, str | None]:
-    codes = (function.__code__ for function in reach.functions)
-    readers = [code for code in codes if not mentioned_in(code).isdisjoint(("environ", "getenv"))]
-    names = {text for code in readers for text in texts_in(code) if text.isidentifier()}
-    return {name: os.environ.get(name) for name in sorted(names) if not _OF_EACH_PROCESS.search(name)}
+def _is_importable(function: FunctionType) -> bool:
+    return function.__module__ != "__main__" and "<" not in function.__qualname__
 
 
 def _texts_of(reach: Reach, sources: list[EnvSource]) -> set[str]:

@@ -1,7 +1,6 @@
 """What a worker would lose: it imports modules afresh, with the values and the code that their files give."""
 
 import inspect
-import os
 import pickle
 import sys
 import zlib
@@ -17,6 +16,7 @@ from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.foreign import is_users, is_users_function, uncompiled
 from rl_eval_callback.workers.bytecode import with_inner
 from rl_eval_callback.workers.contents import Comparer, Contents
+from rl_eval_callback.workers.environment import set_variables
 from rl_eval_callback.workers.torch_settings import apply_torch_settings, torch_settings
 
 Home = tuple[str, ...]
@@ -58,9 +58,7 @@ class Globals:
         The modules that are not imported yet are left for a later call, unless `imports` brings them in.
         """
         apply_torch_settings(self.torch_settings, stack)
-        for name, text in self.variables.items():
-            stack.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, text)
+        set_variables(self.variables, stack)
         self.variables = {}
         changed = False
         if imports:
@@ -132,13 +130,6 @@ def _digest(code: CodeType) -> int:
     """Comments and line numbers do not count."""
     parts = [(each.co_code, each.co_names, Comparer().contents(each.co_consts)) for each in with_inner(code)]
     return zlib.crc32(repr(parts).encode())
-
-
-def _set_variable(name: str, text: str | None) -> None:
-    if text is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = text
 
 
 def _cannot_follow(home: Home, detail: str = "") -> EvalError:
