@@ -62,17 +62,6 @@ def restore(values: Mapping[str, Any], normalizer: object) -> None:
         _write(entry, values[path])
 
 
-def resume(values: Mapping[str, Any], normalizer: object) -> None:
-    """Only what Lightning does not restore: the arrays outside any state dict, and the counts beside them."""
-    entries = _entries(normalizer)
-    found = [(entry, stored) for path, stored in values.items() if (entry := _find(path, entries)) is not None]
-    arrays = [(entry, stored) for entry, stored in found if "number" not in stored and not _is_in_state_dict(entry)]
-    owners = [entry.holder.owner for entry, _ in arrays if not is_a(entry.holder.owner, "LightningModule")]
-    counts = [each for each in found if "number" in each[1] and any(each[0].holder.owner is owner for owner in owners)]
-    for entry, stored in arrays + counts:
-        _write(entry, stored)
-
-
 def arrays_of(policy: object) -> dict[str, Any]:
     """The small arrays that a policy reads and no state dict holds, such as statistics in NumPy."""
     entries = _entries(policy, "policy").items()
@@ -82,10 +71,11 @@ def arrays_of(policy: object) -> dict[str, Any]:
 
 
 def restore_arrays(values: Mapping[str, Any], policy: object) -> None:
-    """Those that it has, since it may be another part of the module than the one that was scored."""
+    """Not one that it lacks, or has in another shape as a cache may."""
     entries = _entries(policy, "policy")
     for path, stored in values.items():
-        if (entry := _find(path, entries)) is not None and isinstance(entry.value, (*trees.ARRAYS, type(None))):
+        entry, shape = _find(path, entries), trees.first_leaf(stored).shape
+        if entry is not None and (entry.value is None or getattr(entry.value, "shape", None) == shape):
             _write(entry, stored)
 
 

@@ -15,6 +15,8 @@ WRITES = {
     "type(self).count = 1": {("entry", "count")},
     "self.__class__.count += 1": {("entry", "count")},
     "self.bodies.append(1)": {("container", "bodies")},
+    "self.stats['steps'] += 1": {("counter", "steps")},
+    "self.profile.calls += 1": {("counter", "calls")},
     "self.gravity = key": set(),
     "self.gravity *= 2": set(),
     "self.engine.gravity = self.gravity": set(),

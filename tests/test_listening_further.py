@@ -28,6 +28,9 @@ class Collector(L.Callback):
         self.history = deque([obs] * (self.frames or 1), self.frames or 1)
 
     def on_train_batch_start(self, trainer, module, *_):
+        self.play(trainer, module)
+
+    def play(self, trainer, module):
         action = self.env.action_space.sample()
         if trainer.global_step % self.period == 0:
             action = module.net(torch.tensor(np.array(self.history))[None] * self.scale).argmax().item()
@@ -53,3 +56,14 @@ def test_a_forgotten_scale_is_refused_and_the_right_set_up_is_not(frames):
 def test_a_policy_that_rarely_acts_is_heard_out_before_it_is_too_late_to_refuse():
     with pytest.raises(EvalError, match=REFUSED):
         train(Collector(5, period=150), steps=900)
+
+
+def test_a_callback_that_evaluates_on_an_env_of_its_own_is_not_taken_for_training():
+    class Evaluates(Collector):
+        def on_train_batch_start(self, *_):
+            pass
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.play(trainer, module)
+
+    assert train(Evaluates(5)) == [0, 0]

@@ -150,6 +150,59 @@ def test_a_policy_in_a_worker_reads_them_too(lab):
             assert evaluator.evaluate(lab.policy).returns.tolist() == [level]
 
 
+PRESETS = """
+    import dataclasses, os, threading
+    from tests.fakes import Echo
+
+    @dataclasses.dataclass(frozen=True)
+    class Level:
+        pay: float
+
+    @dataclasses.dataclass
+    class Server:
+        pid: int
+        lock: object
+
+    EASY, HARD = Level(1), Level(10)
+    LEVEL, RUN, _server = EASY, {"id": os.getpid(), "lock": threading.Lock(), "bonus": 100}, None
+
+    def make_env():
+        global _server
+        _server = _server or Server(os.getpid(), threading.Lock())
+        return Echo((LEVEL.pay + EASY.pay) * (LEVEL is HARD) + RUN["bonus"] + _server.pid - os.getpid())
+"""
+
+
+def test_a_preset_is_chosen_and_not_written_over_and_each_process_keeps_its_own_machinery(written):
+    presets = written("presets", PRESETS)
+    presets.LEVEL = presets.HARD
+    play = partial(evaluate, identity, presets.make_env, num_episodes=1, policy_in_workers=False)
+    assert play().returns.tolist() == play(num_workers=1).returns.tolist() == [10 + 1 + 100]
+    presets.RUN["bonus"] = 5
+    with pytest.raises(EvalError, match=r"`presets.RUN` is not the same"):
+        play(num_workers=1)
+
+
+def test_what_trainings_env_counts_in_a_shared_object_is_no_setting():
+    built = Spy()
+
+    class Counts(Echo):
+        def __init__(self, profile):
+            super().__init__()
+            self.profile = built(1) or profile
+
+        def step(self, action):
+            self.profile.steps += 1
+            return super().step(action)
+
+    with Evaluator(Counts, env_kwargs={"profile": (profile := Namespace(steps=0))}, num_episodes=1) as evaluator:
+        evaluator.evaluate(identity)
+        built.seen.clear()
+        profile.steps += 100
+        evaluator.evaluate(identity)
+    assert not built.seen
+
+
 def test_a_variable_that_the_program_has_not_set_is_not_sent():
     payload = snapshot(Agent.of(lambda obs: obs * len(os.environ["PATH"])))
     assert os.environ["PATH"].encode() not in payload

@@ -168,6 +168,14 @@ def test_a_sequence_is_played_although_its_first_starts_agree(form, source, is_s
         assert twice(wrap(partial(TwoGoals, seed, source, is_shown)), **settings) == expected
 
 
+def test_a_used_env_jumps_back_in_the_sequence_of_one_of_its_spaces():
+    built = Spy()
+    with Evaluator(lambda: built(1) or TwoGoals(0, "space", True), num_episodes=8, num_envs=2) as evaluator:
+        first = evaluator.evaluate(zeros)
+        built.seen.clear()
+        assert (evaluator.evaluate(zeros).episodes, built.seen) == (first.episodes, [])
+
+
 def test_an_unseeded_generator_that_no_start_shows_changes_nothing(recwarn):
     class Tinted(PaysItsStart):
         def __init__(self):

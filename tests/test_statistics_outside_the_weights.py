@@ -66,12 +66,19 @@ def test_an_array_that_training_never_changed_is_left_as_the_constructor_made_it
     assert validated(trainer_with(callback()), Centres(gain=2), best_of(Centres())[1]) == 10
 
 
-@pytest.mark.parametrize("normalizer", ["moments", lambda module: lambda obs: module.moments.normalize(obs)])
-def test_a_resume_gives_a_named_object_its_statistics_back(normalizer):
-    settings = {"policy": lambda _: identity, "normalizer": normalizer}
-    fit(Centres(), callback(**settings), max_steps=2).save_checkpoint("last.ckpt")
-    fit(module := Centres(), callback(**settings), ckpt_path="last.ckpt", max_steps=3)
-    assert (module.moments.mean.item(), module.moments.count) == (-4 + 3 + 3, 3)
+def test_a_cache_that_has_grown_since_is_left_alone():
+    class Caches(Centres):
+        table, length = np.zeros(0), 0
+
+        def training_step(self, *arguments):
+            self.table, self.length = np.zeros(self.length + 1), self.length + 1
+            return super().training_step(*arguments)
+
+        def forward(self, obs):
+            return super().forward(obs) + self.table.reshape(self.length).sum()
+
+    trainer, path = best_of(module := Caches())
+    assert validated(trainer, module, path) == 5
 
 
 def holding(holder, of):
@@ -119,3 +126,19 @@ def test_an_env_that_is_built_with_them_may_apply_them():
         return TransformObservation(Echo(), lambda obs: (obs - module.state_mean.numpy()) * 4, None)
 
     assert score(module, make_env) == 2
+
+
+def test_so_may_a_wrapper_or_a_policy_that_has_them_in_another_form():
+    def make_env():
+        return TransformObservation(Echo(), lambda obs: obs * 4 - 2, None)
+
+    assert score(holding(Climber(), "state"), make_env) == 2
+    assert score(holding(Climber(), "state"), policy=lambda _: lambda obs: obs * 4 - 2) == 2
+    assert score(holding(Climber(), "action"), policy=lambda _: lambda obs: obs / 4 + 0.5) == 0.75
+
+
+def test_those_of_another_network_or_that_change_nothing_need_not_be_applied():
+    module = holding(Climber(), "obs")
+    module.dynamics = holding(torch.nn.Module(), "state")
+    module.obs_mean.zero_(), module.obs_std.fill_(1)
+    assert score(module) == 1

@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from rl_eval_callback import trees
-from rl_eval_callback.envs.task import HeldMean
+from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import has_library_class, is_a
 from rl_eval_callback.isolation.holders import Holder
@@ -32,7 +32,7 @@ def held_means(module: Structure, data: Structure) -> list[HeldMean]:
     return [*_in_normalizers(module), *_loose(module), *_loose(data)]
 
 
-def is_copy(array: Array, mean: Array) -> bool:
+def _is_copy(array: Array, mean: Array) -> bool:
     """Perhaps in another type or on another device. A blank mean equals too much to tell."""
     if array is mean or size_of(array) != size_of(mean):
         return array is mean
@@ -40,7 +40,8 @@ def is_copy(array: Array, mean: Array) -> bool:
     return bool(values.any()) and np.allclose(trees.flat_values(array), values, 1e-5, 0)
 
 
-def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
+def check_unused_normalizer(trials: Trials, task: Task, checks: Checks) -> None:
+    """`task` is the evaluation env's."""
     pipeline = trials.pipeline
     means = pipeline.agent.training.means if checks.wants("unused_normalizer") else ()
     shapes = [leaf.shape[not pipeline.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
@@ -48,6 +49,8 @@ def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
     trials.journal.rewind()
     for of_actions, size in sizes.items():
         fitting = [each for each in means if each.of_actions == of_actions and size_of(each.array) == size]
+        if any(each.is_loose for each in fitting) and _is_processed(trials, task, of_actions):
+            fitting = [each for each in fitting if not each.is_loose]
         if fitting and not any(_is_applied(trials, each.array) for each in fitting):
             kind = "the mean of training's actions" if of_actions else "an observation normalizer"
             checks.fail(
@@ -58,9 +61,33 @@ def check_unused_normalizer(trials: Trials, checks: Checks) -> None:
 
 def _is_applied(trials: Trials, mean: Array) -> bool:
     held = (array for structure in trials.pipeline.agent.structures for array in structure.arrays())
-    copies = [array for array in held if array is not mean and is_copy(array, mean)]
+    copies = [array for array in held if array is not mean and _is_copy(array, mean)]
     # Each call is a fresh one, since the first may cache a copy of the mean.
     return any(follows(lambda: trials.fresh().actions_and_scores(), array) for array in (mean, *copies))
+
+
+def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
+    """Whether anything but a layer comes between the env's observation and the network, or that and its action."""
+    if any(each.likely and each.observes != of_actions for each in task.wrappers):
+        return True
+    answer = trials.fresh()
+    observed, actions = trees.flat_values(trials.step.observation), trees.flat_values(answer.actions.floats)
+    layers = [(module, given) for module, given in answer.trace.calls if list(module.parameters(recurse=False))]
+    if not layers:
+        return not _is_among(actions, observed)
+    if not of_actions:
+        return not any(_is_among(observed, trees.flat_values(given)) for _, given in layers)
+    try:
+        module, given = answer.trace.calls[-1]
+        return not _is_among(actions, trees.flat_values(module(*given)))
+    except Exception:  # It was given keywords too.
+        return True
+    finally:
+        trials.journal.claim()
+
+
+def _is_among(values: Array, others: Array) -> bool:
+    return bool(np.isin(values.astype(np.float32), others.astype(np.float32)).all())
 
 
 def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
@@ -80,11 +107,15 @@ def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
 
 def _loose(structure: Structure) -> Iterator[HeldMean]:
     """As in `obs_mean` beside `obs_std`, on the module or with its data."""
-    paths = {holder.path for holder in structure.holders}
+    held = {holder.path: holder.contents for holder in structure.holders}
     for holder in _arrays_named(structure, _LOOSE):
         around, _, name = holder.path.rpartition(".")
         deviation = name.removesuffix("mean") + "std"
-        if f"{around}.{deviation}" not in paths or _NOT_FOR_OBSERVATIONS.search(around):
+        if f"{around}.{deviation}" not in held or _NOT_FOR_OBSERVATIONS.search(around):
+            continue
+        is_of_a_network = is_a(holder.owner, "Module") and not is_a(holder.owner, "LightningModule")
+        is_blank = not holder.contents.any() and (trees.flat_values(held[f"{around}.{deviation}"]) == 1).all()
+        if is_of_a_network or is_blank:
             continue
         is_of_module = around.startswith("module")
         whose = "The module's" if is_of_module and "._trainer." not in around else "The training data's"
@@ -94,9 +125,8 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
             advice = f"`policy=lambda module: lambda obs: module.actor(obs) * {std} + {mean}`"
         else:
             advice = f"`normalizer=lambda module: lambda obs: (obs - {mean}) / {std}`"
-        yield HeldMean(
-            f"{whose} {name!r}", holder.contents, f"Write out what training does, as in {advice}", of_actions
-        )
+        advice = f"Write out what training does, as in {advice}"
+        yield HeldMean(f"{whose} {name!r}", holder.contents, advice, of_actions, is_loose=True)
 
 
 def _arrays_named(structure: Structure, name: re.Pattern[str]) -> Iterator[Holder]:

@@ -19,7 +19,7 @@ from rl_eval_callback.errors import EvalError, blamed_on
 from rl_eval_callback.foreign import defining_class, is_env
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
-from rl_eval_callback.lightning.statistics import restore_policy_arrays
+from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
 

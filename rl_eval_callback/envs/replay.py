@@ -10,7 +10,7 @@ from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers, layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.foreign import Env, has_library_class, is_env
-from rl_eval_callback.generators import generator_fingerprint, generator_state, is_generator, seed_generators
+from rl_eval_callback.generators import Generator, generator_fingerprint, generator_state, is_generator, seed_generators
 from rl_eval_callback.trees import Tree
 
 _STEPS_TO_WATCH_DRAWS = 100
@@ -116,12 +116,16 @@ def counters_of(env: Env) -> list[Any]:
     return [len(each) if isinstance(each, list | set) else each for each in values if isinstance(each, _COUNTS)]
 
 
-def generators_of(env: Env) -> dict[str, bytes]:
-    """By path, the states of the generators in the env's attributes, and in the objects and spaces among them."""
+def generators_of(env: Env) -> dict[str, Generator]:
+    """By path, those in the env's attributes, and in the objects and spaces among them."""
     values = {f"{depth}.{name}": each for depth, layer in enumerate(layers(env)) for name, each in vars(layer).items()}
     parts = {path: vars(each) for path, each in values.items() if hasattr(each, "__dict__") and not is_env(each)}
     values |= {f"{path}.{name}": each for path, part in parts.items() for name, each in part.items()}
-    return {path: generator_state(each) for path, each in values.items() if is_generator(each)}
+    return {path: each for path, each in values.items() if is_generator(each)}
+
+
+def generator_states(env: Env) -> dict[str, bytes]:
+    return {path: generator_state(each) for path, each in generators_of(env).items()}
 
 
 _COUNTS = (int, float, list, set)

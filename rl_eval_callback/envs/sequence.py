@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers
-from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of, generators_of
+from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of, generator_states, generators_of
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import TwoStarts
 from rl_eval_callback.errors import StartOver
@@ -34,6 +34,7 @@ class Bookmark:
             }
             for layer in layers(env)
         ]
+        self._generators = copy.deepcopy(generators_of(env))
 
     def differences(self, other: "Bookmark") -> set[tuple[int, str]]:
         """Each attribute by its layer's depth and its name. A generator always counts."""
@@ -49,10 +50,11 @@ class Bookmark:
             for name, value in values.items():
                 if (depth, name) not in names:
                     continue
-                if is_generator(value) and type(vars(layer).get(name)) is type(value):
-                    copy_state(value, vars(layer)[name])  # Others may hold it too.
-                else:
+                if not is_generator(value) or vars(layer).get(name) is None:
                     vars(layer)[name] = copy.deepcopy(value)
+        for path, own in generators_of(env).items():
+            if type(own) is type(self._generators.get(path)):
+                copy_state(self._generators[path], own)  # In place, since others may hold it too.
 
 
 _NUMBERS = (bool, int, float)
@@ -155,7 +157,7 @@ class OwnSequence:
         return Start(before, trees.digest(start[0]), trees.digest(start[1]), state)
 
     def _generators(self, copy: EnvCopy) -> list[bytes | None]:
-        states = generators_of(copy.adapter.env) if self._drawn_from else {}
+        states = generator_states(copy.adapter.env) if self._drawn_from else {}
         return [states.get(path) for path in self._drawn_from]
 
     def _identity(self, start: Start) -> tuple[int, int]:

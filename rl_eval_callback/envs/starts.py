@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.replay import EnvCopy, counters_of, generators_of
+from rl_eval_callback.envs.replay import EnvCopy, counters_of, generator_states
 
 UNSEEDED = (
     "The env ignores its reset seed, so evaluations do not share start states and their scores are noisier. Seed it "
@@ -36,11 +36,11 @@ class TwoStarts:
         self.seed, self.info_repeats = seed, False
         first, first_info = trees.copied(copy.reset(seed))
         counters = counters_of(copy.adapter.env)
-        before = generators_of(copy.adapter.env) if isinstance(copy.adapter, SingleAdapter) else {}
+        before = generator_states(copy.adapter.env) if isinstance(copy.adapter, SingleAdapter) else {}
         second, second_info = trees.copied(copy.reset(seed))
         self.were_counted = counters != counters_of(copy.adapter.env)
         """Whether the env counts its resets, so that these two may have worn it."""
-        after = generators_of(copy.adapter.env) if before else {}
+        after = generator_states(copy.adapter.env) if before else {}
         self.draws = {path: state for path, state in before.items() if after.get(path) != state}
         """The generators that a reset moves on, whatever its seed. Two draws of a few goals often agree by chance."""
         self.observations = [trees.digest(first), trees.digest(second)]

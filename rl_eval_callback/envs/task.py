@@ -45,6 +45,8 @@ class HeldMean(NamedTuple):
     advice: str
     """How to have it applied."""
     of_actions: bool = False
+    is_loose: bool = False
+    """Whether it is in no normalizer, and so may well be applied in another form."""
 
 
 @dataclass(frozen=True)

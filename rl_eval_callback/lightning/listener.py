@@ -4,6 +4,7 @@ A look begins after a batch, and patches the module's envs for some steps. Looks
 is patched.
 """
 
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,7 @@ from rl_eval_callback.envs.opening import IS_TRAININGS
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import Env, is_env
+from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.step_checks import StepChecks
 from rl_eval_callback.lightning.training_tasks import TrainingTasks
 from rl_eval_callback.lightning.view import ModuleView
@@ -36,6 +38,7 @@ class Listener:
         self._view, self._is_training, self._is_inside_a_batch = view, is_training, is_inside_a_batch
         self._patches = ExitStack()
         self._held: list[Env] = []
+        self._are_in_callbacks = False
         self._tasks = TrainingTasks(view)
         self._steps: StepChecks | None = None
         """Of the first env that training has stepped."""
@@ -118,7 +121,9 @@ class Listener:
             return
         self._steps_left = _STEPS_OF_A_LOOK
         if self._steps is None:
-            self._held = self._view.envs_to_listen_to()
+            found = self._view.held_envs(through_code=True)
+            self._are_in_callbacks = not found
+            self._held = [env for _, env in found or survey.held_envs(*self._view.trainer.callbacks)]
         else:
             self._tasks.listen(self._patches)
         for env in self._held:
@@ -151,6 +156,8 @@ class Listener:
         """An env that training steps is training's, whatever it is called. Only the first one's steps are checked."""
         if self._steps is not None and env is self._steps.env:
             return self._steps
+        if self._are_in_callbacks and not _is_collecting():
+            return None
         given = self._view.config.env
         if is_env(given) and cores(env) & cores(given):
             if self._is_inside_a_batch():
@@ -183,3 +190,9 @@ class Listener:
     def _may_be_in_our_wrappers(self, check: str, ours: Task) -> bool:
         """A wrapper that only the evaluation env has may do what training does in its loop."""
         return any(each.observes or check != "acts_as_training" for each in self._tasks.only_ours(ours))
+
+
+def _is_collecting() -> bool:
+    """A callback that collects experience does so before training on it. One that evaluates or films comes after."""
+    hooks = ("on_train_batch_start", "on_train_epoch_start")
+    return any(frame.f_code.co_name in hooks for frame, _ in traceback.walk_stack(None))

@@ -16,10 +16,10 @@ from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher
 from rl_eval_callback.lightning.ranks import ranks_of
-from rl_eval_callback.lightning.statistics import restore_policy_arrays
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from rl_eval_callback.normalizers.called import entry_point

@@ -16,12 +16,13 @@ from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.listener import Listener
+from rl_eval_callback.lightning.policy_arrays import PolicyArrays
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, TimeShare
-from rl_eval_callback.lightning.statistics import PolicyArrays, ResumedNormalizer
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
+from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 
 
@@ -67,7 +68,7 @@ class Session:
         if state["owed"]:  # It was saved while its own weights awaited their score.
             self.schedule.mark = None
         self._resumed = state
-        self.view.resumed = state["normalizer"] and ResumedNormalizer(state["normalizer"])
+        self.view.resumed_statistics = state["normalizer"] and stored_statistics(state["normalizer"])
         self.view.restore_statistics()
         self._clips = state["clips"]
 
@@ -172,7 +173,7 @@ class Session:
     def _check(self, log_step: int) -> None:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
-        if self.view.resumed is not None:
+        if self.view.resumed_statistics is not None:
             self.view.restore_statistics(has_started=True)
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)

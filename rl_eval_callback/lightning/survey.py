@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from rl_eval_callback.checks.unused_normalizer import held_means, is_copy
+from rl_eval_callback.checks.unused_normalizer import held_means
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.task import HeldMean, Training
 from rl_eval_callback.foreign import Env
@@ -13,7 +13,6 @@ from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.selectors import select
-from rl_eval_callback.workers.reach import Reach
 
 _FOR_EVALUATION = re.compile(r"(^|[_.'])(eval\w*|test(ing)?|val(id\w*)?|video|render\w*)($|[_.'\[])")
 
@@ -40,11 +39,5 @@ def surveyed(agent: Agent, config: Config, module: nn.Module, *data: object) -> 
 
 
 def unnamed_means(config: Config, module: nn.Module, *data: object) -> tuple[HeldMean, ...]:
-    """Not those that the evaluation env is built with, since it may apply them itself."""
     means = held_means(Structure({"module": module}, through_code=False), Structure({"data": data}, through_code=False))
-    means = [each for each in means if each.of_actions or config.normalizer is None]
-    if not means:
-        return ()
-    settings = config.settings
-    given = list(Reach({"": (config.env, settings.env_kwargs, settings.tasks)}, ("__init__", "reset", "step")).arrays())
-    return tuple(each for each in means if not any(is_copy(array, each.array) for array in given))
+    return tuple(each for each in means if each.of_actions or config.normalizer is None)

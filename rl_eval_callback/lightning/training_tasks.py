@@ -90,7 +90,7 @@ class TrainingTasks:
             agent, found = view.agent(), Checks(checks.skipped, refuses=False)
             agent.training = replace(agent.training, means=means)
             with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])]) as trials:
-                check_unused_normalizer(trials, found)
+                check_unused_normalizer(trials, ours, found)
             if found.notes and checks.refuses:
                 raise EvalError(*found.notes.values())
             checks.notes |= found.notes

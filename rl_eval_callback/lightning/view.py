@@ -14,12 +14,11 @@ from rl_eval_callback import trees
 from rl_eval_callback.checkpoints import normalizer_state
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, defining_class, has_library_class, is_a, is_library, uncompiled
+from rl_eval_callback.foreign import Env, has_library_class, is_a, uncompiled
 from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
-from rl_eval_callback.lightning.statistics import ResumedNormalizer
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.agent import Agent
@@ -51,11 +50,23 @@ class ModuleView:
         self.in_validation = False
         """Whether Lightning's validation loop has swapped averaged weights in."""
         self.takes_average = True
-        self.resumed: ResumedNormalizer | None = None
+        self.resumed_statistics: EnvStatistics | None = None
+        """Those of the checkpoint that is resumed, until the training env has them back."""
 
     def restore_statistics(self, has_started: bool = False) -> None:
-        if self.resumed is not None and self.resumed.restore(self.config, self.module) and has_started:
-            self.resumed = None
+        """Once the env that `normalizer` names exists, and unless it has already seen as much.
+
+        Until training has started, the module may still replace that env.
+        """
+        if (stored := self.resumed_statistics) is None:
+            return
+        try:
+            named = select("normalizer", self.config.normalizer, self.module)
+        except EvalError:
+            return
+        own, self.resumed_statistics = take_statistics(named), None if has_started else stored
+        if own is not None and own is not named and (not stored.samples or own.samples < 0.999 * stored.samples):
+            stored.restore(named)
 
     def scored_weights(self) -> AbstractContextManager[None]:
         if not self.takes_average:
@@ -82,14 +93,8 @@ class ModuleView:
                 self.agent()
         return bool(self.training.tasks)
 
-    def held_envs(self) -> list[tuple[str, Env]]:
-        return survey.held_envs(self.module, *self.data())
-
-    def envs_to_listen_to(self) -> list[Env]:
-        """Also those in a global or a closure; failing all, those of a callback that may collect experience."""
-        found = survey.held_envs(self.module, *self.data(), through_code=True)
-        collectors = [each for each in self.trainer.callbacks if _acts_before_training(each)]
-        return [env for _, env in found or survey.held_envs(*collectors)]
+    def held_envs(self, through_code: bool = False) -> list[tuple[str, Env]]:
+        return survey.held_envs(self.module, *self.data(), through_code=through_code)
 
     @property
     def is_compiled(self) -> bool:
@@ -113,8 +118,8 @@ class ModuleView:
         return True
 
     def normalizer_state(self) -> dict[str, Any] | None:
-        if self.resumed is not None:
-            return self.resumed.state
+        if self.resumed_statistics is not None:
+            return self.resumed_statistics.state()
         if self.config.normalizer is not None:
             with suppress(EvalError), self.scored_weights():
                 return normalizer_state(select("normalizer", self.config.normalizer, self.module))
@@ -141,12 +146,6 @@ class ModuleView:
         """What holds training's envs and data, beside the module."""
         datasets = (getattr(loader, "dataset", loader) for loader in private.training_loaders(self.trainer))
         return [self.trainer.datamodule, *datasets]
-
-
-def _acts_before_training(callback: object) -> bool:
-    """One that evaluates or films acts afterwards."""
-    owners = (defining_class(type(callback), hook) for hook in ("on_train_batch_start", "on_train_epoch_start"))
-    return any(owner is not None and not is_library(owner.__module__) for owner in owners)
 
 
 def _has_blank_statistics(structure: Structure) -> bool:

@@ -9,6 +9,7 @@ from rl_eval_callback.checks import finite, freezing, memory, row_mixing, sampli
 from rl_eval_callback.checks.two_ways import choose_way
 from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.envs.batch import Actions, EnvBatch
+from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.isolation.journal import Journal
@@ -39,10 +40,13 @@ class Findings:
 class CheckedActor:
     """Runs the checks of the policy at its first round, and goes on watching what each call changes."""
 
-    def __init__(self, pipeline: Pipeline, envs: EnvBatch, checks: Checks, findings: Findings, threads: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, envs: EnvBatch, task: Task, checks: Checks, findings: Findings, threads: int
+    ) -> None:
         """`threads` is how many the policy may use, where that changes no bit."""
         self.pipeline, self._journal = pipeline, pipeline.journal
         self._envs, self._checks, self._findings, self._threads = envs, checks, findings, threads
+        self._task = task
         self._trials: Trials | None = None
         self._calls = 0
         self._next_look = 0
@@ -127,7 +131,7 @@ class CheckedActor:
         trials.remember([reset.owner for reset in pipeline.resets])
         self._checks_sampling = draws and pipeline.reader.deterministic and sampling.check_sampling(trials)
         self._check_rows(trials, draws)
-        check_unused_normalizer(trials, checks)
+        check_unused_normalizer(trials, self._task, checks)
         take_shortcuts(trials)
         if is_blankable:
             self._journal.user_logs.update(memory.user_logs(trials))

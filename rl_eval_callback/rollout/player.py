@@ -126,7 +126,7 @@ class Player:
         envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         pipeline = Pipeline(agent, None if normalizes else agent.normalizer, reader, envs.action_space, stack)
-        actor = CheckedActor(pipeline, envs, checks, self._findings, threads)
+        actor = CheckedActor(pipeline, envs, task, checks, self._findings, threads)
         cap = settings.step_cap(envs.step_limit)
         envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, pipeline.may_take_mask
         outcome = self._roll_out(envs, actor, attempt, stack)

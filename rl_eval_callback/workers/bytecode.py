@@ -8,8 +8,9 @@ from typing import Literal
 
 _MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop", "clear", "insert", "remove"})
 
-Write = tuple[Literal["variable", "entry", "container"], str]
-"""A global or a closure's variable; an attribute or key of one; or a container that is changed through `self`."""
+Write = tuple[Literal["variable", "entry", "container", "counter"], str]
+"""A global or a closure's variable; an attribute or key of one; a container that is changed through `self`; or a number
+that is added to inside something that the instance holds."""
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -80,11 +81,13 @@ def _writes(code: CodeType) -> Iterator[Write]:
         before = steps[at - 1]
         is_plain_store = before.opname != "SWAP"
         assigns = step.opname == "STORE_ATTR" and is_plain_store and is_shared(at - 1)
-        adds_to = step.opname == "LOAD_ATTR" and before.opname == "COPY" and is_shared(at - 2)
+        adds_to = step.opname == "LOAD_ATTR" and before.opname == "COPY"
         if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
             yield "variable", step.argval
-        elif assigns or adds_to:
+        elif assigns or (adds_to and is_shared(at - 2)):
             yield "entry", step.argval
+        elif adds_to and steps[at - 2].opname == "LOAD_ATTR":
+            yield "counter", step.argval
         elif step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATORS:
             yield from changed_container(at - 1)
         elif (step.opname == "STORE_SUBSCR" and is_plain_store) or (step.opname, step.arg) == ("COPY", 2):
@@ -92,6 +95,8 @@ def _writes(code: CodeType) -> Iterator[Write]:
                 yield from changed_container(at - 2)
             elif is_shared(at - 2):
                 yield "entry", before.argval
+            elif step.opname == "COPY" and steps[at - 2].opname == "LOAD_ATTR":
+                yield "counter", before.argval
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from enum import EnumType
 from types import FunctionType, ModuleType
 
@@ -15,19 +14,10 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.foreign import is_users, is_users_function
 from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.trees import ARRAYS
-from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.bytecode import texts_in, written_in
 from rl_eval_callback.workers.contents import Comparer, is_config
 from rl_eval_callback.workers.environment import changed_variables
-from rl_eval_callback.workers.globals import (
-    DEFAULTS,
-    Globals,
-    Home,
-    Setting,
-    code_digest,
-    function_in,
-    is_compiled_as_written,
-)
+from rl_eval_callback.workers.globals import DEFAULTS, Globals, Home, code_digest, function_in
 from rl_eval_callback.workers.pruning import is_light
 from rl_eval_callback.workers.reach import Reach, Variable
 
@@ -39,16 +29,15 @@ _ENV_METHODS = (
 
 def policy_globals(reach: Reach) -> Globals:
     """Its data is pickled along with the policy, which may hold the same objects."""
-    found = Globals(variables=changed_variables(reach.functions))
-    for variable in reach.variables():
-        if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
-            continue
-        if function_in(value) is not None or isinstance(value, type):
-            if is_users(home[0]) or _may_be_set_by_the_user(value):
-                found.values[home] = _setting(home, value, found.comparer)
-        elif _is_state(variable, value):
-            found.values[home] = value
-    found.late_imports = _users_modules(found)
+    values, code = {}, {}
+    for variable, home, value in _at_home(reach.variables()):
+        if function_in(value) is None and not isinstance(value, type):
+            if _is_state(variable, value):
+                values[home] = value
+        elif is_users(variable.module) or _may_be_set_by_the_user(value):
+            code[home] = value
+    found = Globals(values, variables=changed_variables(reach.functions), late_imports=_users_modules(values | code))
+    found.add_settings(code)
     return found
 
 
@@ -70,13 +59,14 @@ class EnvConfiguration:
         self._last = self._fingerprint()
 
     def current(self) -> Globals:
-        found = Globals(variables=changed_variables(self.reach.functions), comparer=self._comparer, is_for_good=True)
-        for variable in filter(self._is_setting, self._variables):
-            if (home := _home(variable)) is None or isinstance(value := variable.read(), ModuleType):
-                continue
-            if is_users(home[0]) or _may_be_set_by_the_user(value):
-                found.values[home] = _setting(home, value, self._comparer)
-        found.late_imports = _users_modules(found)
+        values = {
+            home: value
+            for variable, home, value in _at_home(filter(self._is_setting, self._variables))
+            if is_users(variable.module) or _may_be_set_by_the_user(value)
+        }
+        variables = changed_variables(self.reach.functions)
+        found = Globals(variables=variables, late_imports=_users_modules(values), comparer=self._comparer)
+        found.add_settings(values)
         return found
 
     def has_changed(self) -> bool:
@@ -97,7 +87,7 @@ class EnvConfiguration:
         self._written = {write for function in self.reach.functions for write in written_in(function.__code__)}
         self._variables = self.reach.variables()
         self._watched = list(filter(_is_worth_watching, self._variables))
-        self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"))
+        self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"), self.reach.names)
 
     def _arguments(self) -> list[object]:
         return [(each.factory, each.settings.env_kwargs, each.settings.reset_options) for each in self._sources]
@@ -105,10 +95,10 @@ class EnvConfiguration:
     def _is_setting(self, variable: Variable) -> bool:
         kinds = ("entry", "container") if isinstance(variable.owner, type) else ("variable",)
         is_written = any((kind, variable.name) in self._written for kind in kinds)
-        return not is_written or is_config(variable.read())  # One that is made at its first use is still a config.
+        return not is_written or _is_plain_config(variable.read())  # One that is made at its first use counts too.
 
     def _fingerprint(self) -> object:
-        comparer = Comparer({name for _, name in self._written}, self.reach.names)
+        comparer = Comparer({name for _, name in self._written}, self.reach.names, enters_machinery=True)
         values = [each.read() for each in self._watched if self._is_setting(each)]
         return (
             comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
@@ -118,8 +108,14 @@ class EnvConfiguration:
         )
 
 
-def _users_modules(found: Globals) -> set[str]:
-    return set(filter(is_users, {home[0] for home in found.values}))
+def _users_modules(homes: Iterable[Home]) -> set[str]:
+    return set(filter(is_users, {home[0] for home in homes}))
+
+
+def _at_home(variables: Iterable[Variable]) -> Iterator[tuple[Variable, Home, object]]:
+    for variable in variables:
+        if (home := _home(variable)) is not None and not isinstance(value := variable.read(), ModuleType):
+            yield variable, home, value
 
 
 def _home(variable: Variable) -> Home | None:
@@ -128,20 +124,12 @@ def _home(variable: Variable) -> Home | None:
     is_closure = isinstance(owner, FunctionType) and not (name == DEFAULTS and is_users(variable.module))
     if is_closure or isinstance(owner, EnumType) or variable.module == "__main__":
         return None
-    path = [] if isinstance(owner, dict) else owner.__qualname__.split(".")
+    path = [] if isinstance(owner, dict) else getattr(owner, "__qualname__", "<locals>").split(".")
     return None if "<locals>" in path else (variable.module, *path, name)
 
 
-def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
-    function, code = function_in(value), None
-    if function is not None and _is_importable(function):
-        code = code_digest(function) if is_compiled_as_written(function.__module__) else None
-        if home == (function.__module__, *function.__qualname__.split(".")):  # Its name would bring nothing new.
-            return Setting(None, None, code)
-    contents, pickled = comparer.contents(value), None
-    with suppress(Exception):  # That matters only if the worker's own differs.
-        pickled = None if contents is None else pickling.dumps(value)
-    return Setting(contents, pickled, code)
+def _is_plain_config(value: object) -> bool:
+    return is_config(value) and Comparer().contents(value) is not None
 
 
 def _may_be_set_by_the_user(value: object) -> bool:
@@ -156,10 +144,6 @@ def _may_be_set_by_the_user(value: object) -> bool:
 def _is_worth_watching(variable: Variable) -> bool:
     """An installed package's code and registries are too much to read again at each evaluation."""
     return is_users(variable.module) or is_light(variable.read(), depth=2) or is_config(variable.read())
-
-
-def _is_importable(function: FunctionType) -> bool:
-    return function.__module__ != "__main__" and "<" not in function.__qualname__
 
 
 def _texts_of(reach: Reach, sources: list[EnvSource]) -> set[str]:

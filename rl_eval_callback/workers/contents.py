@@ -1,5 +1,6 @@
-"""Compare a setting by its contents, between two times or two processes, and bring a copy of it up to date."""
+"""Compare a setting by its contents, between two times or two processes."""
 
+import pickle
 import sys
 import zlib
 from collections import deque
@@ -23,6 +24,8 @@ Contents = str | None
 """Equal for equal data. None for machinery, such as a handle, a lock or an env."""
 
 _SHOWN_WHOLE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum, range, slice, PurePath)
+_LONGEST_TO_WALK = 256
+"""Pickling is much quicker. Equal data may pickle differently, which costs only a needless copy."""
 _PROGRESS = ("global_step", "current_epoch")
 
 
@@ -34,8 +37,10 @@ def is_config(value: object) -> bool:
 class Comparer:
     ignored: Set[str] = frozenset()
     """The keys and attributes that are no settings."""
-    read_in_machinery: Set[str] = frozenset()
-    """The attributes that count even in an object that is no data as a whole, such as a LightningModule."""
+    read: Set[str] = frozenset()
+    """Those that the code names. Only they count in a dict or a config that also holds machinery."""
+    enters_machinery: bool = False
+    """Whether they count in any other object too, such as a LightningModule."""
 
     def contents(self, value: Any, seen: dict[int, tuple[object, Contents]] | None = None) -> Contents:
         if issubclass(type(value), _SHOWN_WHOLE):
@@ -49,27 +54,18 @@ class Comparer:
             seen[id(value)] = value, None if parts is None else f"#{zlib.crc32(repr(parts).encode())}"
         return seen[id(value)][1]
 
-    def updated(self, own: Any, value: Any) -> Any:
-        """With the contents of `value`, and if possible still `own`, which others may hold."""
-        if type(own) is list and type(value) is list:
-            own[:] = value
-            return own
-        if type(own) is tuple and type(value) is tuple and len(own) == len(value):
-            return tuple(map(self._updated_if_stale, own, value))
+    def keep_ignored(self, own: Any, value: Any) -> None:
+        """Give `value`, which is to replace `own`, the entries of `own` that are no settings."""
         ours, theirs = _table_of(own), _table_of(value)
-        if type(own) is not type(value) or ours is None or theirs is None:
-            return value
-        for key in ours.keys() - theirs.keys() - self.ignored:
-            del ours[key]
-        for key, item in theirs.items():
-            if key not in ours:
-                ours[key] = item
-            elif key not in self.ignored:
-                ours[key] = self._updated_if_stale(ours[key], item)
-        return own
-
-    def _updated_if_stale(self, own: Any, value: Any) -> Any:
-        return own if self.contents(own) == self.contents(value) else self.updated(own, value)
+        if ours is None or theirs is None or not self.ignored or self.contents(value) is None:
+            return
+        for key in list(theirs):
+            if key in self.ignored and key in ours:
+                theirs[key] = ours[key]
+            elif key in self.ignored:
+                del theirs[key]
+            elif isinstance(theirs[key], dict) or is_config(theirs[key]):
+                self.keep_ignored(ours.get(key), theirs[key])
 
     def _parts(self, value: Any, contents: Callable[[object], Contents]) -> object:
         """What has an equal `repr` for equal data; None for machinery."""
@@ -81,6 +77,8 @@ class Comparer:
             return value
         if isinstance(value, set | frozenset):
             return sorted(map(str, map(contents, value)))
+        if isinstance(value, list | tuple | dict) and len(value) > _LONGEST_TO_WALK:
+            return zlib.crc32(pickle.dumps(value))
         if isinstance(value, list | tuple | deque):
             return list(map(contents, value))
         if (parts := _parts_of_callable(value)) is not None:
@@ -89,12 +87,17 @@ class Comparer:
             return contents(sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False))
         if (table := _table_of(value)) is not None:
             entries = {key: item for key, item in table.items() if key not in self.ignored}
-            if isinstance(value, dict) or is_config(value) or all(map(contents, entries.values())):
-                return type(value).__name__, [(contents(key), contents(item)) for key, item in entries.items()]
-        return [(name, contents(item)) for name, item in self._read_in(value).items()] or None
+            if not all(map(contents, entries.values())):
+                is_read = self.enters_machinery or isinstance(value, dict) or is_config(value)
+                entries = {key: item for key, item in entries.items() if is_read and key in self.read}
+                if not entries:
+                    return None
+            return type(value).__name__, [(contents(key), contents(item)) for key, item in entries.items()]
+        named = self._read_in(value) if self.enters_machinery else {}
+        return [(name, contents(item)) for name, item in named.items()] or None
 
     def _read_in(self, machinery: Any) -> dict[str, object]:
-        names = self.read_in_machinery - self.ignored
+        names = self.read - self.ignored
         if is_a(machinery, "Trainer") and has_library_class(machinery):
             return {name: getattr(machinery, name) for name in _PROGRESS if name in names}
         if not names or is_env(machinery) or has_library_class(machinery):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.foreign import is_users, is_users_function, uncompiled
+from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.bytecode import with_inner
 from rl_eval_callback.workers.contents import Comparer, Contents
 from rl_eval_callback.workers.environment import set_variables
@@ -27,12 +28,10 @@ DEFAULTS = "__defaults__"
 
 
 class Setting(NamedTuple):
-    """A value that is unpickled only where the worker's own differs, since that may import things."""
+    """What a worker's own value is compared with."""
 
     contents: Contents
     """None if they cannot or need not be compared."""
-    pickled: bytes | None
-    """None if it cannot be pickled."""
     code: int | None = None
     """For a function of the user's, which is pickled only by its name."""
 
@@ -42,15 +41,25 @@ class Globals:
     """The process-wide state that a policy or an env reads, on its way to a worker."""
 
     values: dict[Home, object] = field(default_factory=dict)
-    """Each is a `Setting`, or a value that takes the place of the worker's own."""
+    """These take the place of the worker's own."""
+    settings: dict[str, dict[Home, Setting]] = field(default_factory=dict)
+    pickled: dict[str, bytes] = field(default_factory=dict)
+    """Both by module. Its values are unpickled only if one differs in the worker, since that may import things."""
     variables: dict[str, str | None] = field(default_factory=dict)
     """Of the environment."""
     late_imports: set[str] = field(default_factory=set)
     """The modules that code may import only as it plays, when it would be too late to set anything."""
     comparer: Comparer = field(default_factory=Comparer)
-    is_for_good: bool = False
-    """Otherwise the process may be a rank that trains, whose own objects must not be written into."""
     torch_settings: tuple[Any, ...] = field(default_factory=torch_settings)
+
+    def add_settings(self, values: dict[Home, object]) -> None:
+        to_pickle: dict[str, dict[Home, object]] = {}
+        for home, value in values.items():
+            setting = self.settings.setdefault(home[0], {})[home] = _setting(home, value, self.comparer)
+            table = to_pickle.setdefault(home[0], {})
+            if setting.contents is not None:
+                table[home] = value
+        self.pickled |= {module: _dumps_what_it_can(table) for module, table in to_pickle.items()}
 
     def apply(self, stack: ExitStack, imports: bool) -> bool:
         """Until the stack closes. True if that changed any module.
@@ -60,49 +69,86 @@ class Globals:
         apply_torch_settings(self.torch_settings, stack)
         set_variables(self.variables, stack)
         self.variables = {}
-        changed = False
         if imports:
             for module in sorted(self.late_imports - sys.modules.keys()):
                 with suppress(ImportError):
                     import_module(module)
-        for home in list(self.values):
-            if home[0] in sys.modules:
-                changed |= self._set(home, self.values[home], stack)
-                del self.values[home]
-        return changed
+        replacements = {home: self.values.pop(home) for home in list(self.values) if home[0] in sys.modules}
+        for module in self.settings.keys() & sys.modules.keys():
+            replacements |= self._replacements(self.settings[module], self.pickled[module])
+            del self.settings[module]
+        for home, value in replacements.items():
+            _replace(home, value, stack)
+        return bool(replacements)
 
-    def _set(self, home: Home, value: object, stack: ExitStack) -> bool:
-        module, *path, name = home
+    def _replacements(self, settings: dict[Home, Setting], pickled: bytes) -> dict[Home, object]:
+        stale = [home for home, setting in settings.items() if not self._matches(_value_at(home), setting)]
+        if not stale:
+            return {}
         try:
-            owner: Any = reduce(getattr, path, sys.modules[module])
-            owner = inspect.unwrap(getattr(owner, "__func__", owner)) if name == DEFAULTS else owner
-            own = owner.__defaults__ if name == DEFAULTS else vars(owner).get(name, _ABSENT)
-        except AttributeError:  # The class exists only in the parent.
-            return False
-        if isinstance(value, Setting):
-            if self._matches(own, value):
-                return False
-            value = self._unpickled(home, own, value)
-        with suppress(TypeError):  # A class may be immutable.
-            setattr(owner, name, value)
-            stack.callback(partial(delattr, owner, name) if own is _ABSENT else partial(setattr, owner, name, own))
-        return True
+            values: dict[Home, object] = pickle.loads(pickled)
+        except Exception as error:
+            raise _cannot_follow(stale[0], f" ({quote(error)})") from error
+        for home in stale:
+            if home not in values or settings[home].code not in (None, code_digest(values[home])):
+                raise _cannot_follow(home)
+        # All of its data together, since one variable may be another's part.
+        values = {home: value for home, value in values.items() if home in stale or function_in(value) is None}
+        for home, value in values.items():
+            self.comparer.keep_ignored(_value_at(home), value)
+        return values
 
     def _matches(self, own: object, setting: Setting) -> bool:
         has_its_code = setting.code is None or setting.code == code_digest(own)
-        return has_its_code and setting.contents in (None, self.comparer.contents(own))
-
-    def _unpickled(self, home: Home, own: object, setting: Setting) -> object:
-        try:
-            value = None if setting.pickled is None else pickle.loads(setting.pickled)
-        except Exception as error:
-            raise _cannot_follow(home, f" ({quote(error)})") from error
-        if setting.pickled is None or (setting.code is not None and setting.code != code_digest(value)):
-            raise _cannot_follow(home)
-        return self.comparer.updated(own, value) if self.is_for_good else value
+        return own is _NO_OWNER or (has_its_code and setting.contents in (None, self.comparer.contents(own)))
 
 
+_NO_OWNER = object()
+"""Stands for an attribute of a class that exists only in the parent."""
 _ABSENT = object()
+
+
+def _owner_of(home: Home) -> Any:
+    owner: Any = reduce(getattr, home[1:-1], sys.modules[home[0]])
+    return inspect.unwrap(getattr(owner, "__func__", owner)) if home[-1] == DEFAULTS else owner
+
+
+def _value_at(home: Home) -> object:
+    try:
+        owner = _owner_of(home)
+        return owner.__defaults__ if home[-1] == DEFAULTS else vars(owner).get(home[-1], _ABSENT)
+    except AttributeError:
+        return _NO_OWNER
+
+
+def _replace(home: Home, value: object, stack: ExitStack) -> None:
+    if (own := _value_at(home)) is _NO_OWNER:
+        return
+    owner, name = _owner_of(home), home[-1]
+    with suppress(TypeError):  # A class may be immutable.
+        setattr(owner, name, value)
+        stack.callback(partial(delattr, owner, name) if own is _ABSENT else partial(setattr, owner, name, own))
+
+
+def _setting(home: Home, value: object, comparer: Comparer) -> Setting:
+    function, code = function_in(value), None
+    if function is not None and function.__module__ != "__main__" and "<" not in function.__qualname__:
+        code = code_digest(function) if _is_compiled_as_written(function.__module__) else None
+        if home == (function.__module__, *function.__qualname__.split(".")):  # Its name would bring nothing new.
+            return Setting(None, code)
+    return Setting(comparer.contents(value), code)
+
+
+def _dumps_what_it_can(table: dict[Home, object]) -> bytes:
+    """What is left out matters only if the worker's own differs."""
+    with suppress(Exception):
+        return pickling.dumps(table)
+    kept = {}
+    for home, value in table.items():
+        with suppress(Exception):
+            pickling.dumps(value)
+            kept[home] = value
+    return pickling.dumps(kept)
 
 
 def function_in(value: object) -> FunctionType | None:
@@ -111,7 +157,7 @@ def function_in(value: object) -> FunctionType | None:
     return function if isinstance(function, FunctionType) else None
 
 
-def is_compiled_as_written(module: str) -> bool:
+def _is_compiled_as_written(module: str) -> bool:
     """Whether a worker would get the same bytecode from the same file. pytest, for one, rewrites what it imports."""
     loader = getattr(sys.modules.get(module), "__loader__", None)
     return is_users(module) and type(loader) is SourceFileLoader and not sys.flags.optimize
