@@ -163,21 +163,31 @@ PRESETS = """
         pid: int
         lock: object
 
+    class Simulator:
+        def __init__(self):
+            self.is_ready, self.gravity = False, 0
+
+        def start(self):
+            self.is_ready, self.pid = True, os.getpid()
+
+    SIMULATOR = Simulator()
     EASY, HARD = Level(1), Level(10)
     LEVEL, RUN, _server = EASY, {"id": os.getpid(), "lock": threading.Lock(), "bonus": 100}, None
 
     def make_env():
         global _server
         _server = _server or Server(os.getpid(), threading.Lock())
-        return Echo((LEVEL.pay + EASY.pay) * (LEVEL is HARD) + RUN["bonus"] + _server.pid - os.getpid())
+        SIMULATOR.is_ready or SIMULATOR.start()
+        assert _server.pid == SIMULATOR.pid == os.getpid()
+        return Echo((LEVEL.pay + EASY.pay) * (LEVEL is HARD) + RUN["bonus"] + SIMULATOR.gravity)
 """
 
 
 def test_a_preset_is_chosen_and_not_written_over_and_each_process_keeps_its_own_machinery(written):
     presets = written("presets", PRESETS)
-    presets.LEVEL = presets.HARD
+    presets.LEVEL, presets.SIMULATOR.gravity = presets.HARD, 1000
     play = partial(evaluate, identity, presets.make_env, num_episodes=1, policy_in_workers=False)
-    assert play().returns.tolist() == play(num_workers=1).returns.tolist() == [10 + 1 + 100]
+    assert play().returns.tolist() == play(num_workers=1).returns.tolist() == [10 + 1 + 100 + 1000]
     presets.RUN["bonus"] = 5
     with pytest.raises(EvalError, match=r"`presets.RUN` is not the same"):
         play(num_workers=1)

@@ -142,3 +142,26 @@ def test_those_of_another_network_or_that_change_nothing_need_not_be_applied():
     module.dynamics = holding(torch.nn.Module(), "state")
     module.obs_mean.zero_(), module.obs_std.fill_(1)
     assert score(module) == 1
+
+
+@pytest.mark.parametrize("applied", ["never", "at once", "to each item"])
+def test_a_datasets_mean_counts_only_if_the_dataset_applies_it(applied):
+    class Demonstrations(torch.utils.data.Dataset):
+        def __init__(self):
+            self.obs = torch.tensor([[1.0], [3.0]])
+            self.obs_mean, self.obs_std = self.obs.mean(0), self.obs.std(0)
+            self.obs = self.obs - self.obs_mean * (applied == "at once")
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.obs[index] - self.obs_mean if applied == "to each item" else self.obs[index]
+
+    module = Climber()
+    module.train_dataloader = lambda: torch.utils.data.DataLoader(Demonstrations())
+    if applied == "never":
+        assert score(module) == 1
+    else:
+        with pytest.raises(EvalError, match="training data's 'obs_mean'"):
+            score(module)

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from types import FunctionType
 
 import numpy as np
 
@@ -16,9 +17,9 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.foreign import has_library_class, is_a
 from rl_eval_callback.isolation.holders import Holder
 from rl_eval_callback.isolation.records import size_of
-from rl_eval_callback.isolation.structure import Structure
+from rl_eval_callback.isolation.structure import Structure, names_in
 from rl_eval_callback.normalizers.called import entry_point
-from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.trees import Array
 
 _IN_A_NORMALIZER = re.compile(r"\._?(running_|obs_)?mean$")
@@ -115,7 +116,7 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
             continue
         is_of_a_network = is_a(holder.owner, "Module") and not is_a(holder.owner, "LightningModule")
         is_blank = not holder.contents.any() and (trees.flat_values(held[f"{around}.{deviation}"]) == 1).all()
-        if is_of_a_network or is_blank:
+        if is_of_a_network or is_blank or _serves_raw_data(holder.owner, name, holder.contents):
             continue
         is_of_module = around.startswith("module")
         whose = "The module's" if is_of_module and "._trainer." not in around else "The training data's"
@@ -127,6 +128,20 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
             advice = f"`normalizer=lambda module: lambda obs: (obs - {mean}) / {std}`"
         advice = f"Write out what training does, as in {advice}"
         yield HeldMean(f"{whose} {name!r}", holder.contents, advice, of_actions, is_loose=True)
+
+
+def _serves_raw_data(dataset: object, name: str, mean: Array) -> bool:
+    """Whether it has only computed the mean: it still holds the raw data, and no later method names the mean.
+
+    It is not asked for an item, since that could move its own generator.
+    """
+    members = (member for base in type(dataset).__mro__ for member in vars(base).items())
+    methods = (each for key, each in members if isinstance(each, FunctionType) and key != "__init__")
+    if is_a(dataset, "Module") or any(name in names_in(method.__code__) for method in methods):
+        return False
+    held = (each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, trees.ARRAYS))
+    data = (each for each in held if each.ndim > 1 and trees.is_float(each) and each.shape[-1] == size_of(mean))
+    return any(agree(each.reshape(-1, each.shape[-1]).mean(0), mean, 1e-3) for each in data)
 
 
 def _arrays_named(structure: Structure, name: re.Pattern[str]) -> Iterator[Holder]:

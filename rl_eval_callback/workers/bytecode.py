@@ -45,6 +45,11 @@ def written_in(code: CodeType) -> frozenset[Write]:
     return frozenset(write for each in with_inner(code) for write in _writes(each))
 
 
+@lru_cache(maxsize=4096)
+def attributes_stored_in(code: CodeType) -> frozenset[str]:
+    return frozenset(step.argval for each in with_inner(code) for step in _steps(each) if step.opname == "STORE_ATTR")
+
+
 def _only_measured(code: CodeType) -> set[str]:
     """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
     if "len" not in code.co_names:

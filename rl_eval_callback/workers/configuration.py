@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.foreign import is_users, is_users_function
+from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_users, is_users_function
 from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.trees import ARRAYS
-from rl_eval_callback.workers.bytecode import texts_in, written_in
+from rl_eval_callback.workers.bytecode import attributes_stored_in, texts_in, written_in
 from rl_eval_callback.workers.contents import Comparer, is_config
 from rl_eval_callback.workers.environment import changed_variables
 from rl_eval_callback.workers.globals import DEFAULTS, Globals, Home, code_digest, function_in
@@ -86,6 +86,8 @@ class EnvConfiguration:
         self.reach = Reach({"": roots}, _ENV_METHODS)
         self._written = {write for function in self.reach.functions for write in written_in(function.__code__)}
         self._variables = self.reach.variables()
+        for variable in self._variables:
+            self._written |= {("entry", name) for name in _set_by_its_methods(variable.read(), self.reach)}
         self._watched = list(filter(_is_worth_watching, self._variables))
         self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"), self.reach.names)
 
@@ -126,6 +128,15 @@ def _home(variable: Variable) -> Home | None:
         return None
     path = [] if isinstance(owner, dict) else getattr(owner, "__qualname__", "<locals>").split(".")
     return None if "<locals>" in path else (variable.module, *path, name)
+
+
+def _set_by_its_methods(value: object, reach: Reach) -> set[str]:
+    """As `ready` is, where the env calls `SIMULATOR.start()`."""
+    if has_library_class(value) or is_env(value) or is_a(value, "Module"):
+        return set()
+    members = (member for base in type(value).__mro__ for member in vars(base).items())
+    called = (each for name, each in members if type(each) is FunctionType and each in reach and "init__" not in name)
+    return {name for method in called for name in attributes_stored_in(method.__code__)}
 
 
 def _is_plain_config(value: object) -> bool:
