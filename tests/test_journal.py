@@ -214,3 +214,14 @@ def test_a_list_that_the_users_function_closes_over_keeps_what_was_played():
     seen = []
     evaluate(lambda obs: seen.append(len(obs)) or first_digit(obs), Digits, num_episodes=1)
     assert seen == [1] * 5
+
+
+def test_a_log_that_a_function_with_memory_closes_over_is_kept():
+    calls = []
+
+    def policy(obs, state=None):
+        calls.append(state is None)
+        return obs, 1
+
+    assert evaluate(policy, Echo, env_kwargs={"length": 3}, num_episodes=1).returns.tolist() == [3]
+    assert calls == [True, False, False]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError
+from tests.fakes import Echo
 from tests.training import Climber, callback, fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
@@ -67,3 +68,16 @@ def test_a_callback_that_evaluates_on_an_env_of_its_own_is_not_taken_for_trainin
             self.play(trainer, module)
 
     assert train(Evaluates(5)) == [0, 0]
+
+
+def test_the_evaluation_env_is_refused_once_training_is_heard_to_step_it():
+    class Shares(Climber):
+        def training_step(self, *arguments):
+            self.eval_env.reset()
+            self.eval_env.step(np.zeros(1))
+            return super().training_step(*arguments)
+
+    module = Shares()
+    module.eval_env = Echo()
+    with pytest.raises(EvalError, match="separate_env"):
+        fit(module, callback(module.eval_env), max_steps=3)

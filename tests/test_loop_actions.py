@@ -60,6 +60,25 @@ def test_a_stretch_that_shows_only_once_the_policy_has_learned_is_pointed_out_th
         fit(Learns(0, scale=2.0), callback("Pendulum-v1", policy="net", max_episode_steps=5), max_steps=200)
 
 
+class DrawsFromABeta(Explores):
+    def beta(self, obs):
+        return torch.distributions.Beta(2 + self.net(obs), 2 - self.net(obs))
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(4):
+            sample = self.beta(torch.tensor(self.obs)).sample().numpy()
+            self.obs = self.env.step(self.scale * sample - self.scale // 2)[0]
+        return Climber.training_step(self, batch, batch_idx)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loop_that_rescales_a_bounded_distribution_is_refused_and_the_advice_works(seed):
+    assert train(DrawsFromABeta(seed, scale=1), policy="beta") == [0, 0]
+    with pytest.raises(EvalError, match=r"actions from 0 to 1, and training rescales.*loop_actions"):
+        train(DrawsFromABeta(seed, scale=4), policy="beta")
+    assert train(DrawsFromABeta(seed, scale=4), policy=lambda m: lambda obs: -2 + 4 * m.beta(obs).mode) == [0, 0]
+
+
 def test_a_loop_that_repeats_is_refused_and_the_advice_works():
     class Thrice(gym.Wrapper):
         def step(self, action):

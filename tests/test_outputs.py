@@ -178,3 +178,14 @@ def test_an_ensemble_whose_base_is_on_the_meta_device_is_scored():
         return sum(member(obs) for member in members)
 
     assert evaluate(stacked, "CartPole-v1").episodes == evaluate(one_by_one, "CartPole-v1").episodes
+
+
+def test_an_agent_that_explores_only_while_its_training_flag_is_on_is_scored_without():
+    class Explorer:
+        def __init__(self):
+            self.training = True
+
+        def __call__(self, obs):
+            return obs + torch.randn_like(obs) if self.training else 3 * obs
+
+    assert (evaluate(agent := Explorer(), Echo).metrics["avg_reward"], agent.training) == (3, True)

@@ -6,6 +6,7 @@ import torch
 from omegaconf import OmegaConf
 
 from rl_eval_callback import EvalError, Evaluator, RLEvalCallback, evaluate
+from rl_eval_callback.settings import Settings
 from tests.fakes import Corridor, zeros
 
 
@@ -98,3 +99,8 @@ def test_a_bad_env_is_refused(env, message):
 def test_what_needs_an_env_to_be_built_is_refused_for_a_built_one(given):
     with pytest.raises(EvalError, match="already built"):
         Evaluator(Corridor(), **given)
+
+
+def test_auto_workers_are_the_usable_cores(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    assert Settings.parse({"num_workers": " Auto"}).num_workers == 1

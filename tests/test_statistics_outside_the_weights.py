@@ -156,12 +156,24 @@ def test_a_datasets_mean_counts_only_if_the_dataset_applies_it(applied):
             return 2
 
         def __getitem__(self, index):
-            return self.obs[index] - self.obs_mean if applied == "to each item" else self.obs[index]
+            return self.obs[index]
+
+    class Centred(Demonstrations):
+        def __getitem__(self, index):
+            return self.obs[index] - self.obs_mean
 
     module = Climber()
-    module.train_dataloader = lambda: torch.utils.data.DataLoader(Demonstrations())
+    module.train_dataloader = lambda: torch.utils.data.DataLoader(
+        Centred() if applied == "to each item" else Demonstrations()
+    )
     if applied == "never":
         assert score(module) == 1
     else:
         with pytest.raises(EvalError, match="training data's 'obs_mean'"):
             score(module)
+
+
+def test_a_named_object_is_given_the_checkpoints_statistics_for_scoring():
+    settings = {"policy": lambda _: identity, "normalizer": "moments"}
+    path = best_of(Centres(), **settings)[1]
+    assert validated(trainer_with(callback(**settings)), Centres(), path) == 5

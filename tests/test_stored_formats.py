@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rl_eval_callback import RLEvalCallback, evaluate, restore_normalizer
+from rl_eval_callback.checkpoints import migrated
 from rl_eval_callback.cli import main
 from tests.stored_normalizers import DATA, KINDS, pendulum
 from tests.training import callback, fit
@@ -41,3 +42,9 @@ def test_todays_format_repeats_its_score(kind, capsys, tmp_path):
     trainer = fit(KINDS[kind](), callback(pendulum, policy="net", normalizer="norm"), max_steps=3)
     trainer.save_checkpoint(tmp_path / "today.ckpt")
     assert_repeats_its_score(KINDS[kind], tmp_path / "today.ckpt", capsys)
+
+
+@pytest.mark.parametrize(("episodes", "rows"), [(8, 8), (100, 32)])
+def test_format_1_sampled_on_up_to_32_rows(episodes, rows):
+    settings = {"deterministic": False, "num_envs": None, "num_episodes": episodes}
+    assert migrated({"format": 1, "settings": settings})["settings"]["num_envs"] == rows

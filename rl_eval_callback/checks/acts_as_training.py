@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,8 @@ class Expected(NamedTuple):
     inputs: dict[nn.Module, Array]
     """What each module is given, up to the first that has weights. Empty if that cannot be compared."""
     action: Array | None
+    support: tuple[float, float] | None = None
+    """Of the distribution that the policy returns, if that is bounded."""
 
 
 @contextmanager
@@ -80,7 +82,19 @@ def expected_for(agent: Agent, settings: Settings, env: Env, observations: Seque
             inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
         steady = pipeline.reader.deterministic and not pipeline.remembers and isinstance(pipeline.space, spaces.Box)
         action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
-        return Expected({} if isinstance(pipeline.convention, ExplicitActor) else inputs, action)
+        return Expected(
+            {} if isinstance(pipeline.convention, ExplicitActor) else inputs, action, _support(first.output)
+        )
+
+
+def _support(output: object) -> tuple[float, float] | None:
+    parts = output if isinstance(output, tuple) else (output,)
+    distribution = next((each for each in parts if isinstance(each, torch.distributions.Distribution)), None)
+    with suppress(NotImplementedError, AttributeError):
+        support: Any = distribution.support  # type: ignore[union-attr]
+        support = getattr(support, "base_constraint", support)
+        return trees.flat_values(support.lower_bound).min(), trees.flat_values(support.upper_bound).max()
+    return None
 
 
 def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:

@@ -1,4 +1,4 @@
-"""Does the training loop stretch the policy's action to the bounds, or repeat it, on its way to the env?"""
+"""Does the training loop rescale the policy's action, or repeat it, on its way to the env?"""
 
 import math
 
@@ -60,6 +60,30 @@ def _slope(x: Array, y: Array) -> tuple[float, float]:
         return slope, 0.0
     drift = min(max(float((rest[1:] * rest[:-1]).sum()) / squares + 3 / len(rest), 0), 0.999)
     return slope, math.sqrt(squares / rest.size / spread * (1 + drift) / (1 - drift))
+
+
+class Rescaling:
+    """The env gets actions that the policy's distribution cannot give, as when a Beta's are mapped to the bounds."""
+
+    def __init__(self) -> None:
+        self.support: tuple[float, float] | None = None
+        self._were_outside: list[bool] = []
+
+    @property
+    def is_open(self) -> bool:
+        return self.support is not None and len(self._were_outside) < _ENOUGH_STEPS
+
+    def add(self, action: Tree) -> str | None:
+        assert self.support is not None
+        values, (low, high) = trees.flat_values(action), self.support
+        self._were_outside.append(bool(((values < low - 1e-5) | (values > high + 1e-5)).any()))
+        if self.is_open or np.mean(self._were_outside) < 0.25:
+            return None
+        return (
+            f"The policy's distribution gives actions from {low:g} to {high:g}, and training rescales them, which we "
+            "would not. Do the same in `policy`, as in "
+            "`policy=lambda module: lambda obs: low + (high - low) * module.actor(obs).mode`."
+        )
 
 
 class Repeating:

@@ -7,7 +7,7 @@ from typing import Any
 from rl_eval_callback import trees
 from rl_eval_callback.checks.acts_as_training import Expected, LayerListener, expected_for
 from rl_eval_callback.checks.clipping import Clipping
-from rl_eval_callback.checks.loop_actions import Repeating, Stretching
+from rl_eval_callback.checks.loop_actions import Repeating, Rescaling, Stretching
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.foreign import Env, patched
@@ -30,6 +30,7 @@ class StepChecks:
         is_bounded = OutOfBounds.applies_to(space)
         self.clipping = Clipping(space) if is_bounded and self._settings.clip_actions is None else None
         self._stretching = Stretching(space) if is_bounded else None
+        self._rescaling = Rescaling() if is_bounded else None
         self._repeating = Repeating()
         self.layers: LayerListener | None = None
         self._history: deque[Tree] = deque(maxlen=self._settings.n_obs_steps or 1)
@@ -47,7 +48,7 @@ class StepChecks:
 
     @property
     def wants_more(self) -> bool:
-        return self._wants_our_answer() or self._repeating.is_open
+        return self._wants_our_answer() or self._repeating.is_open or bool(self._rescaling and self._rescaling.is_open)
 
     @property
     def wants_our_actions(self) -> bool:
@@ -135,6 +136,10 @@ class StepChecks:
             self._note("loop_actions", self._repeating.add(action, acts))
         if ours is not None and self._stretching is not None and self._stretching.is_open:
             self._note("loop_actions", self._stretching.add(action, ours.action))
+        if self._rescaling is not None:
+            self._rescaling.support = self._rescaling.support if ours is None else ours.support
+            if acts and self._rescaling.is_open:
+                self._note("loop_actions", self._rescaling.add(action))
 
     def _note(self, check: str, refusal: str | None) -> None:
         if refusal is not None:

@@ -34,7 +34,7 @@ def blueprint_of(sources: Sources, configuration: Globals, dumps: Callable[[obje
     cuda = sys.modules["torch"].cuda
     gpu = cuda.current_device() if cuda.is_initialized() else None
     try:
-        return pickling.with_path(dumps((sources, registry, gpu, os.getcwd(), configuration)))
+        return dumps((sources, registry, gpu, os.getcwd(), configuration))
     except Exception as error:
         raise EvalError(
             f"The env factory cannot be sent to a worker. Let it hold only plain data. ({quote(error)})"

@@ -1,6 +1,7 @@
 """Requests to a worker, and their replies. This is the same for every kind of worker, local or on Ray."""
 
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -60,11 +61,11 @@ class Worker:
         return not self._unanswered
 
     def ask(self, method: str, *arguments: object, may_import: bool = False) -> Reply:
-        """Call a method of its `Host`. Imports take a while, and send no heartbeat."""
+        """Call a method of its `Host`. Imports need our `sys.path`, take a while, and send no heartbeat."""
         answer: list[Any] = []
         self._unanswered.append(answer)
         with suppress(WorkerDied):  # Waiting for the reply will show it.
-            self._channel.send(pickle.dumps((method, arguments)))
+            self._channel.send(pickle.dumps((method, arguments, sys.path if may_import else ())))
         patience = max(self._timeout, START_PATIENCE_S) if may_import else self._timeout
         return lambda: self._wait(answer, patience)
 

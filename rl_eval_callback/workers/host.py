@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,7 +22,8 @@ class Host(ABC):
 
     def answer(self, request: bytes) -> None:
         try:
-            method, arguments = pickle.loads(request)
+            method, arguments, folders = pickle.loads(request)
+            sys.path += [folder for folder in folders if folder not in sys.path]
             answer = getattr(self, method)(*arguments)
         except StartOver:
             answer = StartOver()

@@ -1,4 +1,4 @@
-"""cloudpickle, for another process that finds our modules where this one does."""
+"""cloudpickle, also for functions whose annotations name what only a type checker imports."""
 
 import io
 import pickle
@@ -39,16 +39,9 @@ def dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def with_path(pickled: bytes) -> bytes:
-    """For `loads`. A folder may have been added since the worker started."""
-    return pickle.dumps(sys.path) + pickled
-
-
 def loads(data: bytes) -> Any:
-    file = io.BytesIO(data)
-    sys.path += [folder for folder in pickle.load(file) if folder not in sys.path]
     try:
-        return pickle.load(file)
+        return pickle.loads(data)
     except ModuleNotFoundError as error:
         raise EvalError(
             f"A worker cannot import the module {error.name!r} by its name. Put its folder on `sys.path`, or call "

@@ -42,7 +42,7 @@ def snapshot(agent: Agent) -> bytes:
     switches = module is not None and any(map(overrides_train, module.modules()))
     try:
         with isolated(agent.structures, module) if switches else nullcontext():
-            return pickling.with_path(pruned_pickle((*parts, policy_globals(reach)), reach))
+            return pruned_pickle((*parts, policy_globals(reach)), reach)
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
