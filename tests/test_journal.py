@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
+from tests.fakes import Echo
 from tests.remembering import Digits, alone, close_to, played
 
 

@@ -249,6 +249,34 @@ def test_a_factory_that_is_a_method_of_the_module_follows_it(settings):
     assert list(dict(fit(module, evaluation, max_steps=2).logger.scores()).values()) == [10, 21, 32]
 
 
+def test_the_modules_other_attributes_are_no_settings_although_the_env_has_namesakes():
+    built = Spy()
+
+    class Namesakes(Echo):
+        def __init__(self):
+            super().__init__()
+            self.actor = self.env_steps = built(1)
+
+    class Builds(Climber):
+        def make_env(self):
+            return Namesakes()
+
+    counts = []
+    for steps in (1, 4):
+        built.seen.clear()
+        fit(module := Builds(), callback(module.make_env, every_n_steps=1), max_steps=steps)
+        counts.append(len(built.seen))
+    assert counts[0] == counts[1]
+
+
+def test_a_patch_that_is_taken_back_leaves_the_worker_too(lab, monkeypatch):
+    with Evaluator(lab.Lab, num_episodes=1, num_workers=1, policy_in_workers=False) as evaluator:
+        with monkeypatch.context() as patch:
+            patch.setattr(lab, "shaping", lambda: 5)
+            assert read_by_the_env(evaluator)["function"] == 5
+        assert read_by_the_env(evaluator)["function"] == 1
+
+
 def test_the_constants_of_gymnasiums_own_tasks_are_settings_too(monkeypatch):
     play = partial(evaluate, lambda obs: obs[:, :1] * 0, "Pendulum-v1", num_episodes=2, max_episode_steps=5)
     usual = play().episodes

@@ -41,12 +41,12 @@ def blueprint_of(sources: Sources, configuration: Globals, dumps: Callable[[obje
         ) from error
 
 
-def sources_in(blueprint: bytes) -> Sources:
+def sources_in(blueprint: bytes, stack: ExitStack) -> Sources:
+    """The settings hold until the stack closes."""
     sources, registry, gpu, folder, configuration = pickling.loads(blueprint)
     with suppress(OSError):  # Another node need not have it.
         os.chdir(folder)
-    for_good = ExitStack()
-    configuration.apply(for_good, imports=False)
+    configuration.apply(stack, imports=False)
     if gpu:  # A rank's workers use that rank's GPU.
         import torch
 
@@ -56,5 +56,5 @@ def sources_in(blueprint: bytes) -> Sources:
     for name, spec in registry.items():
         with suppress(Exception):
             gym.registry[name] = pickle.loads(spec)
-    configure = partial(configuration.apply, for_good, imports=True)
+    configure = partial(configuration.apply, stack, imports=True)
     return {name: replace(each, configure=configure) for name, each in sources.items()}

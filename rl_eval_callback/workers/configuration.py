@@ -14,7 +14,7 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_users, is_users_function
 from rl_eval_callback.isolation.holders import View
 from rl_eval_callback.trees import ARRAYS
-from rl_eval_callback.workers.bytecode import attributes_stored_in, texts_in, written_in
+from rl_eval_callback.workers.bytecode import attributes_stored_in, mentioned_in, texts_in, written_in
 from rl_eval_callback.workers.contents import Comparer, is_config
 from rl_eval_callback.workers.environment import changed_variables
 from rl_eval_callback.workers.globals import DEFAULTS, Globals, Home, code_digest, function_in
@@ -88,6 +88,7 @@ class EnvConfiguration:
         self._variables = self.reach.variables()
         for variable in self._variables:
             self._written |= {("entry", name) for name in _set_by_its_methods(variable.read(), self.reach)}
+        self._read = factories.names | _read_from_others(self.reach)
         self._watched = list(filter(_is_worth_watching, self._variables))
         self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"), self.reach.names)
 
@@ -100,7 +101,7 @@ class EnvConfiguration:
         return not is_written or _is_plain_config(variable.read())  # One that is made at its first use counts too.
 
     def _fingerprint(self) -> object:
-        comparer = Comparer({name for _, name in self._written}, self.reach.names, enters_machinery=True)
+        comparer = Comparer({name for _, name in self._written}, self._read, enters_machinery=True)
         values = [each.read() for each in self._watched if self._is_setting(each)]
         return (
             comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
@@ -128,6 +129,15 @@ def _home(variable: Variable) -> Home | None:
         return None
     path = [] if isinstance(owner, dict) else getattr(owner, "__qualname__", "<locals>").split(".")
     return None if "<locals>" in path else (variable.module, *path, name)
+
+
+def _read_from_others(reach: Reach) -> set[str]:
+    """The attributes that the user's env may read in a module that it holds. Its own `self.model` is not one."""
+    modules = (type(each) for each in reach.modules if is_a(each, "LightningModule"))
+    methods = {id(member) for cls in modules for base in cls.__mro__ for member in vars(base).values()}
+    functions = [each for each in reach.functions if id(each) not in methods]
+    named = {name for each in functions if is_users_function(each) for name in mentioned_in(each.__code__)}
+    return named.difference(*(attributes_stored_in(each.__code__) for each in functions))
 
 
 def _set_by_its_methods(value: object, reach: Reach) -> set[str]:

@@ -16,7 +16,7 @@ from rl_eval_callback.results import Ending
 from rl_eval_callback.rollout.observers import Progress
 from rl_eval_callback.rollout.providers import LocalProvider, Request
 from rl_eval_callback.trees import Tree
-from rl_eval_callback.workers.blueprint import sources_in
+from rl_eval_callback.workers.blueprint import Sources
 from rl_eval_callback.workers.host import Host
 
 FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded", "layout")
@@ -116,12 +116,11 @@ class EnvHost(Host):
         super().__init__(send)
         self._tasks: dict[str | None, HostedEnvs] = {}
 
-    def load(self, blueprint: bytes) -> None:
-        self.close()
+    def use(self, sources: Sources) -> None:
         heartbeat = Progress(self.heartbeat).heartbeat
         self._tasks = {
             name: HostedEnvs(LocalProvider(replace(source, holds_some_rows=True)), heartbeat)
-            for name, source in sources_in(blueprint).items()
+            for name, source in sources.items()
         }
 
     def call(self, task: str | None, method: str, *arguments: object) -> Any:

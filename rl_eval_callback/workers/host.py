@@ -5,9 +5,11 @@ import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from rl_eval_callback.errors import EvalError, Failure, StartOver
+from rl_eval_callback.workers.blueprint import Sources, sources_in
 from rl_eval_callback.workers.channel import Heartbeat
 
 _IS_WORKER = "RL_EVAL_CALLBACK_WORKER"
@@ -19,6 +21,7 @@ class Host(ABC):
     def __init__(self, send: Callable[[bytes], object]) -> None:
         os.environ[_IS_WORKER] = "1"
         self._send = send
+        self._settings = ExitStack()
 
     def answer(self, request: bytes) -> None:
         try:
@@ -41,9 +44,14 @@ class Host(ABC):
     def ping(self) -> None:  # noqa: B027 (its answer says that the worker has started)
         pass
 
-    @abstractmethod
     def load(self, blueprint: bytes) -> None:
         """From now on, build envs from this."""
+        self.close()
+        self._settings.close()  # One that is no longer made must not stay.
+        self.use(sources_in(blueprint, self._settings))
+
+    @abstractmethod
+    def use(self, sources: Sources) -> None: ...
 
     @abstractmethod
     def close(self) -> None:

@@ -4,7 +4,7 @@ from rl_eval_callback.libraries import has_single_use_simulator
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import Suite
-from rl_eval_callback.workers.blueprint import sources_in
+from rl_eval_callback.workers.blueprint import Sources
 from rl_eval_callback.workers.host import Host
 from rl_eval_callback.workers.in_process import InProcess
 
@@ -12,9 +12,8 @@ from rl_eval_callback.workers.in_process import InProcess
 class PolicyHost(Host):
     _runner: InProcess | None = None
 
-    def load(self, blueprint: bytes) -> None:
-        self.close()
-        self._runner = InProcess(Suite(sources_in(blueprint)))
+    def use(self, sources: Sources) -> None:
+        self._runner = InProcess(Suite(sources))
 
     def play(self, snapshot: bytes, job: Job) -> Outcome:
         assert self._runner is not None
