@@ -1,7 +1,10 @@
+import importlib
 import os
 import signal
 import sys
+import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +45,22 @@ def clean_exit():
     yield
     wait_until(lambda: children() <= before)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rl-eval")]
+
+
+@pytest.fixture
+def written(monkeypatch, tmp_path):
+    """Writes a module of the user's, and imports it."""
+
+    def write(name, source):
+        Path(f"{name}.py").write_text(textwrap.dedent(source))
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return write
 
 
 @pytest.fixture

@@ -57,6 +57,15 @@ class Quintuples(gym.ObservationWrapper):
     observation = staticmethod(quintuple)
 
 
+class Widens(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Box(env.observation_space.low, env.observation_space.high, dtype=np.float64)
+
+    def observation(self, observation):
+        return observation.astype(np.float64)
+
+
 def behind(wrapper):
     return partial(agents.OffPolicy, lambda: wrapper(pendulum()))
 
@@ -86,6 +95,9 @@ RIGHT = {
     "held-out-default": (partial(agents.HeldOut, partial(agents.Slope, 3.0), lambda: agents.Slope(1.0)), {}),
     "wrapper-that-only-records": (behind(agents.Logs), {"env": pendulum}),
     "we-clip-in-the-wrappers-place": (behind(wrappers.ClipAction), {"env": pendulum, "clip_actions": True}),
+    "cast-that-keeps-values": (behind(partial(wrappers.DtypeObservation, dtype=np.float64)), {"env": pendulum}),
+    "cast-to-what-it-is": (behind(partial(wrappers.DtypeObservation, dtype=np.float32)), {"env": pendulum}),
+    "own-cast-that-keeps-values": (behind(Widens), {"env": pendulum}),
     "wrapper-that-flattens-nothing": (behind(wrappers.FlattenObservation), {"env": pendulum}),
 }
 
@@ -133,6 +145,8 @@ WRONG = {
         "clipping",
         {"policy": lambda module: lambda obs: 2 * (module.actor(obs) / 4).tanh()},
     ),
+    "cast-to-whole-numbers": (behind(partial(wrappers.DtypeObservation, dtype=np.int32)), {"env": pendulum}, TASK, {}),
+    "cast-that-rounds": (behind(partial(wrappers.DtypeObservation, dtype=np.float16)), {"env": pendulum}, TASK, {}),
     "scaled-actions": (behind(agents.Doubles), {"env": pendulum}, TASK, {}),
     "repeated-actions": (behind(agents.Repeats), {"env": pendulum}, TASK, {}),
     "rescaled-actions": (behind(lambda env: wrappers.RescaleAction(env, -1, 1)), {"env": pendulum}, TASK, {}),
@@ -160,6 +174,17 @@ def test_a_mistake_is_refused_and_the_advice_mends_it(name):
         train(built(make), **mistake)
     module = built(make)
     assert_plain_loops_score(module, train(module, **mended))
+
+
+def test_a_cast_that_the_policy_can_tell_is_refused():
+    class ScalesBytes(agents.TemplateDQN):
+        def forward(self, x):
+            return self.net(x / 255 if x.dtype == torch.uint8 else x)
+
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 4))
+    module = ScalesBytes(lambda: wrappers.DtypeObservation(agents.Catch(), np.float32), net)
+    with pytest.raises(EvalError, match="The training env has DtypeObservation"):
+        train(module, env=agents.Catch, policy=None)
 
 
 def test_a_normalizer_that_updates_before_it_answers_is_no_mismatch():

@@ -1,9 +1,6 @@
 """Settings that are made at run time hold in workers, and from one evaluation to the next."""
 
-import importlib
 import os
-import sys
-import textwrap
 from argparse import Namespace
 from functools import partial, wraps
 from pathlib import Path
@@ -97,22 +94,6 @@ LAB = """
     def policy(obs):
         return obs * min(read_all().values())
 """
-
-
-@pytest.fixture
-def written(monkeypatch, tmp_path):
-    """Writes a module of the user's, and imports it."""
-
-    def write(name, source):
-        Path(f"{name}.py").write_text(textwrap.dedent(source))
-        monkeypatch.delitem(sys.modules, name, raising=False)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    return write
 
 
 @pytest.fixture

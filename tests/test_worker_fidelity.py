@@ -1,7 +1,5 @@
 """What a worker plays is what this process would play."""
 
-import importlib
-import sys
 import textwrap
 from pathlib import Path
 
@@ -44,18 +42,10 @@ SIMULATOR = """
 
 
 @pytest.fixture
-def installed(monkeypatch, tmp_path):
+def installed(written, monkeypatch, tmp_path):
     """Writes and imports a package that passes for an installed one."""
-
-    def install(name, source):
-        Path(f"{name}.py").write_text(textwrap.dedent(source))
-        monkeypatch.delitem(sys.modules, name, raising=False)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(foreign, "_installed_packages", lambda: str(tmp_path))
-    return install
+    return written
 
 
 def imports_inside():

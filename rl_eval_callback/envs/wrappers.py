@@ -5,7 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import gymnasium as gym
-from gymnasium import vector
+import numpy as np
+from gymnasium import spaces, vector
 
 from rl_eval_callback.envs.layers import layers, remote_envs, sub_envs
 from rl_eval_callback.foreign import Env, defining_class, package_of
@@ -99,11 +100,26 @@ def _applies(wrapper: Env, normalizer: object) -> bool:
     return owner is not None and any(each is owner for each in (wrapper, *held))
 
 
+def _casts_between_floats(wrapper: Env, inner: Env) -> bool:
+    """Whether its spaces differ from the inner env's in that alone. A policy can tell bytes from floats."""
+    if not isinstance(wrapper, gym.Wrapper | vector.VectorWrapper) or wrapper.action_space != inner.action_space:
+        return False
+    ours, theirs = wrapper.observation_space, inner.observation_space
+    if not (isinstance(ours, spaces.Box) and isinstance(theirs, spaces.Box)) or ours.shape != theirs.shape:
+        return False
+    if not np.issubdtype(ours.dtype, np.floating) or not np.issubdtype(theirs.dtype, np.floating):
+        return False
+    may_cast = ours.dtype != theirs.dtype or type(wrapper).__name__ == "DtypeObservation"
+    return may_cast and np.allclose([ours.low, ours.high], [theirs.low, theirs.high])
+
+
 def _describe(cls: type, wrapper: Env = None, inner: Env = None, normalizer: object = None) -> InputWrapper | None:
     integration, name = integration_of_class(cls), cls.__name__
     is_remote_normalizer = wrapper is None and issubclass(cls, gym.wrappers.NormalizeObservation)
     if is_remote_normalizer or holds_moments(wrapper) or _applies(wrapper, normalizer):
         return InputWrapper(name, True, normalizes=True)
+    if _casts_between_floats(wrapper, inner):  # Observations reach the policy in its own precision anyway.
+        return InputWrapper(name, False)
     changes_spaces = isinstance(wrapper, gym.Wrapper) and any(
         getattr(wrapper, space) != getattr(inner, space) for space in ("observation_space", "action_space")
     )
