@@ -36,7 +36,10 @@ class Lottery(gym.Env):
 
 def plain_loop(env, seed):
     env.reset(seed=seed)
-    return sum(env.step(0)[1] for _ in range(env.left))
+    total = 0.0
+    while env.left:
+        total += env.step(0)[1]  # From Python 3.12 on, `sum` rounds differently.
+    return total
 
 
 def first(obs):
