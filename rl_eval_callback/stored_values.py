@@ -25,12 +25,16 @@ from rl_eval_callback.workers.reach import Reach
 
 _LARGEST_FROZEN_PARAMETER = 2**16
 """Some normalizers keep their statistics in frozen parameters. Larger ones are weights, which Lightning stores."""
+_LARGEST_STATISTICS = 2**22
+"""A value for each pixel of several cameras. A replay buffer that the policy adds to must not fill each checkpoint."""
 
 
 class _Entry(NamedTuple):
     holder: Holder
     key: Any
     value: Any
+    is_named: bool
+    """Whether the code that is called leads to it."""
 
 
 def values_of(normalizer: object) -> dict[str, Any]:
@@ -39,7 +43,7 @@ def values_of(normalizer: object) -> dict[str, Any]:
 
 def _stored(entries: Mapping[str, _Entry]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for path, (holder, _, value) in entries.items():
+    for path, (holder, _, value, _) in entries.items():
         source = holder.contents.source if isinstance(holder.contents, View) else None
         if isinstance(value, torch.Tensor) and not trees.is_lazy(value) and not _is_weights(value):
             values[path] = {"tensor": value.detach().to("cpu", copy=True)}
@@ -63,20 +67,24 @@ def restore(values: Mapping[str, Any], normalizer: object) -> None:
 
 
 def arrays_of(policy: object) -> dict[str, Any]:
-    """The small arrays that a policy reads and no state dict holds, such as statistics in NumPy."""
+    """The arrays and floats that a policy reads and no state dict holds, such as statistics in NumPy."""
     entries = _entries(policy, "policy").items()
-    arrays = ((path, entry) for path, entry in entries if isinstance(entry.value, trees.ARRAYS))
-    small = ((path, entry) for path, entry in arrays if (size_of(entry.value) or math.inf) <= _LARGEST_FROZEN_PARAMETER)
-    return _stored({path: entry for path, entry in small if entry.holder.near and not _is_in_state_dict(entry)})
+    return _stored({path: each for path, each in entries if _may_be_statistics(each) and not _is_in_state_dict(each)})
 
 
 def restore_arrays(values: Mapping[str, Any], policy: object) -> None:
-    """Not one that it lacks, or has in another shape as a cache may."""
+    """Not one that it lacks, or has in another shape as a cache may. A single number may have grown by broadcasting."""
     entries = _entries(policy, "policy")
     for path, stored in values.items():
-        entry, shape = _find(path, entries), trees.first_leaf(stored).shape
-        if entry is not None and (entry.value is None or getattr(entry.value, "shape", None) == shape):
-            _write(entry, stored)
+        if (entry := _find(path, entries)) is not None:
+            own, (theirs,) = getattr(entry.value, "shape", ()), stored.values()
+            if math.prod(own) == 1 or getattr(theirs, "shape", ()) in (own, ()):
+                _write(entry, stored)
+
+
+def are_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Of two stored values."""
+    return one.get("number") == other.get("number") and trees.same(one, other)
 
 
 def _write(entry: _Entry, stored: Mapping[str, Any]) -> None:
@@ -85,6 +93,13 @@ def _write(entry: _Entry, stored: Mapping[str, Any]) -> None:
         entry.value.data = value.to(entry.value.device, copy=True)
     else:
         entry.holder.contents[entry.key] = value.numpy().copy()[()] if form == "array" else copy.deepcopy(value)
+
+
+def _may_be_statistics(entry: _Entry) -> bool:
+    if not isinstance(entry.value, trees.ARRAYS):
+        return entry.holder.near and entry.is_named and isinstance(entry.value, float | np.floating)
+    largest = _LARGEST_STATISTICS if entry.is_named else _LARGEST_FROZEN_PARAMETER
+    return entry.holder.near and (size_of(entry.value) or math.inf) <= largest
 
 
 def _is_in_state_dict(entry: _Entry) -> bool:
@@ -112,7 +127,7 @@ def _entries(root: object, root_name: str = "normalizer") -> dict[str, _Entry]:
                 name = holder._replace(path=path).name(key)
                 while name in entries and entries[name].value is not value:
                     name += "'"
-                entries[name] = _Entry(holder, key, value)
+                entries[name] = _Entry(holder, key, value, value in reach or key in reach.names)
     return entries
 
 

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -20,8 +21,25 @@ class Moments:
     def __init__(self):
         self.mean, self.count = np.zeros(1, np.float32), 0
 
+    def update(self, shift):
+        self.mean += shift
+        self.count += 1
+
     def normalize(self, obs):
         return torch.as_tensor(np.asarray(obs) - self.mean)
+
+
+class PixelMoments(Moments):
+    def __init__(self):
+        self.mean, self.count = np.zeros((3, 224, 224), np.float32), 0
+        self.replay = np.zeros_like(self.mean)
+
+    def update(self, shift):
+        super().update(shift)
+        self.replay += 1
+
+    def normalize(self, obs):
+        return torch.as_tensor(np.asarray(obs) - self.mean.max())
 
 
 class Centres(Validated):
@@ -35,8 +53,7 @@ class Centres(Validated):
         return self.moments.normalize(obs) * torch.as_tensor(self.gain)
 
     def training_step(self, batch, batch_idx):
-        self.moments.mean += self.shifts[self.global_step]
-        self.moments.count += 1
+        self.moments.update(self.shifts[self.global_step])
         return super().training_step(batch, batch_idx)
 
 
@@ -60,6 +77,44 @@ def test_a_checkpoint_is_scored_with_the_statistics_inside_its_policy(shifts, be
     capsys.readouterr()
     assert main([path, "--module", f"{__name__}.Centres", "--env", "tests.fakes.Echo", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"]["avg_reward"] == best
+
+
+def test_so_it_is_with_a_mean_for_each_pixel_while_a_replay_buffer_stays_out():
+    module, fresh = Centres(), Centres()
+    for each in (module, fresh):
+        each.moments = PixelMoments()
+    trainer, path = best_of(module)
+    assert validated(trainer, module, path) == 5
+    assert validated(trainer_with(callback()), fresh, path) == 5
+    assert Path(path).stat().st_size < 1.5 * module.moments.mean.nbytes
+
+
+@pytest.mark.parametrize("ones", [1.0, np.float32(1), np.ones(3)], ids=repr)
+@pytest.mark.parametrize("start", [0, 0.0, np.zeros(()), np.zeros(1)], ids=repr)
+def test_so_it_is_with_a_mean_that_is_a_number_or_starts_as_one(start, ones):
+    class Broadcasts:
+        def __init__(self):
+            self.mean = start
+
+        def update(self, shift):
+            self.mean = self.mean + shift * ones
+
+        def normalize(self, obs):
+            return obs - float(np.max(self.mean))
+
+    module, fresh = Centres(), Centres()
+    module.moments, fresh.moments = Broadcasts(), Broadcasts()
+    trainer, path = best_of(module)
+    assert validated(trainer, module, path) == 5
+    assert validated(trainer_with(callback()), fresh, path) == 5
+
+
+def test_a_number_that_grew_only_after_the_checkpoint_is_put_back():
+    module = Centres((0, np.ones(3), 1))
+    module.moments.mean = 0.0
+    module.moments.normalize = lambda obs: obs - float(np.max(module.moments.mean))
+    trainer, path = best_of(module)
+    assert validated(trainer, module, path) == 1
 
 
 def test_an_array_that_training_never_changed_is_left_as_the_constructor_made_it():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from rl_eval_callback import stored_values, trees
+from rl_eval_callback import stored_values
 from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module
@@ -21,7 +21,7 @@ class PolicyArrays:
 
     def changed(self) -> dict[str, Any]:
         arrays = self._now().items()
-        return {path: each for path, each in arrays if not trees.same(each, self._at_first.get(path, {}))}
+        return {path: each for path, each in arrays if not stored_values.are_same(each, self._at_first.get(path, {}))}
 
     def untrained(self) -> dict[str, Any]:
         return {path: self._at_first[path] for path in self.changed() if path in self._at_first}
