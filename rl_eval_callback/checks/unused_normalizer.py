@@ -23,7 +23,7 @@ from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.trees import Array
 
 _IN_A_NORMALIZER = re.compile(r"\._?(running_|obs_)?mean$")
-_LOOSE = re.compile(r"\._?(?P<of>obs|observations?|states?|inputs?|act|actions?)_mean$")
+_LOOSE = re.compile(r"\._?(obs|observations?|states?|inputs?|act|actions?)_mean$")
 _NOT_FOR_OBSERVATIONS = re.compile(
     r"critic|value|reward|target|(^|[_.])(ret|return|adv|advantage|action|rnd|disc|amp)s?($|[_.])"
 )
@@ -35,8 +35,8 @@ def held_means(module: Structure, data: Structure) -> list[HeldMean]:
 
 def _is_copy(array: Array, mean: Array) -> bool:
     """Perhaps in another type or on another device. A blank mean equals too much to tell."""
-    if array is mean or size_of(array) != size_of(mean):
-        return array is mean
+    if size_of(array) != size_of(mean):
+        return False
     values = trees.flat_values(mean)
     return bool(values.any()) and np.allclose(trees.flat_values(array), values, 1e-5, 0)
 

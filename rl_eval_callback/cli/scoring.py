@@ -32,7 +32,7 @@ class Scorer:
         self._loader, self._metric, self._film_seed = loader, metric, film_seed
         self._stack = ExitStack()
         self._task = ""
-        self._engine: dict[str, Engine] = {}
+        self._engines: dict[str, Engine] = {}
 
     def score(self, path: Path, film_dir: Path) -> Scored:
         with self._loaded(path) as loaded:
@@ -49,7 +49,7 @@ class Scorer:
             return self._evaluate(loaded, loaded.config.settings.held_out())
 
     def close(self) -> None:
-        self._engine.clear()
+        self._engines.clear()
         self._stack.close()
 
     @contextmanager
@@ -78,9 +78,9 @@ class Scorer:
 
     def _evaluate(self, loaded: Loaded, settings: Settings, film: Sequence[int] = ()) -> EvalResult:
         key = repr(settings)
-        if key not in self._engine:
-            self._engine[key] = self._stack.enter_context(closing(Engine(loaded.config.env, settings)))
-        return self._engine[key].run(loaded.agent, film=film)
+        if key not in self._engines:
+            self._engines[key] = self._stack.enter_context(closing(Engine(loaded.config.env, settings)))
+        return self._engines[key].run(loaded.agent, film=film)
 
 
 def _positions(settings: Settings, seed: int) -> list[int]:

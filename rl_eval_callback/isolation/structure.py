@@ -209,7 +209,7 @@ class Structure:
     def _visit_object(self, value: Any, path: str, count: int) -> None:
         cls: type = type(value)
         is_module = isinstance(value, nn.Module)
-        if is_library(package_of(cls)) and not _is_plain_data(value) and not is_module:
+        if has_library_class(value) and not _is_plain_data(value) and not is_module:
             return
         self.objects.append((path, value))
         self._waiting.append((cls, path, value, count))
