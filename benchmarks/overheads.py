@@ -20,7 +20,7 @@ from benchmarks.policies import QUIET, trained
 from benchmarks.timing import in_turns, ms, ratio, with_threads
 from examples.ppo import mlp
 from rl_eval_callback import Episode, Evaluator, RLEvalCallback
-from rl_eval_callback.metrics import summarize
+from rl_eval_callback.rollout.metrics import summarize
 
 
 class Free(gym.Env):

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Never, Self
 
-from rl_eval_callback.engine import Engine
-from rl_eval_callback.foreign import Policy
+from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnStep
 from rl_eval_callback.settings import PARSERS, EpisodeFunction, ResetOptions, Settings
+from rl_eval_callback.support.foreign import Policy
 
 InfoKeys = Sequence[str] | Mapping[str, str]
 
@@ -75,15 +75,15 @@ class Evaluator:
         **unknown: Never,
     ) -> None:
         self.settings = Settings.parse(_settings_among(locals()))
-        self._engine = Engine(env, self.settings)
+        self._dispatcher = Dispatcher(env, self.settings)
 
     def evaluate(self, policy: Policy, normalizer: object = None, on_step: OnStep | None = None) -> EvalResult:
         """Play every episode. `on_step` is called with the `info` of each `env.step`. Raises `EvalError`."""
-        return self._engine.run(lambda: Agent.of(policy, normalizer), on_step)
+        return self._dispatcher.run(lambda: Agent.of(policy, normalizer), on_step)
 
     def close(self) -> None:
         """Release the envs and workers. A later evaluation starts new ones."""
-        self._engine.close()
+        self._dispatcher.close()
 
     def __enter__(self) -> Self:
         return self

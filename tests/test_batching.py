@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from rl_eval_callback import Evaluator, evaluate, speed
-from rl_eval_callback.speed import batching
+from rl_eval_callback import Evaluator, evaluate
+from rl_eval_callback.rollout import speed
+from rl_eval_callback.rollout.speed import batching
 from tests.fakes import Opaque, Spy, mlp, sync
 from tests.test_windows import Drift
 
@@ -67,7 +68,7 @@ class Clock:
 def costly(monkeypatch):
     clock, spy, threads = Clock(), Spy(), torch.get_num_threads()
     clock.__class__ = type("Outside", (Clock, Spy), {})
-    monkeypatch.setattr("rl_eval_callback.speed.batching.time", clock)
+    monkeypatch.setattr("rl_eval_callback.rollout.speed.batching.time", clock)
 
     def charge(obs):
         clock.now += len(obs) / torch.get_num_threads()
@@ -132,6 +133,6 @@ def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_
 ):
     charge, calls = costly
     monkeypatch.setattr(speed, "WORTH_THREADS_S", 0)
-    monkeypatch.setattr("rl_eval_callback.speed.threads.time", batching.time)
+    monkeypatch.setattr("rl_eval_callback.rollout.speed.threads.time", batching.time)
     play(monkeypatch, True, Context(charge, longest))
     assert usual(calls) == (32, threads)

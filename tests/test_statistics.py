@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binom
 
 from rl_eval_callback import evaluate
-from rl_eval_callback.statistics import interquartile_mean, mean_interval, rate_interval
+from rl_eval_callback.support.statistics import interquartile_mean, mean_interval, rate_interval
 from tests.fakes import Corridor, Seeded, zeros
 
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_eval_callback import Actor, Episode, EvalError, Evaluator, evaluate
-from rl_eval_callback.metrics import summarize
+from rl_eval_callback.rollout.metrics import summarize
 from tests.fakes import Corridor, Echo, Opaque, Spy, identity, mlp, records, sync, zeros
 from tests.training import Climber, callback, fit, weight_in
 

@@ -7,8 +7,9 @@ import gymnasium as gym
 import pytest
 import torch
 
-from rl_eval_callback import Evaluator, evaluate, foreign
+from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.support import foreign
 from rl_eval_callback.workers.snapshot import opened, snapshot
 from tests.fakes import Echo, identity
 from tests.processes import run_script

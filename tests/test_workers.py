@@ -11,7 +11,8 @@ import pytest
 from torch import nn
 from torch.distributions import Beta
 
-from rl_eval_callback import EvalError, Evaluator, engine, evaluate
+from rl_eval_callback import EvalError, Evaluator, evaluate
+from rl_eval_callback.dispatch import dispatcher
 from tests.fakes import SEED, Corridor, Echo, Opaque, TensorCorridor, identity, mlp, sync, zeros
 from tests.plain_envs import Hallway
 from tests.processes import run_script, wait_until
@@ -234,8 +235,8 @@ def test_on_step_is_refused_with_workers():
 
 
 def test_a_long_evaluation_on_one_core_mentions_workers_once(monkeypatch, recwarn):
-    monkeypatch.setattr(engine, "SLOW_S", 0)
-    monkeypatch.setattr(engine, "usable_cores", lambda: 2)
+    monkeypatch.setattr(dispatcher, "SLOW_S", 0)
+    monkeypatch.setattr(dispatcher, "usable_cores", lambda: 2)
     evaluate(zeros, lambda: Opaque(sync(partial(Corridor, (2, 3)))), num_episodes=2)  # One round cannot be shared.
     assert not recwarn
     with Evaluator(partial(Corridor, (2, 3))) as alone:

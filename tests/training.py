@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from rl_eval_callback import RLEvalCallback
-from rl_eval_callback.foreign import is_a
+from rl_eval_callback.support.foreign import is_a
 from tests.fakes import Echo
 
 

@@ -11,7 +11,6 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.checks.memory import check_memory
 from rl_eval_callback.checks.two_ways import choose_way
@@ -19,16 +18,17 @@ from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, is_a, uncompiled
-from rl_eval_callback.isolation import isolated
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
+from rl_eval_callback.policies.isolation import isolated
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, is_a, uncompiled
+from rl_eval_callback.support.trees import Array, Tree
 
 MISMATCHES_IN_A_ROW = 3
 _DRIFT_MARGIN = 10

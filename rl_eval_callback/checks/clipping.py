@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 UNDECIDED = (
     "The policy's actions leave the action space and were played unclipped, since training's were never seen at its "

@@ -8,12 +8,12 @@ from itertools import cycle, pairwise
 import gymnasium as gym
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers, sub_envs
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, has_library_class, patched
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_library_class, patched
 
 
 def check_known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> None:
@@ -52,8 +52,8 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     if all(isinstance(each, int | float | str | gym.Space | gym.Env | None) for each in vars(wrapper).values()):
         return None
     # These import torch.
-    from rl_eval_callback.isolation.journal import Journal
-    from rl_eval_callback.isolation.structure import Structure
+    from rl_eval_callback.policies.journal import Journal
+    from rl_eval_callback.support.walking.structure import Structure
 
     structure = Structure({type(wrapper).__name__: vars(wrapper)}, through_code=False)
     if not any(array.ndim and trees.is_float(array) for array in structure.arrays()):

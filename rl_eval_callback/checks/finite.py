@@ -5,14 +5,14 @@ import math
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import may_be_non_finite
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.isolation.tracing import Choice
-from rl_eval_callback.placement import as_arrays
+from rl_eval_callback.policies.tracing import Choice
 from rl_eval_callback.policies.trials import Trials, follows
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.placement import as_arrays
+from rl_eval_callback.support.trees import Array
 
 _HEAD = 2**14
 

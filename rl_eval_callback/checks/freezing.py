@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import is_a
-from rl_eval_callback.isolation.records import WHOLE, Place
-from rl_eval_callback.isolation.structure import MODULE_INTERNALS, Structure
 from rl_eval_callback.normalizers.called import CalledNormalizer
+from rl_eval_callback.policies.journal.records import WHOLE, Place
 from rl_eval_callback.policies.trials import Trials, agree, disturbed
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.trees import Array, Tree
+from rl_eval_callback.support.walking.structure import MODULE_INTERNALS, Structure
 
 Respond = Callable[[float], Tree]
 """Gives the answer for the first of two rows, with the second disturbed by this factor."""

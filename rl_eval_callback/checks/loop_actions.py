@@ -5,8 +5,8 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from rl_eval_callback import trees
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 _ENOUGH_STEPS, _STANDARD_ERRORS, _ENOUGH_CYCLES = 16, 6, 5
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from rl_eval_callback.checks import freezing
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.convention import ExplicitActor
+from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.trials import Trials, agree, disturbed
-from rl_eval_callback.trees import ARRAYS
+from rl_eval_callback.support.trees import ARRAYS
 
 _BLANK_IT = (
     "Give it a `reset()` method without arguments that blanks that state, or subclass `Actor`, or pass a function "

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import patched
-from rl_eval_callback.generators import generator_fingerprint
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import patched
+from rl_eval_callback.support.generators import generator_fingerprint
 
 _STEPS_WITH_MEMORY = 3
 

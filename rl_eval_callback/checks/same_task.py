@@ -13,9 +13,9 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
 from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, defining_class, signature_of
-from rl_eval_callback.libraries import integrations
 from rl_eval_callback.settings import Settings
+from rl_eval_callback.support.foreign import Env, defining_class, signature_of
+from rl_eval_callback.support.libraries import integrations
 
 
 def evaluation_task(env: Env, source: EnvSource) -> Task:

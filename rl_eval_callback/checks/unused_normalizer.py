@@ -11,16 +11,16 @@ from types import FunctionType
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import has_library_class, is_a
-from rl_eval_callback.isolation.holders import Holder
-from rl_eval_callback.isolation.records import size_of
-from rl_eval_callback.isolation.structure import Structure, names_in
 from rl_eval_callback.normalizers.called import entry_point
+from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.policies.trials import Trials, agree, follows
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import has_library_class, is_a
+from rl_eval_callback.support.trees import Array
+from rl_eval_callback.support.walking.holders import Holder
+from rl_eval_callback.support.walking.structure import Structure, names_in
 
 _IN_A_NORMALIZER = re.compile(r"\._?(running_|obs_)?mean$")
 _LOOSE = re.compile(r"\._?(obs|observations?|states?|inputs?|act|actions?)_mean$")

@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import core_of, layers, remote_envs, sub_envs
 from rl_eval_callback.envs.task import Task
-from rl_eval_callback.foreign import Env, patched
-from rl_eval_callback.generators import kept_generators, seed_generators
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, patched
+from rl_eval_callback.support.generators import kept_generators, seed_generators
 
 _STEPS_OF_A_COPY = 64
 

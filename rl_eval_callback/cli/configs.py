@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from rl_eval_callback.checkpoint_files import Pickled
+from rl_eval_callback.checkpoints.checkpoint_files import Pickled
 from rl_eval_callback.errors import EvalError
 
 UNRESOLVED = "<unresolved>{"

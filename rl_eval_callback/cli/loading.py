@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from rl_eval_callback import checkpoint_files, checkpoints, stored_settings
+from rl_eval_callback import checkpoints
+from rl_eval_callback.checkpoints import checkpoint_files, stored_settings
 from rl_eval_callback.cli.configs import UNRESOLVED
 from rl_eval_callback.cli.merging import Merger
 from rl_eval_callback.cli.ranking import Metric, monitored
@@ -16,12 +17,12 @@ from rl_eval_callback.cli.reviving import TRUST_ALL, revived
 from rl_eval_callback.cli.trust import Trust, texts
 from rl_eval_callback.cli.vetting import HPARAM_KEYS, hparams_of, vetted
 from rl_eval_callback.errors import EvalError, blamed_on
-from rl_eval_callback.foreign import defining_class, is_env
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
 from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.selectors import select
+from rl_eval_callback.settings.selectors import select
+from rl_eval_callback.support.foreign import defining_class, is_env
 
 _STOCK_HOOKS = "CheckpointHooks"
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rl_eval_callback import statistics
 from rl_eval_callback.errors import EvalError, did_you_mean
-from rl_eval_callback.metrics import summarize
 from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, Episode, EvalResult, is_higher_better
+from rl_eval_callback.rollout.metrics import summarize
+from rl_eval_callback.support import statistics
 
 _MONITOR = re.compile(r"\w+\{'monitor': '(?P<name>[^']*)', 'mode': '(?P<mode>\w+)', 'every_n_train_steps'")
 """The start of a `ModelCheckpoint`'s state key."""

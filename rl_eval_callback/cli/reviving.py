@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
-from rl_eval_callback.checkpoint_files import Pickled
+from rl_eval_callback.checkpoints.checkpoint_files import Pickled
 from rl_eval_callback.cli import configs
 from rl_eval_callback.errors import EvalError
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rl_eval_callback import stored_settings
+from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.cli.loading import Loaded, Loader
 from rl_eval_callback.cli.runs import Scored
-from rl_eval_callback.engine import Engine
+from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.envs.layers import close_env
 from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.lightning import survey
@@ -32,7 +32,7 @@ class Scorer:
         self._loader, self._metric, self._film_seed = loader, metric, film_seed
         self._stack = ExitStack()
         self._task = ""
-        self._engines: dict[str, Engine] = {}
+        self._dispatchers: dict[str, Dispatcher] = {}
 
     def score(self, path: Path, film_dir: Path) -> Scored:
         with self._loaded(path) as loaded:
@@ -49,7 +49,7 @@ class Scorer:
             return self._evaluate(loaded, loaded.config.settings.held_out())
 
     def close(self) -> None:
-        self._engines.clear()
+        self._dispatchers.clear()
         self._stack.close()
 
     @contextmanager
@@ -78,9 +78,9 @@ class Scorer:
 
     def _evaluate(self, loaded: Loaded, settings: Settings, film: Sequence[int] = ()) -> EvalResult:
         key = repr(settings)
-        if key not in self._engines:
-            self._engines[key] = self._stack.enter_context(closing(Engine(loaded.config.env, settings)))
-        return self._engines[key].run(loaded.agent, film=film)
+        if key not in self._dispatchers:
+            self._dispatchers[key] = self._stack.enter_context(closing(Dispatcher(loaded.config.env, settings)))
+        return self._dispatchers[key].run(loaded.agent, film=film)
 
 
 def _positions(settings: Settings, seed: int) -> list[int]:

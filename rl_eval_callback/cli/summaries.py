@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_eval_callback.cli.ranking import Metric
 from rl_eval_callback.cli.runs import Run, grouped, shared_metric
-from rl_eval_callback.statistics import CONFIDENCE, interquartile_mean, mean_interval
+from rl_eval_callback.support.statistics import CONFIDENCE, interquartile_mean, mean_interval
 
 ENOUGH_RUNS = 5
 

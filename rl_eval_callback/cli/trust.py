@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_library, is_users, package_of
+from rl_eval_callback.support.foreign import is_library, is_users, package_of
 
 _VERSIONED_ID = re.compile(r"[\w.]+:[\w/.\-]+-v\d+")
 _IMPORTING_KEYS = ("_target_", "class_path", "_class_path", "entry_point")

@@ -11,8 +11,8 @@ from lightning.fabric.utilities.data import AttributeDict
 from rl_eval_callback.cli.reviving import revived
 from rl_eval_callback.cli.trust import Trust
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a
 from rl_eval_callback.lightning.config import hparam_stem, settings_table
+from rl_eval_callback.support.foreign import is_a
 
 HPARAM_KEYS = ("hparams", "module_arguments", "hyper_parameters")
 """Lightning reads all three, the later over the earlier."""

@@ -11,9 +11,9 @@ from gymnasium import wrappers
 from rl_eval_callback.envs.layers import all_layers, core_of, layers
 from rl_eval_callback.envs.reward import RewardLayers, Transition, WholeEpisodes, play_on_after_lost_lives
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, package_of
-from rl_eval_callback.libraries import integration_of
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.foreign import Env, package_of
+from rl_eval_callback.support.libraries import integration_of
+from rl_eval_callback.support.trees import Tree
 
 _BOOKKEEPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 

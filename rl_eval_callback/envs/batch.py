@@ -17,8 +17,8 @@ from rl_eval_callback.envs.reward import Tap
 from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.envs.starts import Starts
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.trees import Array, Tree
 
 
 class Actions(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
@@ -15,10 +14,11 @@ from rl_eval_callback.envs.info import BatchInfo, Column, look_up
 from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
 from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
-from rl_eval_callback.foreign import Env, has_float64
-from rl_eval_callback.lazy_torch import Tensor, torch
-from rl_eval_callback.libraries import integration_of
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_float64
+from rl_eval_callback.support.lazy_torch import Tensor, torch
+from rl_eval_callback.support.libraries import integration_of
+from rl_eval_callback.support.trees import Array, Tree
 
 HOST_DEVICES = ("cpu",)
 _ENDLESS = 10**8

@@ -7,7 +7,6 @@ episode that was recorded on a new one: a few times before it is trusted, and br
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs import replay_checks
 from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of
@@ -16,7 +15,8 @@ from rl_eval_callback.envs.slots import Build, Prepare, Slots
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.envs.starts import SEED_IS_FIXED, UNSEEDED, Starts, TwoStarts, find_starts
 from rl_eval_callback.errors import Checks, StartOver
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Tree
 
 REPLAYS_BEFORE_TRUST = 3
 LONGEST_RECORDING, LONGEST_RECORDING_OF_A_BATCH = 1000, 64

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.trees import ARRAYS, Array, to_numpy
+from rl_eval_callback.support.trees import ARRAYS, Array, to_numpy
 
 
 class Column(NamedTuple):

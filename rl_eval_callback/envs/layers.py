@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from rl_eval_callback.foreign import Env, is_env, package_of
-from rl_eval_callback.generators import kept_generators
-from rl_eval_callback.libraries import integration_of, integrations
+from rl_eval_callback.support.foreign import Env, is_env, package_of
+from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.libraries import integration_of, integrations
 
 
 def layers(env: Env) -> list[Env]:

@@ -19,9 +19,9 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.envs.wrappers import hiding_depth, is_statistics, keeps_reward, reshapes_reward
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.generators import seed_generators
-from rl_eval_callback.libraries import integration_of
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.generators import seed_generators
+from rl_eval_callback.support.libraries import integration_of
 
 IS_TRAININGS = (
     "The evaluation env is the training env, so evaluating would reset training's episodes. Pass an id or a function "

@@ -5,13 +5,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.layers import all_layers, layers
 from rl_eval_callback.envs.reward import Transition
-from rl_eval_callback.foreign import Env, has_library_class, is_env
-from rl_eval_callback.generators import Generator, generator_fingerprint, generator_state, is_generator, seed_generators
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_library_class, is_env
+from rl_eval_callback.support.generators import (
+    Generator,
+    generator_fingerprint,
+    generator_state,
+    is_generator,
+    seed_generators,
+)
+from rl_eval_callback.support.trees import Tree
 
 _STEPS_TO_WATCH_DRAWS = 100
 

@@ -9,8 +9,8 @@ from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.replay import EnvCopy, Recording
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.errors import Checks, EvalError, quote
-from rl_eval_callback.generators import generator_state, kept_generators
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.generators import generator_state, kept_generators
+from rl_eval_callback.support.trees import Tree
 
 ONE_ENV_FOR_EACH_PROCESS = (
     "Give each env a process of its own: pass `num_envs=1`, with `num_workers=1` or more so that it is not training's."
@@ -44,7 +44,7 @@ def refuse_shared_world(recording: Recording, new_copy: Callable[[], EnvCopy], o
 
 
 def generators_after_reset(copy: EnvCopy, seed: int) -> list[bytes]:
-    from rl_eval_callback.isolation.structure import Structure  # It imports torch.
+    from rl_eval_callback.support.walking.structure import Structure  # It imports torch.
 
     copy.reset(seed)
     attributes = [

@@ -14,11 +14,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import all_layers, layers, remote_envs, spec_of
 from rl_eval_callback.envs.wrappers import is_statistics, keeps_reward, reshapes_reward
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, patched
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, patched
 
 Transition = tuple[Any, Any, Any, Any, Any]
 """Observation, reward, terminated, truncated and info."""

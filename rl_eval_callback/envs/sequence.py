@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.replay import EnvCopy, Recording, counters_of, generator_states, generators_of
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import TwoStarts
 from rl_eval_callback.errors import StartOver
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.generators import copy_state, is_generator
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.generators import copy_state, is_generator
+from rl_eval_callback.support.trees import Tree
 
 
 class Bookmark:

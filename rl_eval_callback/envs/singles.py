@@ -7,7 +7,6 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
@@ -16,11 +15,12 @@ from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.errors import EvalError, StartOver, quote
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.generators import with_own_draws
 from rl_eval_callback.results import Ending
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.generators import with_own_draws
+from rl_eval_callback.support.trees import Array, Tree
 
 
 class SingleEnvs(LocalEnvs):

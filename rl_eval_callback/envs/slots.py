@@ -8,7 +8,7 @@ from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
 from rl_eval_callback.envs.replay import EnvCopy
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env
+from rl_eval_callback.support.foreign import Env
 
 Prepare = Callable[[Env, ExitStack], object]
 """Called with each env before it is played. What it puts on the stack is undone after the evaluation."""

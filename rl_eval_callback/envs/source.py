@@ -14,11 +14,11 @@ from gymnasium.envs import registration
 from rl_eval_callback.envs.layers import close_env, cores, layers
 from rl_eval_callback.envs.target import Target, is_target
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
-from rl_eval_callback.foreign import Env, is_env, parameters_of
-from rl_eval_callback.generators import seed_generators
-from rl_eval_callback.lazy_torch import has_torch
-from rl_eval_callback.libraries import integration_of, integrations
 from rl_eval_callback.settings import DEFAULT_ROWS, MAX_EPISODES, Settings
+from rl_eval_callback.support.foreign import Env, is_env, parameters_of
+from rl_eval_callback.support.generators import seed_generators
+from rl_eval_callback.support.lazy_torch import has_torch
+from rl_eval_callback.support.libraries import integration_of, integrations
 
 _OFFERED = ("num_envs", "seed", "render_mode")
 _BESIDE_TRAINING = (

@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.replay import EnvCopy, counters_of, generator_states
+from rl_eval_callback.support import trees
 
 UNSEEDED = (
     "The env ignores its reset seed, so evaluations do not share start states and their scores are noisier. Seed it "

@@ -9,8 +9,8 @@ from typing import Any, TypeGuard
 import gymnasium as gym
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import Env, signature_of
-from rl_eval_callback.parsers import plain
+from rl_eval_callback.settings.parsers import plain
+from rl_eval_callback.support.foreign import Env, signature_of
 
 
 def is_target(env: object) -> TypeGuard[Mapping[str, Any]]:

@@ -8,8 +8,8 @@ import gymnasium as gym
 
 from rl_eval_callback.envs.layers import all_layers, cores, env_name, remote_envs, spec_of
 from rl_eval_callback.envs.wrappers import InputWrapper, input_wrappers
-from rl_eval_callback.foreign import Env, has_library_class, parameters_of
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support.foreign import Env, has_library_class, parameters_of
+from rl_eval_callback.support.trees import Array
 
 _NOT_OF_THE_TASK = ("render", "camera", "seed", "num_envs", "device", "max_episode_steps")
 _PLAIN = (bool, int, float, str, tuple, list, type(None))

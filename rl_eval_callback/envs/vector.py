@@ -6,14 +6,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import BatchAdapter, checked_reset, uses_box2d
 from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_envs, spec_of, sub_envs
 from rl_eval_callback.envs.reward import RewardLayers, Tap, Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, is_a, patched
-from rl_eval_callback.libraries import integration_of
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, is_a, patched
+from rl_eval_callback.support.libraries import integration_of
+from rl_eval_callback.support.trees import Tree
 
 _ATTEMPTS_TO_CLEAR_AUTORESET = 16
 

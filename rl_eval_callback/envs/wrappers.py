@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces, vector
 
 from rl_eval_callback.envs.layers import layers, remote_envs, sub_envs
-from rl_eval_callback.foreign import Env, defining_class, package_of
-from rl_eval_callback.libraries import integration_of, integration_of_class, is_listed
+from rl_eval_callback.support.foreign import Env, defining_class, package_of
+from rl_eval_callback.support.libraries import integration_of, integration_of_class, is_listed
 
 INPUT_WRAPPERS = (
     gym.ObservationWrapper,

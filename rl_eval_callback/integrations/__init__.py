@@ -2,7 +2,7 @@
 
 from pkgutil import resolve_name
 
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.libraries import Integration
 
 BUILT_ON_TORCH = (
     *("sb3:StableBaselines3", "torchrl:TorchRL", "rsl_rl:RslRl"),

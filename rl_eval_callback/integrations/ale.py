@@ -4,8 +4,8 @@ from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import core_of
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_a
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.foreign import Env, is_a
+from rl_eval_callback.support.libraries import Integration
 
 _DEFAULTS = {"reward_clipping": True, "episodic_life": False, "life_loss_info": False}
 

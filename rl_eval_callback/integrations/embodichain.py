@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.info import look_up
 from rl_eval_callback.envs.layers import core_of
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, Policy
-from rl_eval_callback.libraries import Integration
 from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.signature import BySignature, OnTensorDict, calls_of, takes_tensordict
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, Policy
+from rl_eval_callback.support.libraries import Integration
+from rl_eval_callback.support.trees import Tree
 
 _EXIT_SWITCH = "EMBODICHAIN_SIM_EXIT_PROCESS"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import core_of
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, is_a, patched
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, is_a, patched
+from rl_eval_callback.support.libraries import Integration
 
 _NO_LIMIT = 2**31 - 1
 

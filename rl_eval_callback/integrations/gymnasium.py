@@ -1,6 +1,6 @@
 """What Gymnasium's own wrappers do. Playing its envs is the job of `envs/`."""
 
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.libraries import Integration
 
 
 class Gymnasium(Integration):

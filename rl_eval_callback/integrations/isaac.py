@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, patched
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.foreign import Env, patched
+from rl_eval_callback.support.libraries import Integration
 
 
 class _IsaacDesign(Integration):

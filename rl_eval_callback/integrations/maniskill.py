@@ -5,8 +5,8 @@ from typing import Any
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import core_of, spec_of
 from rl_eval_callback.envs.vector import VectorAdapter
-from rl_eval_callback.foreign import Env, is_a
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.foreign import Env, is_a
+from rl_eval_callback.support.libraries import Integration
 
 
 class ManiSkill(Integration):

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.vector import frame_of, row_action_space
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, Policy, parameters_of, patched
-from rl_eval_callback.libraries import Integration, integration_of
 from rl_eval_callback.policies.convention import Convention
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, Policy, parameters_of, patched
+from rl_eval_callback.support.libraries import Integration, integration_of
+from rl_eval_callback.support.trees import Tree
 
 
 class RslRl(Integration):

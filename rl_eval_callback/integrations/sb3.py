@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.layers import SubprocessEnvs, layers, sub_envs
 from rl_eval_callback.envs.reward import Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.envs.wrappers import ends_at_lost_life, hiding_depth, is_statistics
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, Policy, is_a, package_of, parameters_of, patched
-from rl_eval_callback.libraries import Integration, integration_of
 from rl_eval_callback.policies.convention import Convention, no_mask
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, Policy, is_a, package_of, parameters_of, patched
+from rl_eval_callback.support.libraries import Integration, integration_of
+from rl_eval_callback.support.trees import Tree
 
 
 class StableBaselines3(Integration):

@@ -3,8 +3,8 @@
 import gymnasium
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_a, is_env, parameters_of
-from rl_eval_callback.libraries import Integration
+from rl_eval_callback.support.foreign import Env, is_a, is_env, parameters_of
+from rl_eval_callback.support.libraries import Integration
 
 
 class Unconverted(Integration):

@@ -7,10 +7,9 @@ from contextlib import nullcontext, suppress
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_eval_callback.checkpoints import state_key
-from rl_eval_callback.engine import Engine
+from rl_eval_callback.dispatch.dispatcher import Dispatcher
+from rl_eval_callback.dispatch.pending_score import PendingScore
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Evaluation
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
 from rl_eval_callback.lightning.publisher import Publisher, TakenAt
@@ -18,6 +17,7 @@ from rl_eval_callback.lightning.ranks import OneRank
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.support.generators import kept_generators
 
 LONGEST = 2
 GRACE_S = 20
@@ -25,10 +25,10 @@ GRACE_S = 20
 
 
 class Backlog:
-    def __init__(self, view: ModuleView, engine: Engine, ranks: OneRank, publisher: Publisher) -> None:
+    def __init__(self, view: ModuleView, dispatcher: Dispatcher, ranks: OneRank, publisher: Publisher) -> None:
         self._view, self._trainer, self._config = view, view.trainer, view.config
-        self._engine, self._ranks = engine, ranks
-        self._queue: deque[tuple[Evaluation, TakenAt]] = deque()
+        self._dispatcher, self._ranks = dispatcher, ranks
+        self._queue: deque[tuple[PendingScore, TakenAt]] = deque()
         self._is_first = True
         self.publisher = publisher
 
@@ -47,7 +47,7 @@ class Backlog:
             with view.scored_weights():
                 if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                     past.hold_weights()
-                self._queue.append((self._engine.start(view.agent, self._ranks, job), taken))
+                self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
             if is_ranked and self._config.background and not view.in_validation:
                 past.stage()
         if not self._config.background:
@@ -122,7 +122,7 @@ class Backlog:
         with kept_generators():
             try:
                 with live, progress_bar(settings.total_episodes, self._config.prefix, bar) as show:
-                    result = self._engine.advance(evaluation, on_progress)
+                    result = self._dispatcher.advance(evaluation, on_progress)
             except EvalError as error:
                 self._queue.popleft()
                 self.publisher.fail(error, taken)

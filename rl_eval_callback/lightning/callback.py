@@ -10,13 +10,13 @@ import lightning.pytorch
 import pytorch_lightning
 
 from rl_eval_callback import checkpoints
-from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import config, private, timing
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.ranks import refuse_sharding
 from rl_eval_callback.lightning.scoring import Scoring
 from rl_eval_callback.lightning.session import Session
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.support.walking.structure import Structure
 from rl_eval_callback.workers import pickling
 
 Count = int | float | str

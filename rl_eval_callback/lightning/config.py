@@ -10,10 +10,11 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
-from rl_eval_callback import parsers, settings, stored_settings
+from rl_eval_callback import settings
+from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.parsers import Parser, is_unset, suggest_setting, whole_number
-from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings import Settings, parsers
+from rl_eval_callback.settings.parsers import Parser, is_unset, suggest_setting, whole_number
 
 DEFAULT_INTERVAL = 1000
 _INTERVALS = {"every_n_steps", "every_n_epochs"}

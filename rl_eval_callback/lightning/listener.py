@@ -16,12 +16,12 @@ from rl_eval_callback.envs.layers import cores
 from rl_eval_callback.envs.opening import IS_TRAININGS
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, is_env
 from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.step_checks import StepChecks
 from rl_eval_callback.lightning.training_tasks import TrainingTasks
 from rl_eval_callback.lightning.view import ModuleView
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.foreign import Env, is_env
+from rl_eval_callback.support.trees import Tree
 
 EARLY_BATCHES = 20
 """A check that fires within so many batches of the policy's first acting refuses. Later it only warns."""

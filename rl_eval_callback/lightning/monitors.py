@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import did_you_mean
-from rl_eval_callback.foreign import is_a, patched
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, is_higher_better, is_task_metric
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_a, patched
 
 _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "averaging_state")
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from rl_eval_callback import stored_values
-from rl_eval_callback.generators import kept_generators
+from rl_eval_callback.checkpoints import stored_values
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.selectors import select
+from rl_eval_callback.settings.selectors import select
+from rl_eval_callback.support.generators import kept_generators
 
 
 class PolicyArrays:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import lightning
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, patched
+from rl_eval_callback.support.foreign import is_a, patched
 
 Trainer: TypeAlias = Any
 """Of `lightning.pytorch` or of `pytorch_lightning`, whose classes are unrelated. The same goes for these two."""

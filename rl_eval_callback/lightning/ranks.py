@@ -19,10 +19,10 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import distributed
 
+from rl_eval_callback.dispatch.pending_score import Alone
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Alone
-from rl_eval_callback.foreign import is_a
 from rl_eval_callback.lightning.private import Trainer
+from rl_eval_callback.support.foreign import is_a
 
 T = TypeVar("T")
 

@@ -6,13 +6,10 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from rl_eval_callback import stored_values
-from rl_eval_callback.checkpoints import CALLED
-from rl_eval_callback.engine import Engine
+from rl_eval_callback.checkpoints import CALLED, stored_values
+from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_env
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
@@ -24,7 +21,9 @@ from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.results import EvalResult
-from rl_eval_callback.selectors import select
+from rl_eval_callback.settings.selectors import select
+from rl_eval_callback.support.foreign import is_env
+from rl_eval_callback.support.generators import kept_generators
 
 
 class Scoring:
@@ -50,9 +49,9 @@ class Scoring:
         known = self.known = self._recall(view)
         if known.statistics is not None:
             view.config = replace(config, normalizer=known.statistics)
-        with kept_generators(), closing(Engine(config.env, config.settings)) as engine, ExitStack() as stack:
+        with kept_generators(), closing(Dispatcher(config.env, config.settings)) as dispatcher, ExitStack() as stack:
             publisher = Publisher(trainer, config, None, stack)
-            backlog = Backlog(view, engine, ranks_of(trainer), publisher)
+            backlog = Backlog(view, dispatcher, ranks_of(trainer), publisher)
             backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips)
             publisher.reports.finish()
         self.result, self._outputs = publisher.result, private.evaluation_outputs(trainer)

@@ -8,10 +8,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from rl_eval_callback.engine import Engine
+from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a, patched
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
@@ -24,6 +22,8 @@ from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, 
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
+from rl_eval_callback.support.foreign import is_a, patched
+from rl_eval_callback.support.generators import kept_generators
 
 
 class Heard(NamedTuple):
@@ -45,8 +45,8 @@ class Session:
         self.backlog: Backlog | None = None
         self._stack = ExitStack()
         with kept_generators():
-            self._engine = Engine(config.env, config.settings)
-        self._stack.callback(self._engine.close)
+            self._dispatcher = Dispatcher(config.env, config.settings)
+        self._stack.callback(self._dispatcher.close)
         self._ranks = ranks_of(trainer)
         self._counters = private.Counters(trainer)
         self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
@@ -82,7 +82,7 @@ class Session:
         self._epochs = self.trainer.current_epoch
         self._stuck_at: int | None = self.view.checked_counter()
         publisher = Publisher(self.trainer, self.config, self.record, self._stack)
-        self.backlog = Backlog(self.view, self._engine, self._ranks, publisher)
+        self.backlog = Backlog(self.view, self._dispatcher, self._ranks, publisher)
         if self._resumed and (lost := self._resumed["pending"]):
             self._warn(
                 f"The checkpoint was saved while the evaluations of the steps {lost} were pending. Unless the earlier "
@@ -212,7 +212,7 @@ class Session:
         except EvalError as error:
             return Heard(self._clips, self._is_unheard, str(error))
         for key, note in checks.notes.items():
-            self._engine.tell(key, note)
+            self._dispatcher.tell(key, note)
         heard = Heard(self._clips if listener.clips is None else listener.clips, listener.is_unheard)
         return None if heard == (self._clips, self._is_unheard, None) else heard
 

@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rl_eval_callback import trees
 from rl_eval_callback.checks.acts_as_training import Expected, LayerListener, expected_for
 from rl_eval_callback.checks.clipping import Clipping
 from rl_eval_callback.checks.loop_actions import Repeating, Rescaling, Stretching
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
-from rl_eval_callback.foreign import Env, patched
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.rollout.observers import OutOfBounds
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, patched
+from rl_eval_callback.support.trees import Tree
 
 _TRIALS_OF_A_LOOK = 32
 _LONGEST_WAIT_IN_DOUBT = 1024

@@ -8,11 +8,11 @@ from torch import nn
 from rl_eval_callback.checks.unused_normalizer import held_means
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.task import HeldMean, Training
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.selectors import select
+from rl_eval_callback.settings.selectors import select
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.walking.structure import Structure
 
 _FOR_EVALUATION = re.compile(r"(^|[_.'])(eval\w*|test(ing)?|val(id\w*)?|video|render\w*)($|[_.'\[])")
 

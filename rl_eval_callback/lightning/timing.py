@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rl_eval_callback.foreign import is_a
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Module, Trainer
+from rl_eval_callback.support.foreign import is_a
 
 
 def move_behind_other_callbacks(trainer: Trainer, callback: Any) -> None:

@@ -13,11 +13,11 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env
 from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.rollout.suite import Suite
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.trees import Tree
 
 
 class TrainingTasks:

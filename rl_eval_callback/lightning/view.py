@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.checkpoints import normalizer_state
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, has_library_class, is_a, uncompiled
-from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.lightning import private, survey, timing
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.selectors import select
+from rl_eval_callback.settings.selectors import select
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_library_class, is_a, uncompiled
+from rl_eval_callback.support.walking.structure import Structure
 
 _LARGEST_STATISTIC = 2**22
 _STATISTIC = re.compile(r"_?(running_|obs_)?(mean|var)")

@@ -5,10 +5,10 @@ from typing import Any
 
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, is_env
-from rl_eval_callback.libraries import integration_of, integrations
 from rl_eval_callback.normalizers import moments
 from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
+from rl_eval_callback.support.foreign import Env, is_env
+from rl_eval_callback.support.libraries import integration_of, integrations
 
 
 def normalizer_of(named: object) -> Normalizer | None:

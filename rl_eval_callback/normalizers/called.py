@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import has_forward, is_required, parameters_of, uncompiled
-from rl_eval_callback.isolation.structure import Structure
 from rl_eval_callback.normalizers.protocol import Normalizer
-from rl_eval_callback.placement import Placement, as_arrays
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import has_forward, is_required, parameters_of, uncompiled
+from rl_eval_callback.support.placement import Placement, as_arrays
+from rl_eval_callback.support.trees import Tree
+from rl_eval_callback.support.walking.structure import Structure
 
 
 class CalledNormalizer(Normalizer):

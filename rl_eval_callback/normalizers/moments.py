@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.layers import SubprocessEnvs, all_layers, remote_envs
 from rl_eval_callback.envs.wrappers import holds_moments, input_wrappers
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, has_float64, is_env, patched
-from rl_eval_callback.lazy_torch import Tensor, torch
-from rl_eval_callback.libraries import integration_of, is_listed
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_float64, is_env, patched
+from rl_eval_callback.support.lazy_torch import Tensor, torch
+from rl_eval_callback.support.libraries import integration_of, is_listed
+from rl_eval_callback.support.trees import Array, Tree
 
 WHOLE = ""
 """The key of the moments of an observation that is one array."""

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any
 
-from rl_eval_callback.foreign import Env
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.foreign import Env
+from rl_eval_callback.support.trees import Tree
 
 
 class Normalizer(ABC):

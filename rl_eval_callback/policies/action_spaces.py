@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.batch import Actions, may_be_non_finite
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import has_float64
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import has_float64
 
 Space: TypeAlias = Any
 """A Gymnasium space, or None for an env that declares none."""

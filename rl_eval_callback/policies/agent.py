@@ -8,14 +8,14 @@ from torch import nn
 
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Policy, is_env, unwrapped
-from rl_eval_callback.isolation.structure import Structure
-from rl_eval_callback.libraries import integration_of
 from rl_eval_callback.normalizers import normalizer_of
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
 from rl_eval_callback.policies.ways import Way, ways_to_act
 from rl_eval_callback.settings import EpisodeFunction
+from rl_eval_callback.support.foreign import Policy, is_env, unwrapped
+from rl_eval_callback.support.libraries import integration_of
+from rl_eval_callback.support.walking.structure import Structure
 
 
 @dataclass(eq=False)

@@ -9,12 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.isolation.structure import Structure
-from rl_eval_callback.libraries import integrations
 from rl_eval_callback.normalizers.called import CalledNormalizer
-from rl_eval_callback.placement import Placement, as_arrays
 from rl_eval_callback.policies import parameters, resetting
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.inputs import Inputs
@@ -22,7 +18,11 @@ from rl_eval_callback.policies.normalizing import normalizes_itself
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.trials import Answer, Trials
 from rl_eval_callback.policies.ways import Way
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.libraries import integrations
+from rl_eval_callback.support.placement import Placement, as_arrays
+from rl_eval_callback.support.trees import Tree
+from rl_eval_callback.support.walking.structure import Structure
 
 
 @dataclass

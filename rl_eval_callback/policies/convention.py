@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Actor, Step
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.action_spaces import Space
 from rl_eval_callback.policies.inputs import Inputs
+from rl_eval_callback.support import trees
 
 
 class Convention(Actor):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.policies.windows import over_time
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support.trees import Tree
 
 
 @dataclass

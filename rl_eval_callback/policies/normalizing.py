@@ -7,13 +7,13 @@ from types import FrameType
 
 from torch import nn
 
-from rl_eval_callback import trees
-from rl_eval_callback.foreign import uncompiled
-from rl_eval_callback.isolation.records import size_of
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies import resetting
+from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.policies.trials import Trials, follows
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import uncompiled
+from rl_eval_callback.support.trees import Array, Tree
 
 
 def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:

@@ -10,12 +10,12 @@ import torch
 from gymnasium import spaces
 from torch import distributions as D
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.action_spaces import SELECTOR, Reading, Space, TensorReader
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.settings import Settings
+from rl_eval_callback.support import trees
 
 _ACTION_KEYS = ("action", "actions", "logits", "action_value")
 

@@ -8,12 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_required, patched
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.policies.signature import BySignature
 from rl_eval_callback.policies.trials import Trials, agree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_required, patched
 
 
 def is_misread(trials: Trials, failures: list[Exception]) -> bool:

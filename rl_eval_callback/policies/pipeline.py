@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Actor, Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.generators import Generator, seed_generators
-from rl_eval_callback.isolation import eval_mode
-from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.isolation.records import Place
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.policies.action_spaces import Reading, Space
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import Convention
+from rl_eval_callback.policies.isolation import eval_mode
+from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.outputs import Reader
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import Generator, seed_generators
 
 
 class Pipeline(Actor):

@@ -13,14 +13,14 @@ from torch import nn
 
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_env, is_required, parameters_of, patched
-from rl_eval_callback.isolation.holders import ABSENT
-from rl_eval_callback.isolation.journal import other_threads_run_user_code
-from rl_eval_callback.isolation.records import Place
-from rl_eval_callback.isolation.structure import Structure, names_in
-from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.policies.journal import other_threads_run_user_code
+from rl_eval_callback.policies.journal.records import Place
+from rl_eval_callback.policies.tracing import Trace
 from rl_eval_callback.policies.trials import Trials, agree
+from rl_eval_callback.support.foreign import is_env, is_required, parameters_of, patched
+from rl_eval_callback.support.walking.holders import ABSENT
+from rl_eval_callback.support.walking.structure import Structure, names_in
 
 
 class _ReachedAnEnv(BaseException):

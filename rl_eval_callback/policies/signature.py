@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Policy, is_required, parameters_of
 from rl_eval_callback.policies.convention import Convention, no_mask
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Policy, is_required, parameters_of
+from rl_eval_callback.support.trees import Tree
 
 DETERMINISM_PARAMETERS = ("deterministic", "greedy")
 _SAMPLING_PARAMETERS = ("stochastic", "sample", "explore")

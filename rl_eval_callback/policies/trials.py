@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.generators import generator_fingerprint
-from rl_eval_callback.isolation.records import Place
-from rl_eval_callback.isolation.tracing import Choice, Trace
 from rl_eval_callback.policies.action_spaces import Reading
+from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.pipeline import Pipeline, row_of
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.policies.tracing import Choice, Trace
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import generator_fingerprint
+from rl_eval_callback.support.trees import Array, Tree
 
 
 @dataclass

@@ -9,8 +9,6 @@ from torch import nn
 
 from rl_eval_callback.actor import Actor
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Policy, has_forward, is_library, parameters_of
-from rl_eval_callback.libraries import integrations
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.signature import (
     DETERMINISM_PARAMETERS,
@@ -19,6 +17,8 @@ from rl_eval_callback.policies.signature import (
     calls_of,
     takes_tensordict,
 )
+from rl_eval_callback.support.foreign import Policy, has_forward, is_library, parameters_of
+from rl_eval_callback.support.libraries import integrations
 
 ACTING_METHODS = ("select_action", "predict", "get_action", "act")
 _ACTS = re.compile(r"(^|_)(act|actions?|predict|infer|inference)($|_)")

@@ -6,10 +6,10 @@ from operator import itemgetter
 
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 Act = Callable[[Step], Actions]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_eval_callback.foreign import is_a
 from rl_eval_callback.reporting.wandb_run import WandbReport, histogram, videos_may_fail
 from rl_eval_callback.results import Episode, EvalResult
+from rl_eval_callback.support.foreign import is_a
 
 
 def film_name(episode: Episode) -> str:

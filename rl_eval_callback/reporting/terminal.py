@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rl_eval_callback.foreign import is_a
+from rl_eval_callback.support.foreign import is_a
 
 QUIET_S = 2.0
 

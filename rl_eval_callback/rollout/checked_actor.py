@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.checks import finite, freezing, memory, row_mixing, sampling
 from rl_eval_callback.checks.two_ways import choose_way
@@ -11,18 +10,19 @@ from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
 from rl_eval_callback.envs.batch import Actions, EnvBatch
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
-from rl_eval_callback.generators import kept_generators
-from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.isolation.records import Place
-from rl_eval_callback.isolation.structure import Structure
-from rl_eval_callback.isolation.tracing import Trace
 from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.convention import ExplicitActor
+from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.tracing import Trace
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.windows import Act, Chunks, History
-from rl_eval_callback.speed import Measurements, QuickestCall
-from rl_eval_callback.speed.shortcuts import take_shortcuts
+from rl_eval_callback.rollout.speed import Measurements, QuickestCall
+from rl_eval_callback.rollout.speed.shortcuts import take_shortcuts
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.walking.structure import Structure
 
 _CALLS_BETWEEN_LOOKS = 13
 

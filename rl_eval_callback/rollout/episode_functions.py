@@ -12,18 +12,18 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.checks.memory import may_be_users_log
 from rl_eval_callback.errors import EvalError, StartOver, quote
-from rl_eval_callback.generators import kept_generators, seed_generators
-from rl_eval_callback.isolation.journal import Journal
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.policies.journal import Journal
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.rollout.tracks import Entry, Path, Track, entries_of, info_entries
 from rl_eval_callback.settings import EpisodeFunction
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import kept_generators, seed_generators
+from rl_eval_callback.support.trees import Array
 
 _LARGE_BYTES_A_STEP = 2**14
 _ASKS_FOR_NO_VALUES = frozenset({"__get__", "size", "dim", "__len__", "numel", "is_floating_point"})

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.results import Episode
+from rl_eval_callback.support import trees
 
 OnStep = Callable[[Any], object]
 """Hears the `info` of each `env.step`."""

@@ -12,8 +12,8 @@ import torch
 from rl_eval_callback.checks.clipping import check_that_clipping_is_moot
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.errors import Checks, StartOver, blamed_on
-from rl_eval_callback.isolation import isolated
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.policies.isolation import isolated
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.rollout.checked_actor import CheckedActor, Findings

@@ -10,8 +10,8 @@ from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.envs.task import Task, Training
 from rl_eval_callback.errors import Checks, blamed_on
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.support.generators import kept_generators
 
 
 class Request(NamedTuple):

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch, JoinedEnvs, stacked_masks
 from rl_eval_callback.errors import Checks, named_task
 from rl_eval_callback.rollout.providers import EnvProvider, Ready, Request
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 
 @dataclass(eq=False)

@@ -13,7 +13,6 @@ from typing import Self
 
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError, named_task
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
@@ -21,8 +20,9 @@ from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
 from rl_eval_callback.rollout.providers import EnvProvider, LocalProvider
 from rl_eval_callback.rollout.shared_batch import CannotShare, SharedProvider, SharingTask
-from rl_eval_callback.selectors import function_named
 from rl_eval_callback.settings import DEFAULT_ROWS, Settings
+from rl_eval_callback.settings.selectors import function_named
+from rl_eval_callback.support.generators import kept_generators
 
 ProviderOf = Callable[[str | None, EnvSource], EnvProvider]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 Path = tuple[str, ...]
 Entry = tuple[Path, Array, Array]

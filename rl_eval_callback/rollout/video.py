@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.envs.vector import OutOfView
 from rl_eval_callback.errors import Checks, EvalError, quote
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.results import EvalResult, tasks_from_the_worst
 from rl_eval_callback.rollout.observers import Observer
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import kept_generators
 
 MAX_FRAMES = 300
 SLOWEST_FPS, FASTEST_FPS = 10, 50

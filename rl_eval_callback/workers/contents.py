@@ -16,9 +16,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl_eval_callback import trees
-from rl_eval_callback.foreign import has_library_class, is_a, is_env, is_users, package_of, uncompiled
-from rl_eval_callback.lazy_torch import Tensor
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import has_library_class, is_a, is_env, is_users, package_of, uncompiled
+from rl_eval_callback.support.lazy_torch import Tensor
 
 Contents = str | None
 """Equal for equal data. None for machinery, such as a handle, a lock or an env."""

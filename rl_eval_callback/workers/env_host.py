@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, LocalEnvs
 from rl_eval_callback.envs.task import Task
@@ -15,7 +14,8 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.results import Ending
 from rl_eval_callback.rollout.observers import Progress
 from rl_eval_callback.rollout.providers import LocalProvider, Request
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Tree
 from rl_eval_callback.workers.blueprint import Sources
 from rl_eval_callback.workers.host import Host
 

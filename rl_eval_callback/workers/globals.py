@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_users, is_users_function, uncompiled
+from rl_eval_callback.support.foreign import is_users, is_users_function, uncompiled
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.bytecode import with_inner
 from rl_eval_callback.workers.contents import Comparer, Contents

@@ -11,9 +11,15 @@ import gymnasium as gym
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import can_be_looked_at, has_library_class, is_a, is_env
-from rl_eval_callback.isolation.structure import ATOMS, MODULE_INTERNALS, Structure, has_library_behaviour, is_outside
-from rl_eval_callback.trees import ARRAYS, is_lazy
+from rl_eval_callback.support.foreign import can_be_looked_at, has_library_class, is_a, is_env
+from rl_eval_callback.support.trees import ARRAYS, is_lazy
+from rl_eval_callback.support.walking.structure import (
+    ATOMS,
+    MODULE_INTERNALS,
+    Structure,
+    has_library_behaviour,
+    is_outside,
+)
 
 LARGEST_LIGHT_ARRAY, LONGEST_LIGHT_CONTAINER = 2**14, 256
 

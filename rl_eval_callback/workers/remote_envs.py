@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, JoinedEnvs, stacked_masks
 from rl_eval_callback.envs.info import BatchInfo, Column
@@ -16,7 +15,8 @@ from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
 from rl_eval_callback.rollout.providers import Ready, Request
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 from rl_eval_callback.workers.channel import Reply
 from rl_eval_callback.workers.env_host import Frame, Opened
 from rl_eval_callback.workers.env_workers import EnvWorkers

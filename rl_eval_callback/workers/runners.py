@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from rl_eval_callback.foreign import is_a
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
+from rl_eval_callback.support.foreign import is_a
 from rl_eval_callback.workers import pickling, ray_actors
 from rl_eval_callback.workers.blueprint import blueprint_of
 from rl_eval_callback.workers.channel import Channel

@@ -17,16 +17,16 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.foreign import is_a, is_library, unwrapped
-from rl_eval_callback.isolation import isolated, overrides_train
-from rl_eval_callback.isolation.structure import is_outside
 from rl_eval_callback.normalizers.called import CalledNormalizer
-from rl_eval_callback.parsers import plain
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.policies.isolation import isolated, overrides_train
+from rl_eval_callback.settings.parsers import plain
+from rl_eval_callback.support.foreign import is_a, is_library, unwrapped
+from rl_eval_callback.support.walking.reach import Reach
+from rl_eval_callback.support.walking.structure import is_outside
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.configuration import policy_globals
 from rl_eval_callback.workers.pruning import LeftOut, pruned, stand_in, without_training_hooks
-from rl_eval_callback.workers.reach import Reach
 from rl_eval_callback.workers.tensors import local_device, reduce_array, reduce_tensor
 
 _BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper")

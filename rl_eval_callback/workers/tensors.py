@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support.trees import Array
 
 
 def local_device(name: str) -> torch.device:

@@ -25,8 +25,9 @@ from torchrl.envs import (
     VecNormV2,
 )
 
-from rl_eval_callback import EvalError, Evaluator, evaluate, trees
+from rl_eval_callback import EvalError, Evaluator, evaluate
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
+from rl_eval_callback.support import trees
 from tests.ecosystem.oracles import torchrl_loop
 from tests.fakes import plain_loop, records
 

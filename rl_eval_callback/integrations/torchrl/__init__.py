@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.foreign import Env, Policy, is_a
 from rl_eval_callback.integrations.torchrl.envs import TorchRLAdapter
 from rl_eval_callback.integrations.torchrl.normalizers import FrozenTransforms, learns_its_own
 from rl_eval_callback.integrations.torchrl.policies import TensorDictActor
@@ -14,9 +13,10 @@ from rl_eval_callback.integrations.torchrl.transforms import (
     normalizes_observations,
     transforms_of,
 )
-from rl_eval_callback.libraries import Integration
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.convention import Convention
+from rl_eval_callback.support.foreign import Env, Policy, is_a
+from rl_eval_callback.support.libraries import Integration
 
 _BOOKKEEPING = frozenset({"is_init", "step_count", "episode_reward", "action_mask"})
 

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.adapter import BatchAdapter, uses_box2d
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.reward import Transition, score_sub_envs
 from rl_eval_callback.envs.vector import frame_of
 from rl_eval_callback.envs.wrappers import hiding_depth
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.foreign import Env, is_a, patched
 from rl_eval_callback.integrations.torchrl.transforms import (
     NORMALIZERS,
     base_of,
@@ -22,7 +20,9 @@ from rl_eval_callback.integrations.torchrl.transforms import (
     is_reward,
     transforms_of,
 )
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, is_a, patched
+from rl_eval_callback.support.trees import Tree
 
 _REWARD_ONLY = frozenset({"RewardScaling", "RewardClipping", "BinarizeReward", "SignTransform"})
 _MAY_RESHAPE_REWARD = _REWARD_ONLY | NORMALIZERS | {"ClipTransform"}

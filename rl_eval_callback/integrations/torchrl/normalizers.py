@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Env, has_float64, is_a, patched
 from rl_eval_callback.integrations.torchrl.transforms import (
     NORMALIZERS,
     Key,
@@ -20,7 +18,9 @@ from rl_eval_callback.integrations.torchrl.transforms import (
     transforms_of,
 )
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Env, has_float64, is_a, patched
+from rl_eval_callback.support.trees import Tree
 
 
 class Affine(NamedTuple):

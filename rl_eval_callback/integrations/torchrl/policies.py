@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import Policy, is_a, parameters_of
 from rl_eval_callback.integrations.torchrl.transforms import key_of
 from rl_eval_callback.policies.convention import Convention, no_mask
-from rl_eval_callback.trees import Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import Policy, is_a, parameters_of
+from rl_eval_callback.support.trees import Tree
 
 _IS_INIT, _MASK = ("is_init",), ("action_mask",)
 

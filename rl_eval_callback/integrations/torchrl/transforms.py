@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rl_eval_callback.foreign import is_a
+from rl_eval_callback.support.foreign import is_a
 
 NORMALIZERS = frozenset({"VecNormV2", "VecNorm", "ObservationNorm"})
 

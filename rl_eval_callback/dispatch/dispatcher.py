@@ -6,9 +6,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
+from rl_eval_callback.dispatch.pending_score import Alone, Group, PendingScore
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.evaluation import Alone, Evaluation, Group
-from rl_eval_callback.libraries import has_single_use_simulator
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
@@ -17,6 +16,7 @@ from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings, usable_cores
+from rl_eval_callback.support.libraries import has_single_use_simulator
 from rl_eval_callback.workers.configuration import EnvConfiguration
 from rl_eval_callback.workers.protocol import Runner
 from rl_eval_callback.workers.runners import depends_on_policy, open_runner
@@ -24,7 +24,7 @@ from rl_eval_callback.workers.runners import depends_on_policy, open_runner
 SLOW_S = 10
 
 
-class Engine:
+class Dispatcher:
     """One set of settings, with the envs and workers that its evaluations share. Every interface is built on this."""
 
     def __init__(self, env: object, settings: Settings) -> None:
@@ -44,7 +44,7 @@ class Engine:
         job = self._with_clipping(Job())
         with progress_bar(self.settings.total_episodes) as on_progress:
             try:
-                evaluation = Evaluation(self._opened(agent), self.settings, agent, Alone(), job, on_step, film)
+                evaluation = PendingScore(self._opened(agent), self.settings, agent, Alone(), job, on_step, film)
                 while (result := self.advance(evaluation, on_progress)) is None:
                     pass
             except BaseException as error:
@@ -53,11 +53,11 @@ class Engine:
                 raise
         return result
 
-    def start(self, agent: Callable[[], Agent], group: Group, job: Job) -> Evaluation:
+    def start(self, agent: Callable[[], Agent], group: Group, job: Job) -> PendingScore:
         """The job's `clips` is what training is seen to do; None where there is no training to listen to."""
-        return Evaluation(self._opened(agent), self.settings, agent, group, self._with_clipping(job))
+        return PendingScore(self._opened(agent), self.settings, agent, group, self._with_clipping(job))
 
-    def advance(self, evaluation: Evaluation, on_progress: OnProgress | None) -> EvalResult | None:
+    def advance(self, evaluation: PendingScore, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
         if not self.settings.workers:  # What our own envs have written is no new configuration.
             self._configuration.has_changed()
@@ -85,7 +85,7 @@ class Engine:
         clips = job.clips if self.settings.clip_actions is None else self.settings.clip_actions
         return replace(job, clips=False if clips is None and self._tried_clipping else clips)
 
-    def _would_gain_from_workers(self, evaluation: Evaluation, result: EvalResult) -> bool:
+    def _would_gain_from_workers(self, evaluation: PendingScore, result: EvalResult) -> bool:
         seen, settings = evaluation.setup, self.settings
         if result.metrics.get("duration_s", 0) < SLOW_S or settings.workers or not self._suite.owned or seen is None:
             return False

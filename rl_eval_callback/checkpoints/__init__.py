@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rl_eval_callback import checkpoint_files, stored_values
+from rl_eval_callback.checkpoints import checkpoint_files, stored_values
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers import normalizer_of, stored_statistics
 from rl_eval_callback.normalizers.called import entry_point

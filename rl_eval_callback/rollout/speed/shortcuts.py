@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.foreign import patched
 from rl_eval_callback.policies.pipeline import Pipeline
 from rl_eval_callback.policies.signature import BySignature
 from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import patched
 
 Stage = Callable[[Any], Any]
 

@@ -7,9 +7,9 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
-from rl_eval_callback.speed.batching import Batcher, Timings
-from rl_eval_callback.speed.shortcuts import straight_call
-from rl_eval_callback.speed.threads import ComparedShapes, Threaded
+from rl_eval_callback.rollout.speed.batching import Batcher, Timings
+from rl_eval_callback.rollout.speed.shortcuts import straight_call
+from rl_eval_callback.rollout.speed.threads import ComparedShapes, Threaded
 
 WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
 WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
-from rl_eval_callback.isolation.holders import ABSENT, Holder, View
-from rl_eval_callback.isolation.structure import MANY, SCALARS
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.walking.holders import ABSENT, Holder, View
+from rl_eval_callback.support.walking.structure import MANY, SCALARS
 
 WHOLE: Any = object()
 """The key of a sequence or an array, which changes and is put back as a whole."""

@@ -17,15 +17,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.generators import kept_generators
 from rl_eval_callback.policies.action_spaces import Reading
 from rl_eval_callback.policies.pipeline import row_of
 from rl_eval_callback.policies.trials import Trials
-from rl_eval_callback.speed.comparing import FEWEST_VALUES, architecture_of, has_blank_weights, on_threads, shaken
-from rl_eval_callback.trees import Array
+from rl_eval_callback.rollout.speed.comparing import (
+    FEWEST_VALUES,
+    architecture_of,
+    has_blank_weights,
+    on_threads,
+    shaken,
+)
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.trees import Array
 
 _REQUESTS_BEFORE_A_TRIAL = 3
 _FITS_THE_CACHE = 16

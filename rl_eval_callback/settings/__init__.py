@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from rl_eval_callback.errors import CHECKS, EvalError
-from rl_eval_callback.parsers import Parser, choice, flag, is_unset, parse, plain, whole_number
+from rl_eval_callback.settings.parsers import Parser, choice, flag, is_unset, parse, plain, whole_number
 
 REDUCTIONS = ("last", "sum", "mean", "max")
 DEFAULT_ROWS = 32

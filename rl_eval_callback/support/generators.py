@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from rl_eval_callback.lazy_torch import Tensor, has_torch, torch
+from rl_eval_callback.support.lazy_torch import Tensor, has_torch, torch
 
 T = TypeVar("T")
 Generator: TypeAlias = Any

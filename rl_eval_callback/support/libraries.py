@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.foreign import Env, Policy, package_of
-from rl_eval_callback.lazy_torch import has_torch
+from rl_eval_callback.support.foreign import Env, Policy, package_of
+from rl_eval_callback.support.lazy_torch import has_torch
 
 if TYPE_CHECKING:
     from rl_eval_callback.envs.adapter import BatchAdapter

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.foreign import is_a
-from rl_eval_callback.isolation.holders import Holder, View
-from rl_eval_callback.isolation.records import size_of
-from rl_eval_callback.isolation.structure import MANY, MODULE_INTERNALS
-from rl_eval_callback.workers.reach import Reach
+from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.walking.holders import Holder, View
+from rl_eval_callback.support.walking.reach import Reach
+from rl_eval_callback.support.walking.structure import MANY, MODULE_INTERNALS
 
 _LARGEST_FROZEN_PARAMETER = 2**16
 """Some normalizers keep their statistics in frozen parameters. Larger ones are weights, which Lightning stores."""

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rl_eval_callback.foreign import (
+from rl_eval_callback.support.foreign import (
     can_be_looked_at,
     has_library_class,
     is_a,
@@ -27,9 +27,9 @@ from rl_eval_callback.foreign import (
     package_of,
     uncompiled,
 )
-from rl_eval_callback.generators import is_generator
-from rl_eval_callback.isolation.holders import Holder, View
-from rl_eval_callback.trees import ARRAYS, Array
+from rl_eval_callback.support.generators import is_generator
+from rl_eval_callback.support.trees import ARRAYS, Array
+from rl_eval_callback.support.walking.holders import Holder, View
 
 SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.foreign import is_users
-from rl_eval_callback.isolation.holders import Holder
-from rl_eval_callback.isolation.records import Place, Record, record_of, size_of
-from rl_eval_callback.isolation.structure import Structure
-from rl_eval_callback.isolation.watch import Watch
-from rl_eval_callback.trees import ARRAYS
+from rl_eval_callback.policies.journal.records import Place, Record, record_of, size_of
+from rl_eval_callback.policies.journal.watch import Watch
+from rl_eval_callback.support.foreign import is_users
+from rl_eval_callback.support.trees import ARRAYS
+from rl_eval_callback.support.walking.holders import Holder
+from rl_eval_callback.support.walking.structure import Structure
 
 T = TypeVar("T")
 

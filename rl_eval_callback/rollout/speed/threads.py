@@ -11,13 +11,19 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rl_eval_callback import trees
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import StartOver
 from rl_eval_callback.policies.trials import Trials
-from rl_eval_callback.speed.comparing import FEWEST_VALUES, architecture_of, has_blank_weights, on_threads, shaken
-from rl_eval_callback.trees import Array
+from rl_eval_callback.rollout.speed.comparing import (
+    FEWEST_VALUES,
+    architecture_of,
+    has_blank_weights,
+    on_threads,
+    shaken,
+)
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array
 
 _STEPS_TO_COMPARE = 32
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from rl_eval_callback.errors import EvalError, Failure, blamed_on
-from rl_eval_callback.metrics import summarize
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.metrics import summarize
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
 from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.video import NoRenderer, most_informative
-from rl_eval_callback.selectors import function_named
 from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings.selectors import function_named
 from rl_eval_callback.workers.in_process import Deferred
 from rl_eval_callback.workers.protocol import Payload, Pending, Runner
 from rl_eval_callback.workers.snapshot import snapshot
@@ -52,7 +52,7 @@ class Alone:
         return [value]
 
 
-class Evaluation:
+class PendingScore:
     """Takes the agent at once. All ranks construct it and call `advance` together, and all fail if one does."""
 
     def __init__(

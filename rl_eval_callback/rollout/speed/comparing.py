@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
 from rl_eval_callback.policies.trials import Trials
-from rl_eval_callback.trees import Array
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array
 
 FEWEST_VALUES = 32
 """Fewer could agree by chance."""

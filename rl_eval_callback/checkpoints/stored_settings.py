@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rl_eval_callback.foreign import is_a
-from rl_eval_callback.parsers import plain
+from rl_eval_callback.settings.parsers import plain
+from rl_eval_callback.support.foreign import is_a
 
 _ARRAY = "__array__"
 _PATH = "__path__"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rl_eval_callback import statistics
 from rl_eval_callback.results import Episode, by_task, is_task_metric
+from rl_eval_callback.support import statistics
 
 Tasks = Sequence[Sequence[Episode]]
 

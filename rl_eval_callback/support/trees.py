@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rl_eval_callback.lazy_torch import Tensor, torch
+from rl_eval_callback.support.lazy_torch import Tensor, torch
 
 ARRAYS = (np.ndarray, Tensor)
 _SCALARS = (int, float, str, np.generic)

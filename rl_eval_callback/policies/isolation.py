@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from rl_eval_callback.generators import kept_generators, seed_generators
-from rl_eval_callback.isolation.journal import Journal
-from rl_eval_callback.isolation.structure import Structure, is_unbuilt
+from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.support.generators import kept_generators, seed_generators
+from rl_eval_callback.support.walking.structure import Structure, is_unbuilt
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from rl_eval_callback import trees
-from rl_eval_callback.trees import Array, Tree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_eval_callback.isolation.holders import ABSENT
-from rl_eval_callback.isolation.records import WHOLE, MappingRecord, Place, Record, SequenceRecord, entries_of
-from rl_eval_callback.trees import ARRAYS
+from rl_eval_callback.policies.journal.records import WHOLE, MappingRecord, Place, Record, SequenceRecord, entries_of
+from rl_eval_callback.support.trees import ARRAYS
+from rl_eval_callback.support.walking.holders import ABSENT
 
 _SMALL_ARRAY = 1024
 _LONG_SEQUENCES = 64

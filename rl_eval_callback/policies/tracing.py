@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from rl_eval_callback.isolation.journal import Journal
+from rl_eval_callback.policies.journal import Journal
 
 _COMPARISONS = ("gt", "lt", "ge", "le")
 _RANKINGS = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort"})

@@ -1,0 +1,1 @@
+"""Hand an evaluation to whoever plays it, and collect its score."""

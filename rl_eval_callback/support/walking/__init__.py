@@ -1,0 +1,1 @@
+"""Walk what an object holds, and tell which part of that its code names."""
