@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rl_eval_callback import integrations  # noqa: F401 (they register themselves with the core)
+
 if TYPE_CHECKING:
     from rl_eval_callback.actor import Actor, Step
     from rl_eval_callback.checkpoints import load_normalizer, restore_normalizer

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_eval_callback import Episode
+from rl_eval_callback.checks.of_envs import checked_provider
 from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.outcome import merge
 from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
-from rl_eval_callback.rollout.providers import LocalProvider
 from rl_eval_callback.settings import Settings
 from tests.fakes import MODES, Corridor, Opaque, TensorCorridor, sync, zeros
 
@@ -71,7 +71,7 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
     with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
         outcome = merge(
             [
-                Player(LocalProvider(EnvSource.of(env, settings)), settings, None).play(Agent.of(zeros), Job(share))
+                Player(checked_provider(EnvSource.of(env, settings)), settings, None).play(Agent.of(zeros), Job(share))
                 for share in shares
             ]
         )

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from rl_eval_callback.envs.batch import LocalEnvs
@@ -16,17 +15,6 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support.foreign import Env, defining_class, signature_of
 from rl_eval_callback.support.libraries import integrations
-
-
-def evaluation_task(env: Env, source: EnvSource) -> Task:
-    task = Task.of(env)
-    factory = source.factory.func if isinstance(source.factory, partial) else source.factory
-    if task.chosen is None and not isinstance(factory, type):
-        return task
-    given = {*source.settings.env_kwargs, *getattr(source.factory, "keywords", {})}
-    if isinstance(source.factory, partial) and source.factory.args:
-        return task
-    return replace(task, chosen=frozenset(given) | (task.chosen or frozenset()))
 
 
 class _Constructing(BaseException):

@@ -19,8 +19,9 @@ from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import has_library_class, is_a
 from rl_eval_callback.support.trees import Array
+from rl_eval_callback.support.walking.code import names_in
 from rl_eval_callback.support.walking.holders import Holder
-from rl_eval_callback.support.walking.structure import Structure, names_in
+from rl_eval_callback.support.walking.structure import Structure
 
 _IN_A_NORMALIZER = re.compile(r"\._?(running_|obs_)?mean$")
 _LOOSE = re.compile(r"\._?(obs|observations?|states?|inputs?|act|actions?)_mean$")

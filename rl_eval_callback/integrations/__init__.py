@@ -2,7 +2,7 @@
 
 from pkgutil import resolve_name
 
-from rl_eval_callback.support.libraries import Integration
+from rl_eval_callback.support.libraries import Integration, register
 
 BUILT_ON_TORCH = (
     *("sb3:StableBaselines3", "torchrl:TorchRL", "rsl_rl:RslRl"),
@@ -15,3 +15,6 @@ OTHERS = ("envpool:EnvPool", "ale:Ale", "unconverted:Unconverted", "gymnasium:Gy
 def load(with_torch: bool) -> list[Integration]:
     names = BUILT_ON_TORCH + OTHERS if with_torch else OTHERS
     return [resolve_name(f"{__name__}.{name}")() for name in names]
+
+
+register(load)

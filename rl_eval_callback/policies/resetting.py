@@ -19,8 +19,9 @@ from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.tracing import Trace
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.support.foreign import is_env, is_required, parameters_of, patched
+from rl_eval_callback.support.walking.code import names_in
 from rl_eval_callback.support.walking.holders import ABSENT
-from rl_eval_callback.support.walking.structure import Structure, names_in
+from rl_eval_callback.support.walking.structure import Structure
 
 
 class _ReachedAnEnv(BaseException):

@@ -1,16 +1,17 @@
-"""Keeps one task's envs between evaluations, makes them ready for each, and runs the checks that need only them."""
+"""Keeps one task's envs between evaluations, and makes them ready for each."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from rl_eval_callback.checks import env_statistics, same_task
 from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
 from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.source import EnvSource, Reopen
 from rl_eval_callback.envs.task import Task, Training
 from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.normalizers.protocol import Normalizer
+from rl_eval_callback.support.foreign import Env
 from rl_eval_callback.support.generators import kept_generators
 
 
@@ -48,11 +49,22 @@ class EnvProvider(Protocol):
         """After an error, when the envs may be unusable."""
 
 
+class EnvChecks(Protocol):
+    """Looks at one task's envs, and reports to `checks`."""
+
+    def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
+        """`is_installed` is whether the env's own wrapper applies the normalizer's statistics."""
+
+    def after_first_reset(self, envs: LocalEnvs, checks: Checks) -> None: ...
+
+    def after_first_play(self, env: Env, checks: Checks) -> None: ...
+
+
 class LocalProvider:
     """Implements `EnvProvider`."""
 
-    def __init__(self, source: EnvSource) -> None:
-        self._source = source
+    def __init__(self, source: EnvSource, env_checks: EnvChecks) -> None:
+        self._source, self._env_checks = source, env_checks
         self._envs: LocalEnvs | None = None
         self._task: Task | None = None
         self._is_checked = self.has_started = False
@@ -77,7 +89,7 @@ class LocalProvider:
         envs = self._envs
         assert envs is not None
         if not self._is_checked:
-            env_statistics.check_other_wrappers(envs.env, checks)
+            self._env_checks.after_first_play(envs.env, checks)
         self._is_checked = True
         envs.copies.prove_reuse(steps // (1 if envs.independent else envs.rows))
         envs.copies.compare_held_out_starts()
@@ -94,17 +106,25 @@ class LocalProvider:
 
     def _open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
         envs, normalizer, is_new = self.build(checks, request.training.cores), request.normalizer, self._task is None
-        task = self._task = self._task or same_task.evaluation_task(envs.env, self._source)
+        task = self._task = self._task or evaluation_task(envs.env, self._source)
         with ExitStack() as trial:
             is_installed = normalizer is not None and normalizer.install(envs.env, trial)
-        env_statistics.check_known_normalizers(envs.env, normalizer, is_installed)
-        same_task.check_training_task(
-            task, request.training.tasks, normalizer is not None, self._source.settings, checks
-        )
+        self._env_checks.before_play(envs.env, task, request, is_installed, checks)
         install = normalizer.install if normalizer is not None and is_installed else lambda env, stack: None
         first = request.first_episode if envs.independent else 0
         with blamed_on("The env's first reset"):
             stack.enter_context(envs.ready(install, checks, request.info_keys, first))
         if is_new:
-            same_task.check_row_tasks(envs, self._source.settings.num_episodes, checks)
+            self._env_checks.after_first_reset(envs, checks)
         return Ready(envs, task, is_installed)
+
+
+def evaluation_task(env: Env, source: EnvSource) -> Task:
+    task = Task.of(env)
+    factory = source.factory.func if isinstance(source.factory, partial) else source.factory
+    if task.chosen is None and not isinstance(factory, type):
+        return task
+    given = {*source.settings.env_kwargs, *getattr(source.factory, "keywords", {})}
+    if isinstance(source.factory, partial) and source.factory.args:
+        return task
+    return replace(task, chosen=frozenset(given) | (task.chosen or frozenset()))

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import lru_cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -159,3 +160,7 @@ def patched(target: object, name: str, value: object) -> Iterator[None]:
             own.pop(name, None)
         else:
             object.__setattr__(target, name, before)
+
+
+def is_config(value: object) -> bool:
+    return is_dataclass(value) or is_a(value, "Namespace", "SimpleNamespace", "DictConfig", "ListConfig")

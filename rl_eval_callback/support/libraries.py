@@ -1,15 +1,13 @@
 """What the core may ask about another library's objects. The answers are in `integrations/`, one file a library."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import lru_cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.support.foreign import Env, Policy, package_of
-from rl_eval_callback.support.lazy_torch import has_torch
 
 if TYPE_CHECKING:
     from rl_eval_callback.envs.adapter import BatchAdapter
@@ -123,14 +121,23 @@ class Integration:
         return None
 
 
+Loader = Callable[[bool], Iterable[Integration]]
+"""Gives integrations. It is told whether torch has been imported, since it must not be the one to import it."""
+_loaders: list[Loader] = []
+
+
+def register(load: Loader) -> None:
+    """Before the first question is asked. The loader is called only then."""
+    _loaders.append(load)
+
+
 def integrations() -> tuple[Integration, ...]:
-    return _integrations(has_torch())
+    return _integrations("torch" in sys.modules)
 
 
 @lru_cache(maxsize=2)
 def _integrations(with_torch: bool) -> tuple[Integration, ...]:
-    # By name, since they are built on the core.
-    return tuple(import_module("rl_eval_callback.integrations").load(with_torch))
+    return tuple(integration for load in _loaders for integration in load(with_torch))
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""What a function's code mentions, imports and writes. This only says what a worker needs a copy of."""
+"""What a function's code writes. This only says which of an env's globals are no settings."""
 
 import dis
 from collections.abc import Iterator
@@ -6,37 +6,13 @@ from functools import lru_cache
 from types import CodeType
 from typing import Literal
 
+from rl_eval_callback.support.walking.code import with_inner
+
 _MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop", "clear", "insert", "remove"})
 
 Write = tuple[Literal["variable", "entry", "container", "counter"], str]
 """A global or a closure's variable; an attribute or key of one; a container that is changed through `self`; or a number
 that is added to inside something that the instance holds."""
-
-
-def with_inner(code: CodeType) -> Iterator[CodeType]:
-    """It, and the functions that are defined inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_inner(constant)
-
-
-@lru_cache(maxsize=4096)
-def texts_in(code: CodeType) -> frozenset[str]:
-    return frozenset(text for each in with_inner(code) for text in each.co_consts if isinstance(text, str))
-
-
-@lru_cache(maxsize=4096)
-def mentioned_in(code: CodeType) -> frozenset[str]:
-    """Its globals and attributes, and the texts that `getattr` could take for one."""
-    names = {name for each in with_inner(code) for name in set(each.co_names) - _only_measured(each)}
-    return frozenset(names).union(filter(str.isidentifier, texts_in(code)))
-
-
-@lru_cache(maxsize=4096)
-def imported_in(code: CodeType) -> frozenset[str]:
-    steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
-    return frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
 
 
 @lru_cache(maxsize=4096)
@@ -48,20 +24,6 @@ def written_in(code: CodeType) -> frozenset[Write]:
 @lru_cache(maxsize=4096)
 def attributes_stored_in(code: CodeType) -> frozenset[str]:
     return frozenset(step.argval for each in with_inner(code) for step in _steps(each) if step.opname == "STORE_ATTR")
-
-
-def _only_measured(code: CodeType) -> set[str]:
-    """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
-    if "len" not in code.co_names:
-        return set()
-    steps = _steps(code)
-    measured, used = set[str](), set[str]()
-    for position, step in enumerate(steps):
-        root = _root_of(steps, position)
-        is_measured = root < position and steps[root - 1].argval == "len" and steps[position + 1].opname == "CALL"
-        if isinstance(step.argval, str):
-            (measured if is_measured else used).add(step.argval)
-    return measured - used
 
 
 def _writes(code: CodeType) -> Iterator[Write]:

@@ -6,7 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Set
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -17,7 +17,15 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import has_library_class, is_a, is_env, is_users, package_of, uncompiled
+from rl_eval_callback.support.foreign import (
+    has_library_class,
+    is_a,
+    is_config,
+    is_env,
+    is_users,
+    package_of,
+    uncompiled,
+)
 from rl_eval_callback.support.lazy_torch import Tensor
 
 Contents = str | None
@@ -27,10 +35,6 @@ _SHOWN_WHOLE = (bool, int, float, complex, str, bytes, type(None), np.generic, n
 _LONGEST_TO_WALK = 256
 """Pickling is much quicker. Equal data may pickle differently, which costs only a needless copy."""
 _PROGRESS = ("global_step", "current_epoch")
-
-
-def is_config(value: object) -> bool:
-    return is_dataclass(value) or is_a(value, "Namespace", "SimpleNamespace", "DictConfig", "ListConfig")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_eval_callback.actor import Step
+from rl_eval_callback.checks.of_envs import checked_provider
 from rl_eval_callback.envs.batch import Actions, LocalEnvs
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
@@ -119,7 +120,7 @@ class EnvHost(Host):
     def use(self, sources: Sources) -> None:
         heartbeat = Progress(self.heartbeat).heartbeat
         self._tasks = {
-            name: HostedEnvs(LocalProvider(replace(source, holds_some_rows=True)), heartbeat)
+            name: HostedEnvs(checked_provider(replace(source, holds_some_rows=True)), heartbeat)
             for name, source in sources.items()
         }
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from types import FunctionType
 
-from rl_eval_callback.workers.bytecode import mentioned_in, texts_in
+from rl_eval_callback.support.walking.code import mentioned_in, texts_in
 
 _OF_EACH_PROCESS = re.compile(r"RANK|LOCALID|PROCID|NODEID|VISIBLE_DEVICES|_NUM_THREADS")
 _AT_IMPORT = dict(os.environ)

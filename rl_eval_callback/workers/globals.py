@@ -14,17 +14,14 @@ from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.support.foreign import is_users, is_users_function, uncompiled
+from rl_eval_callback.support.walking.code import DEFAULTS, with_inner
 from rl_eval_callback.workers import pickling
-from rl_eval_callback.workers.bytecode import with_inner
 from rl_eval_callback.workers.contents import Comparer, Contents
 from rl_eval_callback.workers.environment import set_variables
 from rl_eval_callback.workers.torch_settings import apply_torch_settings, torch_settings
 
 Home = tuple[str, ...]
 """A module's name, and an attribute path in it."""
-
-DEFAULTS = "__defaults__"
-"""Ends the home of a function's default arguments."""
 
 
 class Setting(NamedTuple):

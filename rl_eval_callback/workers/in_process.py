@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rl_eval_callback.checks.of_envs import checked_provider
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
 from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.rollout.providers import LocalProvider
 from rl_eval_callback.rollout.suite import ProviderOf, Suite, SuitePlayer
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.channel import Channel
@@ -35,7 +35,7 @@ class InProcess:
 
     plays_meanwhile = False
 
-    def __init__(self, suite: Suite, provider_of: ProviderOf = lambda name, source: LocalProvider(source)) -> None:
+    def __init__(self, suite: Suite, provider_of: ProviderOf = lambda name, source: checked_provider(source)) -> None:
         self._player = SuitePlayer(suite, provider_of)
 
     def take(self, agent: Agent) -> Payload:

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial
 from inspect import ismemberdescriptor
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -29,6 +29,7 @@ from rl_eval_callback.support.foreign import (
 )
 from rl_eval_callback.support.generators import is_generator
 from rl_eval_callback.support.trees import ARRAYS, Array
+from rl_eval_callback.support.walking.code import names_in
 from rl_eval_callback.support.walking.holders import Holder, View
 
 SCALARS = (bool, int, float, complex, np.generic)
@@ -267,13 +268,6 @@ def has_library_behaviour(module: object) -> bool:
     """Whether a base such as BatchNorm or GRU reads its attributes, by names that we have not seen."""
     bases = (base for base in type(module).__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
     return any(base.__name__ not in ("Module", "LightningModule", "_DeviceDtypeModuleMixin") for base in bases)
-
-
-@lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that a function, and those defined inside it, name."""
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 @lru_cache(maxsize=1024)

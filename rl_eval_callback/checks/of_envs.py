@@ -1,0 +1,34 @@
+"""Runs the checks that need only the envs."""
+
+from dataclasses import dataclass
+
+from rl_eval_callback.checks import env_statistics, same_task
+from rl_eval_callback.envs.batch import LocalEnvs
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.rollout.providers import LocalProvider, Request
+from rl_eval_callback.settings import Settings
+from rl_eval_callback.support.foreign import Env
+
+
+def checked_provider(source: EnvSource) -> LocalProvider:
+    return LocalProvider(source, _EnvChecks(source.settings))
+
+
+@dataclass(frozen=True)
+class _EnvChecks:
+    """Implements `EnvChecks`."""
+
+    settings: Settings
+
+    def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
+        normalizer = request.normalizer
+        env_statistics.check_known_normalizers(env, normalizer, is_installed)
+        same_task.check_training_task(task, request.training.tasks, normalizer is not None, self.settings, checks)
+
+    def after_first_reset(self, envs: LocalEnvs, checks: Checks) -> None:
+        same_task.check_row_tasks(envs, self.settings.num_episodes, checks)
+
+    def after_first_play(self, env: Env, checks: Checks) -> None:
+        env_statistics.check_other_wrappers(env, checks)

@@ -1,0 +1,65 @@
+"""The names in a function's code. They say what to copy, and never decide a score."""
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+
+DEFAULTS = "__defaults__"
+"""The name under which a function's default arguments count as a variable."""
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """It, and the functions that are defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+@lru_cache(maxsize=4096)
+def texts_in(code: CodeType) -> frozenset[str]:
+    return frozenset(text for each in with_inner(code) for text in each.co_consts if isinstance(text, str))
+
+
+@lru_cache(maxsize=4096)
+def mentioned_in(code: CodeType) -> frozenset[str]:
+    """Its globals and attributes, and the texts that `getattr` could take for one."""
+    names = {name for each in with_inner(code) for name in set(each.co_names) - _only_measured(each)}
+    return frozenset(names).union(filter(str.isidentifier, texts_in(code)))
+
+
+@lru_cache(maxsize=4096)
+def imported_in(code: CodeType) -> frozenset[str]:
+    return _operands(code, "IMPORT_NAME")
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that a function, and those defined inside it, name."""
+    return frozenset(name for each in with_inner(code) for name in each.co_names)
+
+
+def _operands(code: CodeType, *operations: str) -> frozenset[str]:
+    steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in operations)
+
+
+def _only_measured(code: CodeType) -> set[str]:
+    """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
+    if "len" not in code.co_names:
+        return set()
+    # By where each expression stands in the source, which does not depend on Python's version.
+    spans = [(step.argval, step.positions) for step in dis.get_instructions(code) if step.positions]
+    expressions = {(at.lineno, at.col_offset, at.end_col_offset) for _, at in spans}
+    openings = {(at.lineno, at.col_offset) for name, at in spans if name == "len"}
+
+    def is_measured(at: dis.Positions) -> bool:
+        if at.col_offset is None or at.end_col_offset is None:
+            return False
+        line, start = at.lineno, at.col_offset - len("len(")
+        return (line, start) in openings and (line, start, at.end_col_offset + 1) in expressions
+
+    named = [(name, at) for name, at in spans if isinstance(name, str)]
+    attributes = set(code.co_names) - _operands(code, "LOAD_GLOBAL")
+    return attributes & {name for name, _ in named} - {name for name, at in named if not is_measured(at)}
