@@ -99,7 +99,8 @@ def run_tests(tests, mutant=None):
             path = Path(folder, "rl_eval_callback", mutant.file)
             path.write_text(path.read_text().replace(mutant.anchor, mutant.broken))
         name, *options = tests.split()
-        command = [sys.executable, "-m", "pytest", "-x", f"tests/test_{name}.py", *options]
+        (file,) = (path for path in Path(folder).glob(f"tests/*/test_{name}.py") if path.parent.name != "ecosystem")
+        command = [sys.executable, "-m", "pytest", "-x", str(file), *options]
         return subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode
 
 

@@ -7,6 +7,7 @@ from stable_baselines3 import PPO
 from tensordict.nn import TensorDictModule
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate, load_normalizer
+from tests.checkpoints.test_stored_formats import assert_repeats_its_score
 from tests.ecosystem.test_normalizers import (
     CASES,
     KEY,
@@ -18,7 +19,6 @@ from tests.ecosystem.test_normalizers import (
 )
 from tests.fakes import mlp
 from tests.stored_normalizers import DATA, InTorchRL
-from tests.test_stored_formats import assert_repeats_its_score
 
 
 class Collector(L.LightningModule):

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 from rl_eval_callback.reporting import dashboard
 from rl_eval_callback.results import METRIC_NAMES
 from tests.fakes import SEED, Corridor, zeros
-from tests.test_video import Filmed
+from tests.rollout.test_video import Filmed
 from tests.training import Climber, callback, fit
 from tests.wandb_runs import OfflineRun
 

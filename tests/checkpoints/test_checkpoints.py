@@ -1,7 +1,5 @@
 """Checkpoints are complete, load as data, and resume without a gap or a repeat."""
 
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,10 +8,11 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate, load_normalizer, restore_normalizer
 from tests.fakes import Echo, mlp, sync
+from tests.stored_normalizers import DATA
 from tests.training import Climber, callback, diagonal, fit, weight_in
 
 BEST = {"monitor": "eval/avg_reward", "mode": "max"}
-FORMAT_1 = Path(__file__).with_name("data") / "format-1.ckpt"
+FORMAT_1 = DATA / "format-1.ckpt"
 
 
 def make_pendulum():

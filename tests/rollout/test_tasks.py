@@ -135,7 +135,7 @@ def tens(index):
         ({"reset_options": [{"goal": 1.0}, {"goal": 2.0}, {"goal": 4.0}]}, [1, 2, 4]),
         ({"reset_options": [{"goal": 1.0}, {"goal": 2.0}], "num_episodes": 5, "num_envs": 2}, [1, 2, 1, 2, 1]),
         ({"reset_options": lambda index: {"goal": index}, "num_episodes": 3, "num_workers": 2}, [0, 1, 2]),
-        ({"reset_options": "tests.test_tasks:tens", "num_episodes": 3}, [0, 10, 20]),
+        ({"reset_options": "tests.rollout.test_tasks:tens", "num_episodes": 3}, [0, 10, 20]),
         ({"tasks": {"a": {"reset_options": [{"goal": 1.0}]}, "b": {"reset_options": [tens(1), tens(2)]}}}, [1, 10, 20]),
     ],
 )

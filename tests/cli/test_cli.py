@@ -15,11 +15,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_eval_callback import RLEvalCallback
 from rl_eval_callback.cli import main
+from tests.checkpoints.test_checkpoints import Explores, make_pendulum, saved_by
 from tests.fakes import SEED, Echo
-from tests.test_checkpoints import Explores, make_pendulum, saved_by
 from tests.training import Actor, Climber, callback, fit
 
-PENDULUM = ["--module", "tests.test_checkpoints.Explores", "--env", "tests.test_checkpoints.make_pendulum"]
+PENDULUM = [
+    "--module",
+    "tests.checkpoints.test_checkpoints.Explores",
+    "--env",
+    "tests.checkpoints.test_checkpoints.make_pendulum",
+]
 CLIMBER = ["--module", "tests.training.Climber"]
 ECHO = [*CLIMBER, "--env", "tests.fakes.Echo"]
 KEY = RLEvalCallback().state_key
@@ -78,7 +83,7 @@ class NeedsArguments(Climber):
 
 def test_arguments_that_were_not_saved_can_be_given(command):
     save_climbers(callback(policy="actor"), steps=1)
-    flags = ["saved", "--module", "tests.test_cli.NeedsArguments", "--env", "tests.fakes.Echo", "--json"]
+    flags = ["saved", "--module", "tests.cli.test_cli.NeedsArguments", "--env", "tests.fakes.Echo", "--json"]
     assert "`--module-kwargs`" in command(*flags, status=1).err
     assert lines(command(*flags, "--module-kwargs", '{"size": 1}'))[0]["metrics"]["avg_reward"] == 1
 
@@ -107,7 +112,7 @@ def test_the_table_is_in_step_order_and_pairs_episodes_to_tell_the_best(command)
     save_climbers(steps=10)
     Luck.built = 0
     table = command(
-        "saved", *CLIMBER, "--env", "tests.test_cli.Luck", "--num-episodes", 14, "--plot", "out/curve.png"
+        "saved", *CLIMBER, "--env", "tests.cli.test_cli.Luck", "--num-episodes", 14, "--plot", "out/curve.png"
     ).out
     rows = [(line[0], line[1:].split()[0]) for line in table.splitlines()[1:11]]
     assert rows == [({8: "~", 10: "*"}.get(step, " "), str(step)) for step in range(1, 11)]
@@ -189,7 +194,7 @@ def test_no_hparam_gets_a_module_imported(command, table, env_id):
     others = [{"env_id": env_id}, {"eval": {"other": env_id}}, {"envs": [({env_id: 1},)]}]
     for hparams in (*ours, *others):
         torch.save({**checkpoint, table: hparams}, "saved/step=1.ckpt")
-        command("saved", "--module", "tests.test_cli.MakesEnvs", *ECHO[2:], status=int(hparams in others))
+        command("saved", "--module", "tests.cli.test_cli.MakesEnvs", *ECHO[2:], status=int(hparams in others))
         assert not Path("imported").exists()
 
 

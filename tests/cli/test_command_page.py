@@ -15,7 +15,7 @@ from tests.training import callback
 PAGE = (ROOT / "docs/command.md").read_text()
 LINES = "".join(re.findall(r"^```bash\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)).splitlines()
 PROJECT = """
-from tests.test_cli_settings import Swings as Agent
+from tests.cli.test_cli_settings import Swings as Agent
 import gymnasium as gym
 
 class Succeeds(gym.Wrapper):

@@ -8,8 +8,8 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_eval_callback import load_normalizer
+from tests.checkpoints.test_checkpoints import Explores, make_pendulum
 from tests.fakes import Echo, sync
-from tests.test_checkpoints import Explores, make_pendulum
 from tests.training import Climber, Recorder, callback, fit, trainer_with, weight_in
 
 

@@ -48,7 +48,10 @@ def discounted(episode):
 
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_the_values_are_averaged_and_none_does_not_count(num_workers):
-    metrics = {"discounted": "tests.test_episode_metrics:discounted", "long": lambda each: len(each) // 3 or None}
+    metrics = {
+        "discounted": "tests.rollout.test_episode_metrics:discounted",
+        "long": lambda each: len(each) // 3 or None,
+    }
     result = evaluate(zeros, CORRIDOR, num_episodes=3, seed=0, episode_metrics=metrics, num_workers=num_workers)
     assert result.metrics["metrics/discounted"] == (1.5 + 1.875 + 1.75) / 3
     assert result.metrics["metrics/long"] == 1

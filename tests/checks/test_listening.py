@@ -366,7 +366,7 @@ def on_two_ranks():
 
 def test_both_ranks_learn_what_rank_zero_hears():
     run_script("""
-        from tests.test_listening import on_two_ranks
+        from tests.checks.test_listening import on_two_ranks
         on_two_ranks()
     """)
     assert [json.loads(Path(f"rank{rank}").read_text()) for rank in range(2)] == [True, True]

@@ -21,12 +21,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 from rl_eval_callback import EvalError, load_normalizer, restore_normalizer
+from tests.checkpoints.test_checkpoints import Explores, make_pendulum
 from tests.commands import CLIMBER, KEY, command, json_of, plant, train, write
 from tests.fakes import Echo
-from tests.test_checkpoints import Explores, make_pendulum
 from tests.training import Actor, Climber, Climbs, callback
 
-HERE = "tests.test_checkpoints_as_data"
+HERE = "tests.checkpoints.test_checkpoints_as_data"
 ECHO = ["--env", "tests.fakes.Echo", "--num-episodes", 1]
 
 

@@ -79,7 +79,7 @@ def train(strategy, background):
 @pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
 def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
     run_script(f"""
-        from tests.test_ddp import train
+        from tests.lightning.test_ddp import train
         if __name__ == "__main__":
             train({strategy!r}, {background})
     """)
@@ -97,7 +97,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
     script = """
         from pathlib import Path
         from rl_eval_callback import EvalError
-        from tests.test_ddp import OnRanks
+        from tests.lightning.test_ddp import OnRanks
         from tests.training import Climber, callback, trainer_with
 
         trainer = trainer_with(callback(lambda: OnRanks(0.0)), strategy="ddp", devices=2, max_steps=3)
@@ -140,7 +140,7 @@ def fit_and_test():
 
 
 def test_tasks_episode_metrics_validation_and_testing_are_shared_too():
-    run_script("from tests.test_ddp import fit_and_test; fit_and_test()")
+    run_script("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])
     assert first == second == {"returns": [4, 4, 4, 12, 12, 12], "tested": [8, 12, 16]}
@@ -166,7 +166,7 @@ class EndlessOnOneRank(OnRanks):
 def test_sigterm_ends_a_rank_that_waits_for_another(playing):
     run_script(f"""
         from pathlib import Path
-        from tests.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
+        from tests.lightning.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
 
         evaluation = callback(lambda: EndlessOnOneRank({playing}), every_n_steps=2, max_episode_steps=10**6)
         trainer = trainer_with(evaluation, strategy="ddp", devices=2, max_steps=9)
@@ -204,7 +204,7 @@ def train_until_sigterm():
 
 def test_sigterm_lets_the_ranks_finish_their_pending_evaluations():
     run_script("""
-        from tests.test_ddp import train_until_sigterm
+        from tests.lightning.test_ddp import train_until_sigterm
         if __name__ == "__main__":
             train_until_sigterm()
     """)
@@ -219,7 +219,7 @@ class Crashes(Climber):
 
 def test_a_spawned_rank_that_fails_does_not_wait_for_its_workers():
     script = """
-        from tests.test_ddp import Crashes, callback, fit
+        from tests.lightning.test_ddp import Crashes, callback, fit
         if __name__ == "__main__":
             fit(Crashes(), callback(policy="actor", num_workers=1), strategy="ddp_spawn", devices=2, max_steps=3)
     """

@@ -12,7 +12,7 @@ from tests.commands import CLIMBER, KEY, command, json_of, plant, train, write
 from tests.fakes import SEED, Echo
 from tests.training import Climber, callback
 
-HERE = "tests.test_cli_settings"
+HERE = "tests.cli.test_cli_settings"
 TRUST_ECHO = [*CLIMBER, "--trust", "tests.fakes.Echo"]
 
 
@@ -60,7 +60,7 @@ def test_a_suite_needs_no_shared_env_and_flags_choose_among_its_tasks():
 
 def test_an_env_that_no_task_would_play_is_refused():
     train(callback(None, tasks={"five": {"env": Echo, "env_kwargs": {"value": 5}}}))
-    flags = ["saved", *TRUST_ECHO, "--env", "tests.test_cli.Luck"]
+    flags = ["saved", *TRUST_ECHO, "--env", "tests.cli.test_cli.Luck"]
     assert "`--tasks '{}'`" in command(*flags, status=1).err
     assert rewards(*json_of(*flags, "--tasks", "{}")) == [100 * (SEED % 7) + 1, 100 * ((SEED + 1) % 7) + 1]
 

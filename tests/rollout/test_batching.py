@@ -11,7 +11,7 @@ from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.rollout import speed
 from rl_eval_callback.rollout.speed import batching
 from tests.fakes import Opaque, Spy, mlp, sync
-from tests.test_windows import Drift
+from tests.policies.test_windows import Drift
 
 
 class Long(Drift):

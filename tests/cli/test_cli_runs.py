@@ -15,7 +15,7 @@ from tests.training import callback
 
 pytestmark = pytest.mark.filterwarnings("ignore:The held-out seeds give the same starts")  # As `Echo`'s do.
 
-HERE = "tests.test_cli_runs"
+HERE = "tests.cli.test_cli_runs"
 ECHO = [*CLIMBER, "--env", "tests.fakes.Echo", "--num-episodes", 2]
 FUSSY = [*CLIMBER, "--env", f"{HERE}.Fussy"]
 
@@ -154,7 +154,7 @@ def test_a_figure_format_that_does_not_exist_is_refused_before_scoring():
 def test_films_of_different_runs_do_not_overwrite_each_other():
     write_runs("ppo", [1], [2])
     flags = ["--env", "Pendulum-v1", "--policy", "act", "--max-episode-steps", 1, "--num-episodes", 1, "--film", 7]
-    command("ppo", "--module", "tests.test_cli_settings.Swings", *flags)
+    command("ppo", "--module", "tests.cli.test_cli_settings.Swings", *flags)
     assert sorted(map(str, Path().rglob("*.mp4"))) == ["0/step=1-seed=7.mp4", "1/step=1-seed=7.mp4"]
 
 
