@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
 class EvalError(RuntimeError):
@@ -54,6 +55,14 @@ CHECKS = (
 """The names that `skip_checks` takes. `docs/checks.md` describes each."""
 
 
+class Finding(NamedTuple):
+    """What a check has against a set-up: the cause and the fix."""
+
+    check: str
+    message: str
+    always_refuses: bool = False
+
+
 @dataclass
 class Checks:
     """Where a check reports to. Early on it refuses; later it only leaves a note, so that it never ends a long run."""
@@ -74,6 +83,10 @@ class Checks:
             if self.refuses or always_refuses:
                 raise EvalError(message)
             self.notes[name] = message
+
+    def report(self, finding: Finding | None) -> None:
+        if finding is not None:
+            self.fail(finding.check, finding.message, always_refuses=finding.always_refuses)
 
     def note(self, message: str) -> None:
         self.notes[message] = message

@@ -33,6 +33,26 @@ def test_each_part_imports_only_those_before_it():
     assert not backwards
 
 
+def test_the_core_stands_alone():
+    core = ("settings", "envs", "policies", "normalizers", "rollout", "support")
+    files = [path for part in core for path in (PACKAGE / part).rglob("*.py")]
+    # In the text, so that an import inside a function, for a type checker or by a name in a string counts too.
+    named = {part for path in files for part in re.findall(rf"\b{PACKAGE.name}(?:\.| import )(\w+)", path.read_text())}
+    assert named == {*core, "actor", "errors", "results"}
+    assert not {imported[0] for path in files for imported in imports(path)} & {
+        "lightning",
+        "pytorch_lightning",
+        "wandb",
+    }
+
+
+def test_the_folders_of_the_tests_mirror_the_package():
+    package, tests = (
+        {path.parent.name for path in folder.glob("*/__init__.py")} for folder in (PACKAGE, ROOT / "tests")
+    )
+    assert tests - package == {"ecosystem", "examples", "mjlab"}
+
+
 def test_libraries_that_we_merely_recognise_are_never_imported():
     assert not {imported[0] for path in PACKAGE.rglob("*.py") for imported in imports(path)} & MERELY_RECOGNISED
 

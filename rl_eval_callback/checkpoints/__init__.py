@@ -9,6 +9,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers import normalizer_of, stored_statistics
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.normalizers.protocol import EnvStatistics
+from rl_eval_callback.policies.copying.tensors import Replacements
 
 FORMAT = 2
 CALLED = "called"
@@ -43,11 +44,15 @@ def stored_states(checkpoint: Mapping[str, Any]) -> dict[str, State]:
     return {state["prefix"]: state for state in states}
 
 
-def normalizer_state(named: object) -> dict[str, Any] | None:
+def normalizer_state(named: object, replacements: Replacements) -> dict[str, Any] | None:
     normalizer = normalizer_of(named)
     if isinstance(normalizer, EnvStatistics):
         return normalizer.state()
-    return None if normalizer is None else {"kind": CALLED, "values": stored_values.values_of(normalizer.live)}
+    return (
+        None
+        if normalizer is None
+        else {"kind": CALLED, "values": stored_values.values_of(normalizer.live, replacements)}
+    )
 
 
 def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatistics:

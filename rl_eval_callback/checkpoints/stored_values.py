@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a
@@ -37,8 +38,13 @@ class _Entry(NamedTuple):
     """Whether the code that is called leads to it."""
 
 
-def values_of(normalizer: object) -> dict[str, Any]:
-    return _stored(_entries(normalizer))
+def values_of(normalizer: object, replacements: Replacements) -> dict[str, Any]:
+    return _stored(_replaced(_entries(normalizer), replacements))
+
+
+def _replaced(entries: dict[str, _Entry], replacements: Replacements) -> dict[str, _Entry]:
+    """With each averaged tensor in place of the module's own."""
+    return {path: each._replace(value=replacements.get(id(each.value), each.value)) for path, each in entries.items()}
 
 
 def _stored(entries: Mapping[str, _Entry]) -> dict[str, Any]:
@@ -56,8 +62,8 @@ def _stored(entries: Mapping[str, _Entry]) -> dict[str, Any]:
     return values
 
 
-def restore(values: Mapping[str, Any], normalizer: object) -> None:
-    entries = _entries(normalizer)
+def restore(values: Mapping[str, Any], normalizer: object, replacements: Replacements | None = None) -> None:
+    entries = _replaced(_entries(normalizer), replacements or {})
     found = {path: _find(path, entries) for path in values}
     if missing := sorted(path for path, entry in found.items() if entry is None):
         raise EvalError(f"The checkpoint's normalizer has {', '.join(missing)}, which this one lacks.")
@@ -117,7 +123,7 @@ def _entries(root: object, root_name: str = "normalizer") -> dict[str, _Entry]:
     owners: dict[str, int] = {}
     for holder in reach.holders:
         path = holder.path
-        is_attributes = holder.naming == "{path}.{key}"
+        is_attributes = holder.is_attributes
         identity = id(holder.owner if is_attributes else holder.contents)
         while path and owners.setdefault(path, identity) != identity:
             path += "'"

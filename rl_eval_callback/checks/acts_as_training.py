@@ -12,19 +12,17 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.memory import check_memory
-from rl_eval_callback.checks.two_ways import choose_way
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
-from rl_eval_callback.errors import Checks
-from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
-from rl_eval_callback.policies.isolation import isolated
+from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
+from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.outputs import Reader
-from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
+from rl_eval_callback.policies.tracing import hearing_modules
+from rl_eval_callback.policies.trials import Trials, agree, disturbed
+from rl_eval_callback.policies.trying import Lessons, Stage, try_out
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, is_a, uncompiled
@@ -46,8 +44,10 @@ class Expected(NamedTuple):
 
 
 @contextmanager
-def tried_on(agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree]) -> Iterator[Trials]:
-    """Our pipeline, settled on the latest observations of training's env. It may be called inside a training step."""
+def tried_on(
+    agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons
+) -> Iterator[Trials]:
+    """Our plan, settled on the latest observations of training's env. It may be called inside a training step."""
     rows = batch_size(env)
     space = row_action_space(env, rows) if rows else env.action_space
     if rows is None:
@@ -56,35 +56,31 @@ def tried_on(agent: Agent, settings: Settings, env: Env, observations: Sequence[
     mask = np.ones((rows, int(space.n)), bool) if isinstance(space, spaces.Discrete) else None
     step = Step(observation, None, np.zeros(rows), np.zeros(rows, np.int64), [{}] * rows, None, mask, playing={0: 0})
     step.earlier, normalizer = earlier or None, agent.normalizer
-    if normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live)):
-        normalizer = None  # It has been applied.
+    is_normalized = normalizer is not None and any(each.normalizes for each in input_wrappers(env, normalizer.live))
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(starting_over_if_overlooked())
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(isolated(agent.structures, agent.module))
-        reader = Reader.of(settings, rows)
-        trials, silent = Trials(Pipeline(agent, normalizer, reader, space, stack), step, set()), Checks(refuses=False)
-        choose_way(trials, silent)
-        check_memory(trials, silent)
-        yield trials
+        isolation = stack.enter_context(Isolation(agent.module, agent.replacements))
+        stage = Stage(Reader.of(settings, rows), space, is_normalized)
+        yield try_out(agent, stage, step, isolation, lessons, stack).trials
 
 
-def expected_for(agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree]) -> Expected:
+def expected_for(
+    agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons
+) -> Expected:
     """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
-    with tried_on(agent, settings, env, observations) as trials:
-        pipeline, first = trials.pipeline, trials.first
-        inputs = _first_inputs(trials, first)
-        if pipeline.remembers or trials.has_drawn():  # Comparable only if neither memory nor noise reaches that layer.
+    with tried_on(agent, settings, env, observations, lessons) as trials:
+        plan, first = trials.plan, trials.first
+        inputs = _first_inputs(trials, trials.fresh)
+        if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
             trials.fresh(trials.observing(disturbed(3)))
-            again = _first_inputs(trials, trials.call(seed=1, reset=False))
+            again = _first_inputs(trials, lambda: trials.call(seed=1, reset=False))
             inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
-        steady = pipeline.reader.deterministic and not pipeline.remembers and isinstance(pipeline.space, spaces.Box)
+        steady = plan.reader.deterministic and not plan.remembers and isinstance(plan.space, spaces.Box)
         action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
-        return Expected(
-            {} if isinstance(pipeline.convention, ExplicitActor) else inputs, action, _support(first.output)
-        )
+        return Expected({} if isinstance(plan.convention, ExplicitActor) else inputs, action, _support(first.output))
 
 
 def _support(output: object) -> tuple[float, float] | None:
@@ -97,18 +93,22 @@ def _support(output: object) -> tuple[float, float] | None:
     return None
 
 
-def _first_inputs(trials: Trials, answer: Answer) -> dict[nn.Module, Array]:
+def _first_inputs(trials: Trials, call: Callable[[], object]) -> dict[nn.Module, Array]:
+    """By the user's own modules, which are those that training calls."""
     inputs: dict[nn.Module, Array] = {}
-    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.agent.owner
-    apart = (
-        normalizer.structure if isinstance(normalizer, CalledNormalizer) and policy not in normalizer.structure else ()
-    )
-    for module, arguments in answer.trace.calls:
-        if module not in apart:
+    first_layer: list[nn.Module] = []
+
+    def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        is_apart = trials.plan.normalizer is not None and trials.copy.is_normalizers(module)
+        if not first_layer and not is_apart:
             inputs.setdefault(module, trees.flat_values(arguments[:1]))
-            if any(True for _ in module.parameters(recurse=False)):
-                return inputs if inputs[module].size else {}
-    return {}
+            first_layer.extend(module for _ in module.parameters(recurse=False))
+
+    with hearing_modules(note):
+        call()
+    if not first_layer or not inputs[first_layer[0]].size:
+        return {}
+    return {trials.copy.original_of(module): values for module, values in inputs.items()}
 
 
 class Call(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
-from rl_eval_callback.errors import Checks
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 
@@ -16,16 +16,15 @@ UNDECIDED = (
 _ENOUGH_VALUES, _ENOUGH_STEPS = 12, 4
 
 
-def check_that_clipping_is_moot(repeats: Callable[[bool], bool], is_seeded: bool, checks: Checks) -> None:
-    """`repeats(clips)` plays some episodes again, and says whether they earn the same."""
+def clipping_matters(repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None:
+    """`repeats(clips)` plays some episodes again, and says whether they earn the same. Text is only a note."""
     advice = "Pass `clip_actions=True` if training clips its actions to the bounds, and `clip_actions=False` if not."
     if is_seeded and repeats(True):
-        return
+        return None
     if is_seeded and repeats(False):
         message = f"The policy's actions leave the action space, and clipping them changes the score. {advice}"
-        checks.fail("clipping", message)
-    else:
-        checks.note(f"The policy's actions leave the action space, and are played unclipped. {advice}")
+        return Finding("clipping", message)
+    return f"The policy's actions leave the action space, and are played unclipped. {advice}"
 
 
 class Clipping:

@@ -9,26 +9,31 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.envs.layers import layers, sub_envs
-from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.errors import Checks, Finding
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_library_class, patched
 
 
-def check_known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> None:
+def known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> Finding | None:
     """`is_installed` is whether the env's own wrapper applies training's statistics."""
     if not is_installed and learns_its_own(env):
         twice = ", and `normalizer` would normalize them again. Leave that wrapper out, or" if normalizer else ". So"
-        raise EvalError(
+        return _finding(
             f"The evaluation env normalizes observations with blank statistics of its own{twice} name the training "
             "env in `normalizer`, as in `normalizer='envs'`."
         )
     if not is_installed and normalizer is not None and normalizer.followed_by:
-        raise EvalError(
+        return _finding(
             f"The training env applies {', '.join(normalizer.followed_by)} as or after it normalizes, and the "
             "evaluation env has no normalizer in that place. Pass the factory that builds the training env."
         )
+    return None
+
+
+def _finding(message: str) -> Finding:
+    return Finding("env_statistics", message, always_refuses=True)
 
 
 def check_other_wrappers(env: Env, checks: Checks) -> None:
@@ -58,7 +63,7 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     structure = Structure({type(wrapper).__name__: vars(wrapper)}, through_code=False)
     if not any(array.ndim and trees.is_float(array) for array in structure.arrays()):
         return None
-    space, journal = copy.deepcopy(inner.observation_space), Journal(structure)
+    space, journal = copy.deepcopy(inner.observation_space), Journal(structure.holders)
     space.seed(0)
     start, action = space.sample(), copy.deepcopy(wrapper.action_space).sample()
     others = [space.sample() for _ in range(3)]

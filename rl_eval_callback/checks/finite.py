@@ -1,15 +1,18 @@
 """Does a NaN hide behind the policy's own argmax?"""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import may_be_non_finite
-from rl_eval_callback.errors import Checks
+from rl_eval_callback.envs.batch import Actions, may_be_non_finite
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.tracing import Choice
 from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.policies.trying import Evidence
+from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.placement import as_arrays
 from rl_eval_callback.support.trees import Array
@@ -25,17 +28,40 @@ def can_hide_nan(trials: Trials) -> bool:
     return bool(answer.own_choices) or answer.actions.floats is None or _computes_in_numpy(trials)
 
 
-def check_weights(trials: Trials, checks: Checks) -> None:
-    modules = dict.fromkeys(module for module, _ in trials.first.trace.calls)
-    for module in modules:
+def non_finite_weights(evidence: Evidence) -> Finding | None:
+    trials = evidence.trials
+    if not can_hide_nan(trials):
+        return None
+    for module in trials.first.trace.modules:
         for name, weights in module.named_parameters(recurse=isinstance(module, torch.jit.ScriptModule)):
             if weights.is_floating_point() and weights.numel() and not weights.max() < math.inf:
-                _refuse(checks, f"The policy's weights are not finite (`{name}` of a {type(module).__name__}).")
+                return _finding(f"The policy's weights are not finite (`{name}` of a {type(module).__name__}).")
     if hides_nan(trials.first.own_choices) and not has_non_finite_observation(trials.step):
-        _refuse(checks, "The policy chooses among non-finite scores. Look for NaN in its weights and its statistics.")
-    for holder in trials.pipeline.agent.structure.holders:
+        return _finding("The policy chooses among non-finite scores. Look for NaN in its weights and its statistics.")
+    for holder in trials.copy.structure.holders:
         if isinstance(holder.contents, np.ndarray) and _acts_on_nan(trials, holder.contents):
-            _refuse(checks, f"The policy's weights are not finite (`{holder.path}`).")
+            return _finding(f"The policy's weights are not finite (`{holder.path}`).")
+    return None
+
+
+def with_observations_checked(
+    act: Act, trials: Trials, report: Callable[[Finding | None], None], locate: Callable[[Step], str]
+) -> Act:
+    def checked(step: Step) -> Actions:
+        if has_non_finite_observation(step) and _acts_on_its_observation(trials, step):
+            report(_finding(f"The env gave a non-finite observation in {locate(step)}, and the policy acts on it."))
+        return act(step)
+
+    return checked
+
+
+def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
+    """For a step with a non-finite observation. A policy that cleans it before it chooses is right."""
+    with trials.copy.trace() as trace:
+        trials.aside(step)
+    if _computes_in_numpy(trials) or not trace.choices:
+        return bool(np.isnan(trees.flat_values(step.observation)).any())
+    return hides_nan(trace.choices)
 
 
 def _acts_on_nan(trials: Trials, array: Array) -> bool:
@@ -44,6 +70,8 @@ def _acts_on_nan(trials: Trials, array: Array) -> bool:
     if not trees.is_float(array) or not array.flags.writeable or not np.isnan(array.flat[:_HEAD]).any():
         return False
     nan = np.isnan(array)
+    if trials.copy.is_live(array):  # It is not ours to change.
+        return bool(nan.all())
 
     def matters(values: Array) -> bool:
         return follows(lambda: trials.call().actions.values, array, np.where(nan, values, array))
@@ -64,21 +92,14 @@ def has_non_finite_observation(step: Step) -> bool:
     )
 
 
-def check_observation(trials: Trials, checks: Checks, step: Step, choices: list[Choice], where: str) -> None:
-    """For a step with a non-finite observation. A policy that cleans it before it chooses is right."""
-    unseen = _computes_in_numpy(trials) or not choices
-    if np.isnan(trees.flat_values(step.observation)).any() if unseen else hides_nan(choices):
-        _refuse(checks, f"The env gave a non-finite observation in {where}, and the policy acts on it.")
-
-
 def hides_nan(choices: list[Choice]) -> bool:
     return any(floats.isnan().any() or (ranked and floats.isposinf().any()) for floats, ranked in choices)
 
 
 def _computes_in_numpy(trials: Trials) -> bool:
-    convention = trials.pipeline.convention
+    convention = trials.plan.convention
     return convention.inputs.place is as_arrays and not convention.takes_arrays
 
 
-def _refuse(checks: Checks, message: str) -> None:
-    checks.fail("finite", message, always_refuses=True)
+def _finding(message: str) -> Finding:
+    return Finding("finite", message, always_refuses=True)

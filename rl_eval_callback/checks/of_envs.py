@@ -24,7 +24,7 @@ class _EnvChecks:
 
     def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
         normalizer = request.normalizer
-        env_statistics.check_known_normalizers(env, normalizer, is_installed)
+        checks.report(env_statistics.known_normalizers(env, normalizer, is_installed))
         same_task.check_training_task(task, request.training.tasks, normalizer is not None, self.settings, checks)
 
     def after_first_reset(self, envs: LocalEnvs, checks: Checks) -> None:

@@ -8,49 +8,51 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.errors import Checks
-from rl_eval_callback.policies.pipeline import row_of
+from rl_eval_callback.errors import Finding
+from rl_eval_callback.policies.plan import UNREAD, row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
+from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import patched
 from rl_eval_callback.support.generators import generator_fingerprint
 
 _STEPS_WITH_MEMORY = 3
 
 
-def mixes_rows(trials: Trials, draws: bool) -> bool:
-    pipeline = trials.pipeline
-    rows = pipeline.reader.rows
+def row_mixing(evidence: Evidence) -> Finding | None:
+    plan = evidence.trials.plan
+    if plan.reader.unbatched or not _mixes_rows(evidence.trials):
+        return None
+    return Finding(
+        "row_mixing",
+        f"What {plan.convention.description} answers for one observation depends on the others in its batch, as with "
+        "`softmax(dim=0)` or `x - x.mean()`. If it is written for one observation, pass `batched=False`.",
+    )
+
+
+def _mixes_rows(trials: Trials) -> bool:
+    plan = trials.plan
+    rows, draws = plan.reader.rows, plan.draws
     step = trials.step if rows > 1 else trials.of_rows(4)
     mixes = False
     with suppress(Exception):  # It need not bear made-up observations, or more rows.
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
         mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), -1]), draws)
-        if pipeline.remembers and not draws and not mixes:  # Its memory may count rows, where it means steps.
+        if plan.remembers and not draws and not mixes:  # Its memory may count rows, where it means steps.
             larger = row_of(step, [*range(len(step.time))] * 2)
             mixes = rows > 1 and not _alike(_answer(trials, step), _answer(trials, larger), 0)
     return mixes
 
 
-def refuse_mixing(trials: Trials, checks: Checks) -> None:
-    checks.fail(
-        "row_mixing",
-        f"What {trials.pipeline.convention.description} answers for one observation depends on the others in its "
-        "batch, as with `softmax(dim=0)` or `x - x.mean()`. If it is written for one observation, pass "
-        "`batched=False`.",
-    )
-
-
 def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
-    is_first = step is trials.step and not draws and not trials.pipeline.remembers
+    is_first = step is trials.step and not draws and not trials.plan.remembers
     before = trials.first if is_first else _answer(trials, step)
-    drawn = draws and generator_fingerprint(trials.pipeline.generators)
+    drawn = draws and generator_fingerprint(trials.copy.generators)
     for watched, sources, raised, lowered in _probes(len(step.time)):
         moved = row_of(step, sources)
         other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), moved))
         after = _answer(trials, other)
-        if drawn and drawn != generator_fingerprint(trials.pipeline.generators):
+        if drawn and drawn != generator_fingerprint(trials.copy.generators):
             return False  # The other rows changed how much is drawn, and so the noise of the watched ones.
         if not all(_alike(before, after, row) for row in watched):
             return True
@@ -82,30 +84,26 @@ def _probes(count: int) -> list[Probe]:
 def _answer(trials: Trials, step: Step) -> Answer:
     """A policy with memory may mix the rows in what it keeps, which shows only some steps later."""
     answer = trials.fresh(step)
-    for time in range(1, _STEPS_WITH_MEMORY if trials.pipeline.remembers else 1):
+    for time in range(1, _STEPS_WITH_MEMORY if trials.plan.remembers else 1):
         answer = trials.call(replace(step, time=step.time + time), reset=False)
     return answer
 
 
 def _alike(one: Answer, other: Answer, row: int) -> bool:
     """Up to rounding, which a shift by the batch's largest value changes."""
-    ours, theirs = (trees.flat_values(each.actions_and_scores(row)) for each in (one, other))
+    ours, theirs = (trees.flat_values(each.actions_and_scores(row, centred=True)) for each in (one, other))
     if ours.shape != theirs.shape:  # It took another branch.
         return agree(trees.take(one.actions.values, row), trees.take(other.actions.values, row), 1e-4)
     scale = np.abs(ours[np.isfinite(ours)]).max(initial=0.1)
-    return bool((ours == theirs).all() or np.allclose(ours, theirs, 1e-4, 1e-4 * scale, equal_nan=True))
+    if (ours == theirs).all() or np.allclose(ours, theirs, 1e-4, 1e-4 * scale, equal_nan=True):
+        return True
+    return agree(one.actions_and_scores(row), other.actions_and_scores(row))  # Large scores round by more.
 
 
 def _is_right_alone(trials: Trials) -> bool:
     """With one row, nothing is mixed in. But the batch axis itself may mislead it, as it does a softmax."""
-    pipeline = trials.pipeline
-    reading = vars(pipeline).pop("reading")
+    alone = trials.revised(reader=replace(trials.plan.reader, unbatched=True), reading=UNREAD)
     try:
-        with patched(pipeline, "reader", replace(pipeline.reader, unbatched=True)):
-            return agree(
-                trials.fresh(row_of(trials.step, 0)).actions_and_scores(), trials.first.actions_and_scores(), 1e-4
-            )
+        return agree(alone.first.actions_and_scores(centred=True), trials.first.actions_and_scores(centred=True), 1e-4)
     except Exception:
         return True
-    finally:
-        pipeline.reading = reading

@@ -1,25 +1,41 @@
 """Does the policy sample, though it was asked to be deterministic?"""
 
-from torch import nn
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 
-from rl_eval_callback.errors import EvalError
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.action_spaces import HIGHEST_SCORE
-from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.trials import Trials, agree
+from rl_eval_callback.policies.trying import Evidence
+from rl_eval_callback.policies.windows import Act
 
 
-def check_sampling(trials: Trials) -> bool:
-    """For a policy that draws random numbers. True if each later step has to be checked as well."""
-    if _has_an_eval_mode(trials):
-        return False
-    if not agree(trials.first.actions, trials.fresh(seed=1).actions):
-        raise samples(trials.pipeline)
-    # A confident or epsilon-greedy policy agrees with itself nearly every time.
-    return not trials.pipeline.reading.draws_are_unused
+def sampling(evidence: Evidence) -> Finding | None:
+    trials = evidence.trials
+    if not (trials.plan.draws and trials.plan.reader.deterministic):
+        return None
+    return None if agree(trials.first.actions, trials.fresh(seed=1).actions) else _samples(trials.plan)
 
 
-def samples(pipeline: Pipeline) -> EvalError:
-    if pipeline.reading.description == HIGHEST_SCORE:
+def with_second_draws(act: Act, trials: Trials, report: Callable[[Finding | None], None]) -> Act:
+    """Each step is also answered with other noise, since a confident policy agrees with itself nearly every time."""
+    calls = count(1)
+
+    def checked(step: Step) -> Actions:
+        redrawn = trials.aside(step, partial(trials.copy.seed, next(calls)))
+        actions = act(step)
+        report(None if agree(redrawn, actions) else _samples(trials.plan))
+        return actions
+
+    return checked
+
+
+def _samples(plan: Plan) -> Finding:
+    if plan.reading.description == HIGHEST_SCORE:
         advice = (
             "Switch its noise off when `self.training` is false. Or, to score it with the noise, return "
             "`scores.argmax(-1)` and pass `deterministic=False`."
@@ -29,19 +45,6 @@ def samples(pipeline: Pipeline) -> EvalError:
             "Name its deterministic method in `policy`, return the distribution or the logits instead of a sample, or "
             "pass `deterministic=False` to score the sampling."
         )
-    return EvalError(f"{pipeline.convention.description} samples its actions. {advice}")
-
-
-def _has_an_eval_mode(trials: Trials) -> bool:
-    """An agent that is no module may have a `training` flag of its own. It is switched off if that ends the draws."""
-    owner, journal = trials.pipeline.agent.owner, trials.journal
-    if isinstance(owner, nn.Module) or getattr(owner, "__dict__", {}).get("training") is not True:
-        return False
-    journal.rewind()
-    vars(owner)["training"] = False
-    flag, answer = journal.claim(), trials.call()
-    if trials.has_drawn():
-        return False
-    journal.keep(flag)
-    trials.first = answer
-    return True
+    return Finding(
+        "two_ways_to_act", f"{plan.convention.description} samples its actions. {advice}", always_refuses=True
+    )

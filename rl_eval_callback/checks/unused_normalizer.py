@@ -8,13 +8,16 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType
+from typing import Any
 
 import numpy as np
+from torch import nn
 
 from rl_eval_callback.envs.task import HeldMean, Task
-from rl_eval_callback.errors import Checks
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.policies.tracing import hearing_modules
 from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import has_library_class, is_a
@@ -42,50 +45,64 @@ def _is_copy(array: Array, mean: Array) -> bool:
     return bool(values.any()) and np.allclose(trees.flat_values(array), values, 1e-5, 0)
 
 
-def check_unused_normalizer(trials: Trials, task: Task, checks: Checks) -> None:
+def unused_normalizer(trials: Trials, task: Task) -> Finding | None:
     """`task` is the evaluation env's."""
-    pipeline = trials.pipeline
-    means = pipeline.agent.training.means if checks.wants("unused_normalizer") else ()
-    shapes = [leaf.shape[not pipeline.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
-    sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(pipeline.space, "shape", None) or (0,))}
+    plan = trials.plan
+    if not (means := trials.copy.agent.training.means):
+        return None
+    shapes = [leaf.shape[not plan.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
+    sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(plan.space, "shape", None) or (0,))}
     trials.journal.rewind()
     for of_actions, size in sizes.items():
         fitting = [each for each in means if each.of_actions == of_actions and size_of(each.array) == size]
         if any(each.is_loose for each in fitting) and _is_processed(trials, task, of_actions):
             fitting = [each for each in fitting if not each.is_loose]
-        if fitting and not any(_is_applied(trials, each.array) for each in fitting):
+        if fitting and not any(_is_applied(trials, each) for each in fitting):
             kind = "the mean of training's actions" if of_actions else "an observation normalizer"
-            checks.fail(
+            return Finding(
                 "unused_normalizer",
                 f"{fitting[0].path} looks like {kind}, but the policy does not use it. {fitting[0].advice}.",
             )
+    return None
 
 
-def _is_applied(trials: Trials, mean: Array) -> bool:
-    held = (array for structure in trials.pipeline.agent.structures for array in structure.arrays())
-    copies = [array for array in held if array is not mean and _is_copy(array, mean)]
+def _is_applied(trials: Trials, held: HeldMean) -> bool:
+    copy = trials.copy
+    mean, arrays = copy.counterpart(held.array), [each for part in copy.structures.values() for each in part.arrays()]
+    candidates = [array for array in arrays if array is mean or _is_copy(array, mean)]
+    # One that is still the user's own is not ours to change, so code that names it is believed.
+    if any(map(copy.is_live, candidates)) or (mean is held.array and copy.is_named(held.name)):
+        return True
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    return any(follows(lambda: trials.fresh().actions_and_scores(), array) for array in (mean, *copies))
+    return any(follows(lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
 
 
 def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
     """Whether anything but a layer comes between the env's observation and the network, or that and its action."""
     if any(each.likely and each.observes != of_actions for each in task.wrappers):
         return True
-    answer = trials.fresh()
-    observed, actions = trees.flat_values(trials.step.observation), trees.flat_values(answer.actions.floats)
-    layers = [(module, given) for module, given in answer.trace.calls if list(module.parameters(recurse=False))]
-    if not layers:
+    observed = trees.flat_values(trials.step.observation)
+    gets_it: list[bool] = []
+    latest: list[Any] = []
+
+    def note(module: nn.Module, given: tuple[Any, ...]) -> None:
+        latest[:] = module, given
+        if list(module.parameters(recurse=False)) and not any(gets_it):
+            gets_it.append(_is_among(observed, trees.flat_values(given)))
+
+    with hearing_modules(note):
+        actions = trees.flat_values(trials.fresh().actions.floats)
+    if not gets_it:
         return not _is_among(actions, observed)
     if not of_actions:
-        return not any(_is_among(observed, trees.flat_values(given)) for _, given in layers)
+        return not any(gets_it)
     try:
-        module, given = answer.trace.calls[-1]
+        module, given = latest
         return not _is_among(actions, trees.flat_values(module(*given)))
     except Exception:  # It was given keywords too.
         return True
     finally:
-        trials.journal.claim()
+        trials.journal.note_changes()
 
 
 def _is_among(values: Array, others: Array) -> bool:
@@ -104,7 +121,7 @@ def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
             entry_point(owner)
             advice = f"Pass `normalizer={name!r}`"
         if (size_of(holder.contents) or 0) > 1:
-            yield HeldMean(f"The module's {name!r}", holder.contents, advice)
+            yield HeldMean(f"The module's {name!r}", path.rpartition(".")[2], holder.contents, advice)
 
 
 def _loose(structure: Structure) -> Iterator[HeldMean]:
@@ -128,7 +145,7 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
         else:
             advice = f"`normalizer=lambda module: lambda obs: (obs - {mean}) / {std}`"
         advice = f"Write out what training does, as in {advice}"
-        yield HeldMean(f"{whose} {name!r}", holder.contents, advice, of_actions, is_loose=True)
+        yield HeldMean(f"{whose} {name!r}", name, holder.contents, advice, of_actions, is_loose=True)
 
 
 def _serves_raw_data(dataset: object, name: str, mean: Array) -> bool:

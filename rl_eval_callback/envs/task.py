@@ -41,6 +41,8 @@ class HeldMean(NamedTuple):
     """An array that may be the mean by which training's observations, or its actions, are normalized."""
 
     path: str
+    name: str
+    """Of its attribute."""
     array: Array
     advice: str
     """How to have it applied."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -44,10 +44,9 @@ class Backlog:
             is_ranked = self.publisher.has_savers and not only_checks
             if is_ranked and view.in_validation:
                 taken.normalizer = view.normalizer_state()
-            with view.scored_weights():
-                if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
-                    past.hold_weights()
-                self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
+            if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
+                past.hold_weights(view.scored_state_dict())
+            self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
             if is_ranked and self._config.background and not view.in_validation:
                 past.stage()
         if not self._config.background:
@@ -118,10 +117,9 @@ class Backlog:
             if bar is not None and getattr(bar, "is_enabled", True) and trainer.is_global_zero:
                 show(min(finished * self._ranks.size, settings.total_episodes), step)
 
-        live = nullcontext() if evaluation.plays_meanwhile else self._view.scored_weights()
         with kept_generators():
             try:
-                with live, progress_bar(settings.total_episodes, self._config.prefix, bar) as show:
+                with progress_bar(settings.total_episodes, self._config.prefix, bar) as show:
                     result = self._dispatcher.advance(evaluation, on_progress)
             except EvalError as error:
                 self._queue.popleft()

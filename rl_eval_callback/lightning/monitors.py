@@ -38,9 +38,9 @@ class PastTrainer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
 
-    def hold_weights(self) -> None:
+    def hold_weights(self, state_dict: dict[str, Any]) -> None:
         """For weights that are being scored, but that a checkpoint would not hold by itself."""
-        self._weights = _copy_to_cpu(self._trainer.strategy.lightning_module_state_dict())
+        self._weights = _copy_to_cpu(state_dict)
 
     def stage(self) -> None:
         """For a score that will arrive when training has moved on."""

@@ -91,6 +91,10 @@ def averaged_models(averager: Any) -> int | None:
     return None if averager._average_model is None else int(averager._average_model.n_averaged)
 
 
+def average_of(averager: Any) -> Module:
+    return averager._average_model.module
+
+
 def training_loaders(trainer: Trainer) -> list[object]:
     return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
 

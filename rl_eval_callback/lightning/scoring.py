@@ -74,8 +74,7 @@ class Scoring:
         stored = state["normalizer"] if self._config.normalizer is not None else None
         if stored is not None and stored["kind"] == CALLED:
             named = select("normalizer", self._config.normalizer, self._module)
-            with view.scored_weights():
-                stored_values.restore(stored["values"], entry_point(named))
+            stored_values.restore(stored["values"], entry_point(named), view.replacements())
         return WeightsContext(
             weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored), untrained
         )

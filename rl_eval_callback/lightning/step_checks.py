@@ -10,6 +10,7 @@ from rl_eval_callback.checks.loop_actions import Repeating, Rescaling, Stretchin
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.policies.trying import Lessons
 from rl_eval_callback.rollout.observers import OutOfBounds
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, patched
@@ -31,7 +32,7 @@ class StepChecks:
         self.clipping = Clipping(space) if is_bounded and self._settings.clip_actions is None else None
         self._stretching = Stretching(space) if is_bounded else None
         self._rescaling = Rescaling() if is_bounded else None
-        self._repeating = Repeating()
+        self._repeating, self._lessons = Repeating(), Lessons()
         self.layers: LayerListener | None = None
         self._history: deque[Tree] = deque(maxlen=self._settings.n_obs_steps or 1)
         """The latest observations of one episode."""
@@ -119,7 +120,7 @@ class StepChecks:
         history = [self._history[0]] * lacking + list(self._history)
         try:
             with patched(self, "is_trying", True):
-                return expected_for(self._view.agent(), self._settings, self.env, history)
+                return expected_for(self._view.agent(), self._settings, self.env, history, self._lessons)
         except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
             return Expected({}, None)
 

@@ -4,8 +4,7 @@ Lightning calls a callback before the module's own hook, and before the callback
 where moving averages and normalizers get updated.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from rl_eval_callback.lightning import private
@@ -66,15 +65,3 @@ def averagers(trainer: Trainer) -> list[Any]:
 def awaits_first_average(trainer: Trainer) -> bool:
     """Until then, `WeightAveraging` holds the untrained weights, and swaps them in and saves them all the same."""
     return any(private.averaged_models(averager) == 0 for averager in averagers(trainer))
-
-
-@contextmanager
-def averaged_weights(trainer: Trainer, module: Module, swapped_in: bool) -> Iterator[None]:
-    """The average of `WeightAveraging` once there is one, and the live weights before."""
-    with ExitStack() as stack:
-        for averager in averagers(trainer):
-            count = private.averaged_models(averager)
-            if count is not None and (count > 0) != swapped_in:
-                averager.on_validation_epoch_start(trainer, module)
-                stack.callback(averager.on_validation_epoch_end, trainer, module)
-        yield

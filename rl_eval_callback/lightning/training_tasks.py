@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rl_eval_callback.checks import same_task
 from rl_eval_callback.checks.acts_as_training import tried_on
-from rl_eval_callback.checks.unused_normalizer import check_unused_normalizer
+from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.checks.wrappers import WrapperListener
 from rl_eval_callback.envs.layers import cores, remote_envs
 from rl_eval_callback.envs.source import EnvSource
@@ -15,6 +15,7 @@ from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.policies.trying import Lessons
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.support.foreign import Env
 from rl_eval_callback.support.trees import Tree
@@ -87,13 +88,11 @@ class TrainingTasks:
         if envs:
             self._compare_tasks(ours, checks)
         if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
-            agent, found = view.agent(), Checks(checks.skipped, refuses=False)
+            agent, finding = view.agent(), None
             agent.training = replace(agent.training, means=means)
-            with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])]) as trials:
-                check_unused_normalizer(trials, ours, found)
-            if found.notes and checks.refuses:
-                raise EvalError(*found.notes.values())
-            checks.notes |= found.notes
+            with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])], Lessons()) as trials:
+                finding = unused_normalizer(trials, ours)
+            checks.report(finding)
 
 
 def _blank(env: Env) -> Tree:

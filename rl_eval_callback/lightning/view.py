@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from torch import nn
 from rl_eval_callback.checkpoints import normalizer_state
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.lightning import private, survey, timing
+from rl_eval_callback.lightning import private, survey
+from rl_eval_callback.lightning.averaging import module_for, scored_tensors
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a, uncompiled
@@ -68,10 +70,14 @@ class ModuleView:
         if own is not None and own is not named and (not stored.samples or own.samples < 0.999 * stored.samples):
             stored.restore(named)
 
-    def scored_weights(self) -> AbstractContextManager[None]:
-        if not self.takes_average:
-            return nullcontext()
-        return timing.averaged_weights(self.trainer, self.module, self.in_validation)
+    def replacements(self) -> Replacements:
+        """The tensors to score in place of the module's own."""
+        return scored_tensors(self.trainer, self.module, self.in_validation) if self.takes_average else {}
+
+    def scored_state_dict(self) -> dict[str, Any]:
+        replacements, tensors = self.replacements(), self.module.state_dict(keep_vars=True)
+        state: dict[str, Any] = self.trainer.strategy.lightning_module_state_dict()
+        return {name: replacements.get(id(tensors.get(name)), value) for name, value in state.items()}
 
     def checked_counter(self) -> int:
         found = select("step_counter", self.config.step_counter, self.module)
@@ -81,7 +87,7 @@ class ModuleView:
             raise EvalError(f"`step_counter` must give a number of steps, but gives {found!r}.") from error
 
     def agent(self) -> Agent:
-        agent = survey.agent_of(self.config, self.module)
+        agent = survey.agent_of(self.config, self.module, self.replacements())
         if not self._is_surveyed:
             self.training, self._is_surveyed = survey.surveyed(agent, self.config, self.module, *self.data()), True
         agent.training = self.training
@@ -104,25 +110,27 @@ class ModuleView:
 
     def compiled_wrappers(self) -> list[nn.Module] | None:
         """None if nothing in the module is compiled."""
-        if not Structure({"module": self.module}).compiled:
+        if not survey.Survey({"module": self.module}).compiled:
             return None
         return [each for each in self.module.modules() if uncompiled(each) is not each]
 
     def is_initialised(self, before_first_batch: bool) -> bool:
         """Not while there are lazy parameters or, before the first batch, statistics that appear at first use."""
         with suppress(EvalError):
-            structures = survey.agent_of(self.config, self.module).structures
-            if any(trees.is_lazy(array) for structure in structures for array in structure.arrays()):
+            reach = survey.agent_of(self.config, self.module).reach()
+            if any(map(trees.is_lazy, reach.arrays())):
                 return False
-            return not before_first_batch or not any(map(_has_blank_statistics, structures))
+            return not before_first_batch or not _has_blank_statistics(reach)
         return True
 
     def normalizer_state(self) -> dict[str, Any] | None:
         if self.resumed_statistics is not None:
             return self.resumed_statistics.state()
         if self.config.normalizer is not None:
-            with suppress(EvalError), self.scored_weights():
-                return normalizer_state(select("normalizer", self.config.normalizer, self.module))
+            with suppress(EvalError):
+                selector, replacements = self.config.normalizer, self.replacements()
+                named = select("normalizer", selector, module_for([selector], self.module, replacements))
+                return normalizer_state(named, replacements)
         return None
 
     def hold_env_statistics(self) -> None:
@@ -139,8 +147,8 @@ class ModuleView:
     def weights_fingerprint(self) -> list[int]:
         module = self.module
         buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC]
-        with self.scored_weights():
-            return list(map(_bit_sum, (*module.parameters(), *buffers)))
+        replacements = self.replacements()
+        return [_bit_sum(replacements.get(id(each), each)) for each in (*module.parameters(), *buffers)]
 
     def data(self) -> list[object]:
         """What holds training's envs and data, beside the module."""

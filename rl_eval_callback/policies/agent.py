@@ -9,13 +9,14 @@ from torch import nn
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers import normalizer_of
-from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.normalizers.protocol import EnvStatistics, Normalizer
+from rl_eval_callback.policies.convention import Convention
+from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.policies.ways import Way, ways_to_act
 from rl_eval_callback.settings import EpisodeFunction
 from rl_eval_callback.support.foreign import Policy, is_env, unwrapped
 from rl_eval_callback.support.libraries import integration_of
-from rl_eval_callback.support.walking.structure import Structure
+from rl_eval_callback.support.walking.reach import Reach
 
 
 @dataclass(eq=False)
@@ -24,10 +25,12 @@ class Agent:
     normalizer: Normalizer | None = None
     training: Training = field(default_factory=Training)
     module: nn.Module | None = None
-    """Kept in eval mode as a whole while the live policy plays."""
+    """Kept in eval mode as a whole while the policy plays."""
     episode_metrics: dict[str, EpisodeFunction] = field(default_factory=dict)
     success: EpisodeFunction | None = None
     """These two travel with the policy, since they may use other networks as of the same weights."""
+    replacements: Replacements = field(default_factory=dict)
+    """Averaged weights, which a copy gets in place of the module's own."""
 
     @classmethod
     def of(cls, policy: Policy, normalizer: object = None, module: nn.Module | None = None) -> "Agent":
@@ -54,28 +57,26 @@ class Agent:
     def ways(self, deterministic: bool) -> list[Way]:
         return ways_to_act(self.policy, deterministic)
 
+    @cached_property
+    def _conventions(self) -> list[Convention]:
+        return [each for way in self.ways(deterministic=True) for each in way.conventions]
+
+    @property
+    def may_take_mask(self) -> bool:
+        return any(each.takes_mask for each in self._conventions)
+
     def entry_points(self) -> tuple[object, ...]:
         """The policy, and those of its functions and modules that we may call."""
-        return self.policy, *(each for way in self.ways(deterministic=True) for each in way.conventions[0].entered)
+        return self.policy, *(each for convention in self._conventions for each in convention.entered)
 
-    @cached_property
-    def structure(self) -> Structure:
-        return Structure({"policy": self.policy})
-
-    @cached_property
-    def functions_structure(self) -> Structure:
-        return Structure({"function": (self.success, *self.episode_metrics.values())})
+    def reach(self) -> Reach:
+        """What the policy and the normalizer read of the user's objects."""
+        return Reach({"policy": self.entry_points(), "normalizer": self.normalizer and self.normalizer.live})
 
     @property
     def is_on_accelerator(self) -> bool:
-        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.structure.arrays())
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.reach().arrays())
 
     @property
     def has_functions(self) -> bool:
         return bool(self.episode_metrics) or self.success is not None
-
-    @property
-    def structures(self) -> list[Structure]:
-        """All that is live: the normalizer's, if it is called, and the policy's."""
-        called = [self.normalizer.structure] if isinstance(self.normalizer, CalledNormalizer) else []
-        return [*called, self.structure]

@@ -1,9 +1,10 @@
-"""For one way to act, find the call that works on the first observations."""
+"""Find the call that works on the first observations: which method, with which arguments, given what."""
 
+import copy
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.normalizers.called import CalledNormalizer
-from rl_eval_callback.policies import parameters, resetting
+from rl_eval_callback.policies import parameters
+from rl_eval_callback.policies.blocking import envs_blocked
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.inputs import Inputs
 from rl_eval_callback.policies.normalizing import normalizes_itself
-from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.policies.trials import Answer, Trials
+from rl_eval_callback.policies.plan import UNREAD, Plan
+from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.ways import Way
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.libraries import integrations
@@ -24,22 +26,63 @@ from rl_eval_callback.support.placement import Placement, as_arrays
 from rl_eval_callback.support.trees import Tree
 from rl_eval_callback.support.walking.structure import Structure
 
-
-@dataclass
-class Chosen:
-    convention: Convention
-    resets: list[Any]
-    answer: Answer
-    draws: bool
-
-    def use(self, trials: Trials) -> None:
-        pipeline = trials.pipeline
-        pipeline.convention, pipeline.resets, pipeline.reading = self.convention, self.resets, self.answer.reading
-        trials.first = self.answer
+_SEEDS = range(1, 12)
 
 
-def choose(trials: Trials, way: Way) -> Chosen:
-    """Raises the most telling of the failures if no call works."""
+class Chosen(NamedTuple):
+    """The trials of the call that was chosen."""
+
+    trials: Trials
+    rival: Convention | None = None
+    """Another way to act that works too, and chooses other actions."""
+
+
+def choose_way(trials: Trials) -> Chosen:
+    """Raises an `EvalError` with the most telling failures if no call works."""
+    ways = trials.copy.ways(trials.plan.reader.deterministic)
+    working: list[tuple[Way, Trials]] = []
+    failures = []
+    for way in ways:
+        try:
+            with envs_blocked(trials.copy, way.conventions[0].description) if way.guessed else nullcontext():
+                chosen = _choose_call(trials, way)
+            working.append((way, chosen))
+        except EvalError as error:
+            failures.append(error)
+    if not working:
+        raise _with_hint(trials, ways, failures)
+    return _between(working) if len(working) > 1 else Chosen(working[0][1])
+
+
+def _between(working: list[tuple[Way, Trials]]) -> Chosen:
+    """A method wins where they agree, since untrained outputs agree easily. One that samples never does."""
+    steady = [trials for way, trials in working if not way.guessed or not _samples(trials)]
+    first, *others = steady or [working[0][1]]
+    for other in others:
+        if not agree(first.first.actions.values, other.first.actions.values):
+            return Chosen(first, other.plan.convention)
+    # One that draws may explore now and then.
+    return Chosen(next((each for each in (first, *others) if not each.plan.draws), first))
+
+
+def _samples(trials: Trials) -> bool:
+    answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
+    return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
+
+
+def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
+    reader, message = trials.plan.reader, " Also, ".join(dict.fromkeys(map(str, reversed(failures))))
+    for way in () if reader.unbatched else ways:
+        with suppress(EvalError), envs_blocked(trials.copy, ""):
+            _choose_call(trials.revised(reader=replace(reader, rows=1, unbatched=True)), way)
+            message += " It does work on one observation without a batch axis: pass `batched=False`."
+            break
+    error = EvalError(message)
+    error.__cause__ = failures[-1].__cause__
+    return error
+
+
+def _choose_call(trials: Trials, way: Way) -> Trials:
     failures: list[Exception] = []
     for convention in way.conventions:
         for inputs in _inputs_to_try(trials, convention):
@@ -48,89 +91,58 @@ def choose(trials: Trials, way: Way) -> Chosen:
             except Exception as error:
                 failures.append(error)
                 continue
-            chosen.use(trials)
-            if not parameters.is_misread(trials, failures):
+            if not parameters.is_misread(chosen, failures):
+                parameters.refuse_unreadable(chosen)
                 return chosen
             break
     raise _refusal(trials, way.conventions[0], failures)
 
 
-def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Chosen:
-    pipeline = trials.pipeline
-    convention.inputs, convention.action_space = inputs, pipeline.space
-    convention.batched = not pipeline.reader.unbatched
-    pipeline.convention, pipeline.resets = convention, []
-    vars(pipeline).pop("reading", None)
-    if isinstance(pipeline.normalizer, CalledNormalizer) and not normalizes_itself(trials, pipeline.normalizer):
-        inputs.normalizer = pipeline.normalizer
-    answer = _first_answer(trials)
-    weights = next((each for module, _ in answer.trace.calls for each in _weights(module)), None)
+def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
+    def given(inputs: Inputs) -> Trials:
+        own = copy.copy(convention)
+        own.inputs, own.action_space, own.batched = inputs, trials.plan.space, not trials.plan.reader.unbatched
+        return trials.revised(convention=own, reading=UNREAD)
+
+    def answered(inputs: Inputs) -> Trials:
+        answer = (own := given(inputs)).first
+        return own.revised(answer, reading=answer.reading, draws=own.has_drawn())
+
+    normalizer = trials.plan.normalizer
+    if isinstance(normalizer, CalledNormalizer) and not normalizes_itself(given(inputs), normalizer):
+        inputs = replace(inputs, normalizer=normalizer)
+    chosen = answered(inputs)
+    weights = next((each for module in chosen.first.trace.modules for each in _weights(module)), None)
+    is_normalizers = isinstance(inputs.normalizer, CalledNormalizer) and weights in inputs.normalizer.structure
     # The policy may hold other networks, such as a critic in another float type.
-    if isinstance(inputs.place, Placement) and weights is not None and not _is_among(weights, inputs.normalizer):
+    if isinstance(inputs.place, Placement) and weights is not None and not is_normalizers:
         place = replace(inputs.place, device=weights.device, dtype=weights.dtype)
         if place != inputs.place and inputs.place.device is not None:
-            before, inputs.place = inputs.place, place
-            try:
-                answer = trials.fresh()
-            except Exception:
-                inputs.place = before
-                answer = trials.fresh()
-    return Chosen(convention, pipeline.resets, answer, trials.has_drawn())
-
-
-def _first_answer(trials: Trials) -> Answer:
-    """With `reset()` before it, if the call needs one or leaves something that it blanks."""
-    pipeline, agent = trials.pipeline, trials.pipeline.agent
-    if isinstance(pipeline.convention, ExplicitActor):
-        return trials.fresh()
-    if resetting.use_resets(trials, trials.known_to_remember()):
-        return trials.fresh()
-    try:
-        answer = trials.fresh()
-    except Exception as error:
-        owners = resetting.owners_with_reset(agent, trials.journal.changes(), error)
-        trials.journal.rewind()
-        if not resetting.use_resets(trials, owners):
-            raise
-        with suppress(Exception):
-            return trials.fresh()
-        raise
-    changes = [place for place in answer.changes if not _is_among(place.owner, pipeline.normalizer, agent.owner)]
-    if not changes or not resetting.has_reset(agent.owner):
-        return answer
-    if resetting.blanks(trials, agent.owner, changes):
-        pipeline.resets = [resetting.Reset(agent.owner, agent)]
-    return trials.fresh()
-
-
-def _is_among(value: object, normalizer: object, policy: object = None) -> bool:
-    """Whether it is part of a normalizer that does not also hold the policy."""
-    if not isinstance(normalizer, CalledNormalizer):
-        return False
-    return value in normalizer.structure and (policy is None or policy not in normalizer.structure)
+            with suppress(Exception):
+                return answered(replace(inputs, place=place))
+    return chosen
 
 
 def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
-    normalizer, observation = trials.pipeline.normalizer, trials.step.observation
-    reader = trials.pipeline.reader
+    normalizer, observation = trials.plan.normalizer, trials.step.observation
+    reader = trials.plan.reader
     statistics = None if isinstance(normalizer, CalledNormalizer) else normalizer
     keys = list(observation.keys()) if isinstance(observation, Mapping) else []
     group = next(filter(None, (each.actor_group(keys) for each in integrations())), None) if keys else None
-    for place in [as_arrays] if convention.takes_arrays else _placements(trials.pipeline, observation):
+    for place in [as_arrays] if convention.takes_arrays else _placements(trials.plan, convention, observation):
         for each in dict.fromkeys([None, group]):
             yield Inputs(statistics, each, None, place, reader.n_obs_steps, not reader.unbatched)
 
 
-def _placements(pipeline: Pipeline, observation: Tree) -> Iterator[Any]:
+def _placements(plan: Plan, convention: Convention, observation: Tree) -> Iterator[Any]:
     """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
-    tensors = sorted(_float_tensors(pipeline.agent.structure), key=lambda tensor: tensor.ndim < 2)
+    tensors = sorted(_float_tensors(plan.copy.structure), key=lambda tensor: tensor.ndim < 2)
     first = Placement.like(next(iter(tensors), None))
     yield first
     yield from (each for each in dict.fromkeys([*map(Placement.like, tensors), Placement()]) if each != first)
-    if not isinstance(pipeline.convention, ExplicitActor):
+    if not isinstance(convention, ExplicitActor):
         if any(
-            not trees.is_float(leaf) and leaf.ndim > 1 - pipeline.reader.unbatched
-            for _, leaf in trees.leaves(observation)
+            not trees.is_float(leaf) and leaf.ndim > 1 - plan.reader.unbatched for _, leaf in trees.leaves(observation)
         ):
             yield replace(first, floats_only=True)
         yield as_arrays
@@ -157,15 +169,15 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
         if isinstance(failure, EvalError):
             return failure
     observation = trials.step.observation
-    batch = trees.map_leaves(lambda leaf: leaf[None], observation) if trials.pipeline.reader.unbatched else observation
-    layers = (each for each in trials.pipeline.agent.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
+    batch = trees.map_leaves(lambda leaf: leaf[None], observation) if trials.plan.reader.unbatched else observation
+    layers = (each for each in trials.copy.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
     advice = ""
     if isinstance(first := next(layers, None), nn.Linear):
         size = sum(int(np.prod(leaf.shape[1:])) for _, leaf in trees.leaves(batch))
         advice = f" Its first layer takes {first.in_features}."
         if first.in_features != size:
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
-    if steps := trials.pipeline.reader.n_obs_steps:
+    if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping):
         advice += f" It was given a dict; to pick from it, write `lambda obs: actor(obs[{next(iter(observation))!r}])`."

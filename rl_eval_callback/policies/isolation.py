@@ -1,72 +1,93 @@
-"""Play a live policy so that training cannot tell."""
+"""What surrounds an evaluation: torch's own state, the generators, and the `training` flags of the user's modules."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Self
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.policies.copying.tensors import Replacements
+from rl_eval_callback.support.foreign import is_a
 from rl_eval_callback.support.generators import kept_generators, seed_generators
-from rl_eval_callback.support.walking.structure import Structure, is_unbuilt
+from rl_eval_callback.support.walking.reach import Reach
+from rl_eval_callback.support.walking.structure import is_unbuilt
+
+_CALLED_BY_US = ("forward", "train", "reset", "freeze")
 
 
-@contextmanager
-def isolated(structures: Sequence[Structure], module: nn.Module | None = None) -> Iterator[None]:
-    """Eval mode for all in `structures` and all of `module`. Modes and generators are put back afterwards."""
-    modules = [each for structure in structures for each in structure.modules]
-    with ExitStack() as stack:
-        stack.enter_context(kept_generators([each for structure in structures for each in structure.generators]))
-        stack.enter_context(eval_mode(modules if module is None else [module, *modules], structures))
-        for index, lazy in enumerate(filter(is_unbuilt, modules)):
-            stack.enter_context(_built_from(lazy, (torch.initial_seed() + index + 1) % 2**32))
-        # Not inference mode: an env may keep a tensor from `step` and update it in place later.
-        stack.enter_context(torch.no_grad())
+class Isolation(ExitStack):
+    """Everything is put back when it closes. A copy is played, but code may reach the real module through a global."""
+
+    def __init__(self, module: nn.Module | None, replacements: Replacements) -> None:
+        super().__init__()
+        self.module, self.replacements = module, replacements
+        self._switched_off: dict[nn.Module, None] = {}
+        self.threads = torch.get_num_threads()
+        """How many torch has outside."""
+        self._lazy: list[nn.Module] = []
+
+    def __enter__(self) -> Self:
+        self._trainings_seed = torch.initial_seed()
+        self.enter_context(kept_generators())
+        # Lightning validates in inference mode, but an env may keep a tensor and update it in place later.
+        self.enter_context(torch.inference_mode(False))
+        self.enter_context(torch.no_grad())
         # A matrix product's last bits depend on the thread count and on compilation, and a score must not.
-        if (threads := torch.get_num_threads()) > 1:
-            stack.callback(torch.set_num_threads, threads)
+        if self.threads > 1:
+            self.callback(torch.set_num_threads, self.threads)
             torch.set_num_threads(1)
-        if any(structure.compiled for structure in structures):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+        self.callback(_set_flags, self._switched_off, True)
+        self.hold_in_eval_mode(self.module.modules() if self.module is not None else ())
+        return self
 
+    def include(self, reach: Reach) -> None:
+        self.hold_in_eval_mode(reach.modules)
+        for lazy in filter(is_unbuilt, reach.modules):
+            if lazy not in self._lazy:
+                self._lazy.append(lazy)
+                self.enter_context(_built_from(lazy, (self._trainings_seed + len(self._lazy)) % 2**32))
+        if reach.compiled:
+            self.enter_context(torch.compiler.set_stance("force_eager"))
 
-def _built_from(lazy: nn.Module, seed: int) -> RemovableHandle:
-    """Our first call makes a lazy layer's weights. They must follow training's seed, and not the evaluation's."""
-    return lazy.register_forward_pre_hook(lambda *_: seed_generators(seed) if is_unbuilt(lazy) else None, prepend=True)
+    def hold_in_eval_mode(self, modules: Iterable[nn.Module]) -> None:
+        """Only the flags. An override of `train` may do more, so it runs on the copy alone."""
+        training = dict.fromkeys(each for each in modules if each.training)
+        self._switched_off |= training
+        _set_flags(training, False)
+
+    def was_training(self, module: nn.Module) -> bool:
+        return module.training or module in self._switched_off
 
 
 def overrides_train(module: nn.Module) -> bool:
     return type(module).train is not nn.Module.train
 
 
-@contextmanager
-def eval_mode(roots: Sequence[nn.Module], structures: Sequence[Structure]) -> Iterator[None]:
-    modes: dict[nn.Module, bool] = {}
-    for root in roots:
-        if root not in modes:
-            modes |= {module: module.training for module in root.modules()}
-    with ExitStack() as stack:
-        # An override of `train` may change more than the flag, and need not undo it exactly.
-        journal = Journal(*structures) if any(map(overrides_train, modes)) else None
-        if journal is not None:
-            stack.callback(journal.rewind)
-            for parameter in (each for module in modes for each in module.parameters(recurse=False)):
-                stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
-        stack.callback(_set_modes, modes)
-        _set_modes(dict.fromkeys(modes, False))
-        if journal is not None:
-            journal.claim()
-        yield
+def reach_with_parents(
+    roots: object, module: nn.Module | None, also_named: Iterable[str] = ()
+) -> tuple[Reach, tuple[nn.Module, ...]]:
+    """What a copy needs, and the modules around it in `module` whose own `train` may switch it."""
+    names = (*_CALLED_BY_US, *also_named)
+    reach = Reach({"": roots}, names)
+    parents = tuple(
+        each
+        for each in (module.modules() if module is not None else ())
+        if overrides_train(each) and each not in reach
+        if is_a(each, "LightningModule") or any(part in reach for part in each.modules())
+    )
+    return (Reach({"": (roots, parents)}, names) if parents else reach), parents
 
 
-def _set_modes(modes: dict[nn.Module, bool]) -> None:
-    # Through `train`, parents first, so that overrides run; then the flags, whatever the overrides did.
-    for module, training in modes.items():
-        if module.training != training:
-            with suppress(NotImplementedError):  # An exported module has no modes.
-                module.train(training)
-    for module, training in modes.items():
-        if module.training != training:
+def _set_flags(modules: Iterable[nn.Module], training: bool) -> None:
+    for module in modules:
+        if "training" in vars(module):  # Quicker than a module's own `__setattr__`.
+            vars(module)["training"] = training
+        else:
             module.training = training
+
+
+def _built_from(lazy: nn.Module, seed: int) -> RemovableHandle:
+    """Our first call makes a lazy layer's weights. They must follow training's seed, and not the evaluation's."""
+    return lazy.register_forward_pre_hook(lambda *_: seed_generators(seed) if is_unbuilt(lazy) else None, prepend=True)

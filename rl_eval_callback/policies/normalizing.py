@@ -1,15 +1,15 @@
 """Whether the policy applies the named normalizer itself. We must then not apply it again."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 from torch import nn
 
+from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers.called import CalledNormalizer
-from rl_eval_callback.policies import resetting
 from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.policies.tracing import hearing_calls
 from rl_eval_callback.policies.trials import Trials, follows
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import uncompiled
@@ -18,46 +18,40 @@ from rl_eval_callback.support.trees import Array, Tree
 
 def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
     """Whether the policy calls it, or computes with the statistics that it computes with."""
-    agent = trials.pipeline.agent
-    shared = [each for each in normalizer.structure.holders if each.contents in agent.structure and each.copies == 1]
-    if not shared and normalizer.named not in agent.structure and agent.owner not in normalizer.structure:
+    agent, structure = trials.copy.agent, trials.copy.structure
+    shared = [each for each in normalizer.structure.holders if each.contents in structure and each.copies == 1]
+    if not shared and normalizer.named not in structure and agent.owner not in normalizer.structure:
         return False
-    with _calls_to(normalizer) as calls:
-        works = _can_answer(trials)
+    works = False
+    with _calls_to(normalizer) as calls, suppress(Exception):  # It may need the normalizer's output to run at all.
+        works = bool(trials.fresh())
     if calls or not works:
         return bool(calls)
-    observation = trials.pipeline.convention.inputs.selected(trials.step.observation)
+    observation = trials.plan.convention.inputs.selected(trials.step.observation)
 
     def normalized() -> Tree:
         try:
             return trees.copied(normalizer(trees.copied(observation)))
         finally:
-            trials.journal.rewind(trials.journal.claim())
+            trials.journal.rewind(trials.journal.note_changes())
 
     def answered() -> Tree:
         return trials.call().actions_and_scores()
 
+    arrays = [each for each in shared if _could_be_statistics(each.contents, observation)]
+    for holder in (each for each in arrays if trials.copy.is_live(each.contents)):
+        raise EvalError(
+            f"The policy and the normalizer both reach `{holder.path}` through a global or a class, so we cannot try "
+            "whether the policy applies it. If it does, leave `normalizer` out. If not, keep the statistics in an "
+            "attribute of the normalizer."
+        )
     try:
         trials.journal.rewind()
-        arrays = [each.contents for each in shared if _could_be_statistics(each.contents, observation)]
-        return any(follows(normalized, array) and follows(answered, array) for array in arrays)
+        return any(follows(normalized, each.contents) and follows(answered, each.contents) for each in arrays)
     except Exception:
         return False
     finally:
         trials.journal.rewind()
-        trials.pipeline.resets = []
-
-
-def _can_answer(trials: Trials) -> bool:
-    """It may need the normalizer's output to run at all."""
-    try:
-        trials.fresh()
-    except Exception as error:
-        with suppress(Exception):
-            owners = resetting.owners_with_reset(trials.pipeline.agent, trials.journal.changes(), error)
-            return resetting.use_resets(trials, owners) and bool(trials.fresh())
-        return False
-    return True
 
 
 def _could_be_statistics(array: object, observation: Tree) -> bool:
@@ -80,14 +74,10 @@ def _calls_to(normalizer: CalledNormalizer) -> Iterator[list[str]]:
     ]
     calls: list[str] = []
 
-    def on_call(frame: FrameType, *_: object) -> None:
+    def on_call(frame: FrameType) -> None:
         for code, owner in targets:
             if frame.f_code is code and (owner is None or any(each is owner for each in frame.f_locals.values())):
                 calls.append(code.co_name)
 
-    tracer = sys.gettrace()
-    sys.settrace(on_call)
-    try:
+    with hearing_calls(on_call):
         yield calls
-    finally:
-        sys.settrace(tracer)

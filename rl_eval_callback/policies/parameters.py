@@ -11,14 +11,14 @@ from torch import nn
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.policies.signature import BySignature
-from rl_eval_callback.policies.trials import Trials, agree
+from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_required, patched
 
 
 def is_misread(trials: Trials, failures: list[Exception]) -> bool:
     """For a call that has worked once. True if the next reading of the signature should be tried."""
-    convention = trials.pipeline.convention
+    convention = trials.plan.convention
     if not isinstance(convention, BySignature):
         return False
     if convention.state_name is not None and not is_required(convention.parameters[convention.state_name]):
@@ -40,33 +40,31 @@ def refuse_unreadable(trials: Trials) -> None:
 
 def _is_action_mask(trials: Trials) -> bool:
     """One that allows every action changes nothing, and one that forbids the chosen action changes the choice."""
-    step, space = trials.step, trials.pipeline.space
+    step, space = trials.step, trials.plan.space
     mask = torch.ones_like(torch.as_tensor(step.mask))
     unmasked = trials.fresh(replace(step, mask=None))
-    if not agree(unmasked.actions_and_scores(), trials.fresh(replace(step, mask=mask)).actions_and_scores()):
+    if not unmasked.is_like(trials.fresh(replace(step, mask=mask))):
         return False
-    if isinstance(space, spaces.Discrete) and space.n > 1 and trials.pipeline.reader.deterministic:
+    if isinstance(space, spaces.Discrete) and space.n > 1 and trials.plan.reader.deterministic:
         chosen = torch.as_tensor(unmasked.actions.values).reshape(-1, 1).to(mask.device) - int(space.start)
         masked = trials.fresh(
             replace(step, mask=mask.reshape(len(chosen), -1).scatter(1, chosen, 0).reshape(mask.shape))
         )
-        if (masked.actions.values == unmasked.actions.values).any() and not agree(
-            masked.actions_and_scores(), unmasked.actions_and_scores()
-        ):
+        if (masked.actions.values == unmasked.actions.values).any() and not masked.is_like(unmasked):
             raise EvalError(
-                f"{trials.pipeline.convention.description} uses `mask`, but still picks actions that it forbids. If it "
+                f"{trials.plan.convention.description} uses `mask`, but still picks actions that it forbids. If it "
                 "is the env's action mask, call the parameter `action_mask`. If not, pass `lambda obs: policy(obs)`."
             )
     return True
 
 
 def _refuse_dropped_state(trials: Trials) -> None:
-    convention, output = trials.pipeline.convention, trials.first.output
+    convention, output = trials.plan.convention, trials.first.output
     if convention.recurrent or not any(
         np.prod(leaf.shape[convention.batched :]) > 1 for _, leaf in trees.leaves(output[1:])
     ):
         return
-    has_cell = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module, _ in trials.first.trace.calls)
+    has_cell = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in trials.first.trace.modules)
     if has_cell or (isinstance(convention, BySignature) and _takes_it_back(trials, convention)):
         raise EvalError(
             f"{convention.description} seems to return a recurrent state, but has no `state` parameter that takes it "
@@ -80,18 +78,18 @@ def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
         if parameter.default is None and name != convention.mask_name:
             given = convention.keywords | {name: trials.first.output[-1]}
             with suppress(Exception), patched(convention, "keywords", given):
-                if not agree(trials.fresh().actions_and_scores(), trials.first.actions_and_scores()):
+                if not trials.fresh().is_like(trials.first):
                     return True
     return False
 
 
 def _refuse_reshaped_action(trials: Trials) -> None:
     """(tanh(mean), Normal) looks like (sample, Normal), but its distribution does not give the action."""
-    pipeline, output = trials.pipeline, trials.first.output
+    plan, output = trials.plan, trials.first.output
     position, distribution = next(((at, part) for at, part in enumerate(output) if is_distribution(part)), (0, None))
-    if distribution is None or not isinstance(pipeline.space, spaces.Box):
+    if distribution is None or not isinstance(plan.space, spaces.Box):
         return
-    pipeline.seed(0)
+    plan.copy.seed(0)
     own = [draw(distribution)]
     with suppress(EvalError):
         own.append(greedy(distribution))
@@ -99,10 +97,10 @@ def _refuse_reshaped_action(trials: Trials) -> None:
     if any(torch.allclose(part, each) for part in parts.values() for each in own):
         return
     for at, part in parts.items():
-        may_be_a_value = part.shape[pipeline.convention.batched :] in ((), (1,)) and at > position
+        may_be_a_value = part.shape[plan.convention.batched :] in ((), (1,)) and at > position
         if not may_be_a_value or any(torch.allclose(part, each.tanh()) for each in own):
             raise EvalError(
-                f"{pipeline.convention.description} returns a distribution, and at position {at} something of the "
+                f"{plan.convention.description} returns a distribution, and at position {at} something of the "
                 "action's shape that is neither its mode nor its sample. Select the one that acts, as in "
                 f"`policy=lambda module: lambda obs: module.actor(obs)[{position}]`."
             )

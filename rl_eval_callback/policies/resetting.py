@@ -1,64 +1,29 @@
-"""Find the `reset()` that blanks a policy's memory, and keep it away from training's env."""
+"""Which of the policy's `reset()` methods blank its memory? Each is tried on a copy that is then thrown away.
 
-import threading
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from copy import copy
+One is used only if calls then write to what it has blanked. So one that clears a learned table is left alone.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from inspect import isfunction
 from typing import Any
 
 from torch import nn
 
-from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.journal import other_threads_run_user_code
-from rl_eval_callback.policies.journal.records import Place
-from rl_eval_callback.policies.tracing import Trace
-from rl_eval_callback.policies.trials import Trials, agree
-from rl_eval_callback.support.foreign import is_env, is_required, parameters_of, patched
-from rl_eval_callback.support.walking.code import names_in
-from rl_eval_callback.support.walking.holders import ABSENT
-from rl_eval_callback.support.walking.structure import Structure
+from rl_eval_callback.policies import freezing, memory
+from rl_eval_callback.policies.agent_copy import AgentCopy
+from rl_eval_callback.policies.blocking import envs_blocked
+from rl_eval_callback.policies.choosing import choose_way
+from rl_eval_callback.policies.convention import ExplicitActor
+from rl_eval_callback.policies.journal.records import Place, names_of
+from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.support.foreign import is_required, parameters_of
+from rl_eval_callback.support.walking.holders import View
 
-
-class _ReachedAnEnv(BaseException):
-    """Not an `Exception`, so that the user's own handlers let it through."""
-
-
-@contextmanager
-def envs_blocked(agent: Agent, caller: str) -> Iterator[None]:
-    """While this thread runs code that we only guess to be harmless."""
-    thread = threading.get_ident()
-
-    def blocked(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if threading.get_ident() == thread:
-                raise _ReachedAnEnv(path)
-            return method(*arguments, **keywords)
-
-        return call
-
-    with ExitStack() as stack:
-        for path, env in agent.structure.envs:
-            for layer in all_layers(env):
-                for name in ("reset", "step"):
-                    stack.enter_context(patched(layer, name, blocked(path, getattr(layer, name))))
-        try:
-            yield
-        except _ReachedAnEnv as reached:
-            raise EvalError(f"{caller} resets or steps the env in `{reached}`, which is training's") from None
-
-
-def has_reset(owner: object) -> bool:
-    reset = getattr(owner, "reset", None) if not is_env(owner) else None
-    return (
-        callable(reset)
-        and not isinstance(reset, nn.Module)
-        and not any(map(is_required, parameters_of(reset).values()))
-    )
+Key = tuple[str, str, int]
+"""Names one object in every copy: its path, its class, and how many like it came before."""
 
 
 @dataclass(frozen=True)
@@ -66,99 +31,164 @@ class Reset:
     """Calls one object's `reset()`, with training's envs blocked."""
 
     owner: Any
-    agent: Agent
+    copy: AgentCopy
+
+    @property
+    def name(self) -> str:
+        return f"{type(self.owner).__name__}.reset()"
 
     def __call__(self) -> None:
-        with envs_blocked(self.agent, f"{type(self.owner).__name__}.reset()"):
+        with envs_blocked(self.copy, self.name):
             self.owner.reset()
 
 
-def owners_with_reset(agent: Agent, places: Iterable[Place], error: BaseException | None = None) -> list[object]:
-    """The policy itself if it has one; else the outermost object around each place, or around the code that raised."""
-    if has_reset(agent.owner):
-        return [agent.owner]
-    chains = [agent.structure.owners_of(place.owner) for place in places]
-    if error is not None:
-        selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-        chains.append([each for each in selves if each in agent.structure])
-    found = (next(filter(has_reset, chain), None) for chain in chains)
-    return list({id(owner): owner for owner in found if owner is not None}.values())
+class Resets:
+    """What is known of the `reset()` methods in one policy."""
+
+    def __init__(self, new_trials: Callable[[], Trials], needed: set[Key]) -> None:
+        """`new_trials` makes a new copy each time. `needed` is kept between evaluations, and is added to."""
+        self._new_trials, self.needed = new_trials, needed
+        self._faults: dict[Key, str | None] = {}
+        """Of each that was tried, why it cannot be used."""
+
+    @property
+    def faults(self) -> list[str]:
+        return [fault for fault in self._faults.values() if fault is not None]
+
+    def try_first(self) -> Trials:
+        """From the outermost inwards. Gives the trials of an untouched copy, with the resets that are needed."""
+        while keys := self._outermost_untried(trials := self._new_trials()):
+            with trials.copy:
+                self._try(trials, keys)
+        return self.given_to(trials)
+
+    def given_to(self, trials: Trials, also: Iterable[Key] = ()) -> Trials:
+        wanted = self.needed.union(also)
+        return trials.revised(resets=tuple(each for key, each in resets_in(trials.copy).items() if key in wanted))
+
+    def spare(self) -> list[Key]:
+        """Those that work, but have not been needed."""
+        return [key for key, fault in self._faults.items() if fault is None and key not in self.needed]
+
+    def spare_around(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
+        """For each place, and for the policy itself, the outermost that works and is not used yet."""
+        keys = {id(reset.owner): key for key, reset in resets_in(copy).items() if key not in self.needed}
+        chains = [[copy.agent.owner], *(copy.structure.owners_of(place.owner) for place in places)]
+        found = (
+            next((keys[id(each)] for each in chain if id(each) in keys and self._works(keys[id(each)])), None)
+            for chain in chains
+        )
+        return list(dict.fromkeys(filter(None, found)))
+
+    def memory_behind_a_fault(self) -> str | None:
+        """Memory that training has written already shows only once it is blank, which a faulty reset may get to."""
+        if not (faulty := [key for key, fault in self._faults.items() if fault is not None]):
+            return None
+        with (trials := self._new_trials()).copy as copy, suppress(Exception):
+            resets = resets_in(copy)
+            for key in faulty:
+                _fault_of(resets[key])
+            copy.start_from_here()
+            trials = freezing.freeze_normalizer(choose_way(self.given_to(trials)).trials).trials
+            if memory.leaks(trials) and memory.leaks(trials := freezing.freeze_inside_policy(trials).trials):
+                return names_of(trials.state())
+        return None
+
+    def _outermost_untried(self, trials: Trials) -> list[Key]:
+        if isinstance(trials.plan.convention, ExplicitActor):  # It blanks its own parts.
+            return []
+        resets = resets_in(trials.copy)
+        in_force = {key: each.owner for key, each in resets.items() if key in self.needed or key not in self._faults}
+        covering = set(map(id, in_force.values()))
+        return [
+            key
+            for key, owner in in_force.items()
+            if key not in self.needed and covering.isdisjoint(map(id, trials.copy.structure.owners_of(owner)[:-1]))
+        ]
+
+    def _works(self, key: Key) -> bool:
+        if key not in self._faults:
+            with self._new_trials().copy as copy:
+                self._faults[key] = _fault_of(resets_in(copy)[key])
+        return self._faults[key] is None
+
+    def _try(self, trials: Trials, keys: list[Key]) -> None:
+        resets = resets_in(trials.copy)
+        self._faults |= {key: _fault_of(resets[key]) for key in keys}
+        if not (working := [key for key in keys if self._faults[key] is None]):
+            return
+        with suppress(Exception):  # The call may need what a reset has cleared.
+            self.given_to(trials).plan.reset()
+            trials.copy.start_from_here()
+            trials = choose_way(trials).trials
+            for key in working:
+                blanked = blanked_by(resets[key], trials.fresh().changes)
+                if _is_memory(trials, resets[key].owner, blanked):
+                    self.needed.add(key)
 
 
-def try_reset(trials: Trials, owner: object) -> bool:
-    """Call it once, under watch. False if it raises, reaches an env or touches the weights."""
-    pipeline, name = trials.pipeline, f"{type(owner).__name__}.reset()"
-    try:
-        with Trace(trials.journal, pipeline.adopt):
-            trials.journal.guarding_large_arrays(Reset(owner, pipeline.agent))
-    except Exception as error:
-        trials.unblanked[name] = str(error) if isinstance(error, EvalError) else f"{name} raised {quote(error)}"
-    if any(map(_is_weight, trials.journal.claim())):
-        trials.unblanked[name] = f"{name} changes the weights"
-    return name not in trials.unblanked
+def resets_in(copy: AgentCopy) -> dict[Key, Reset]:
+    found, seen = {}, Counter[tuple[str, str]]()
+    for path, owner in copy.structure.objects:
+        if _has_reset(owner) and not copy.is_normalizers(owner):
+            seen[name := (path, type(owner).__qualname__)] += 1
+            found[*name, seen[name]] = Reset(owner, copy)
+    return found
 
 
-def blanks(trials: Trials, owner: object, places: list[Place]) -> bool:
-    """Whether its `reset()` undoes, or drops, any of what the last call has left in these places."""
+def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
+    """Call it. Gives those of the places whose values it has changed, or that it has dropped from the policy."""
     values = [place.read() for place in places]
-    if not try_reset(trials, owner):
-        return False
-    if not all(place.holds(value) for place, value in zip(places, values, strict=True)):
-        return True
-    held = Structure({"policy": trials.pipeline.agent.policy})
-    containers = (place for place in places if place.record.contents in trials.pipeline.agent.structure)
-    return any(place.record.contents not in held for place in containers)
-
-
-def owners_written_once(trials: Trials) -> list[object]:
-    """Those with memory that is written only at an episode's start, where training has written it already.
-
-    The names in their `reset()` suggest which attributes to empty. The call must then fill one, and answer otherwise.
-    """
-    objects = (each for _, each in trials.pipeline.agent.structure.objects if hasattr(type(each), "reset"))
-    # Another thread must not meet an attribute that we have emptied.
-    owners = [each for each in objects if has_reset(each) and not other_threads_run_user_code()]
-    return [each for each in owners if any(_is_refilled(trials, *entry) for entry in _ways_to_empty(trials, each))]
-
-
-def _ways_to_empty(trials: Trials, owner: object) -> Iterator[tuple[Place, object]]:
-    methods = [(name, each) for base in type(owner).__mro__ for name, each in vars(base).items()]
-    names, count = {"reset"}, 0
-    while count != (count := len(names)):  # It may leave the work to a base or a helper.
-        names.update(*(names_in(each.__code__) for name, each in methods if name in names and isfunction(each)))
-    for place in trials.journal.attributes_of(owner):
-        value = place.saved
-        if place.key in names and value is not None and not callable(value) and not is_env(value):
-            yield from ((place, empty) for empty in (None, ABSENT))
-            if isinstance(value, bool) or type(value) in (dict, list):
-                yield place, value is False or type(value)()
-
-
-def _is_refilled(trials: Trials, place: Place, empty: object) -> bool:
-    journal, ours = trials.journal, dict(trials.journal.ours)
-    journal.rewind()
-    place.write(copy(empty) if isinstance(empty, dict | list) else empty)
     try:
-        differs = not agree(trials.call().actions_and_scores(), trials.first.actions_and_scores())
-        return differs and (type(place.read()) is not type(empty) or place.read() != empty)
-    except Exception:
-        return False
+        with reset.copy.trace():
+            reset()
     finally:
-        journal.rewind([*journal.ours, place])
-        journal.ours = ours
+        reset.copy.journal.note_changes()
+    held = reset.copy.walked_again("policy") if places else ()
+
+    def is_dropped(place: Place) -> bool:
+        holder = place.record.holder
+        container = holder.owner if holder.is_attributes or isinstance(holder.contents, View) else holder.contents
+        return container in reset.copy.structure and container not in held
+
+    return [place for place, value in zip(places, values, strict=True) if not place.holds(value) or is_dropped(place)]
 
 
-def use_resets(trials: Trials, owners: list[object]) -> bool:
-    """From now on, call theirs too before each round. False if none of them is new and can be used."""
-    pipeline = trials.pipeline
-    before = pipeline.resets
-    for owner in owners:
-        if not any(owner is reset.owner for reset in pipeline.resets) and try_reset(trials, owner):
-            pipeline.resets = [*pipeline.resets, Reset(owner, pipeline.agent)]
-    return pipeline.resets is not before
+def _is_memory(trials: Trials, owner: object, blanked: list[Place]) -> bool:
+    """For what a call has written and `reset()` has blanked again."""
+    if blanked and all(place.is_new_entry for place in blanked):  # Reading a table may add the rows that it lacks.
+        return memory.leaks(trials)
+    if blanked and owner is not trials.copy.agent.owner:  # A normalizer's `reset()` would forget what it has learned.
+        return not set(blanked) <= set(freezing.statistics_inside_policy(trials))
+    return bool(blanked)
 
 
-def _is_weight(place: Place) -> bool:
-    return any(
-        isinstance(value, nn.Parameter) and value.requires_grad for value in (place.record.contents, place.saved)
+def _fault_of(reset: Reset) -> str | None:
+    """Call it. It is of no use if it raises, reaches an env or changes the weights."""
+    journal = reset.copy.journal
+    earlier = set(journal.changes())
+    try:
+        blanked_by(reset, [])
+    except Exception as error:
+        return str(error) if isinstance(error, EvalError) else f"{reset.name} raised {quote(error)}"
+    changes = (place for place in journal.changes() if place not in earlier)
+    return f"{reset.name} changes the weights" if any(map(_holds_weights, changes)) else None
+
+
+def _holds_weights(place: Place) -> bool:
+    values = (
+        place.record.contents,
+        *(place.saved.parameters() if isinstance(place.saved, nn.Module) else [place.saved]),
+    )
+    return any(isinstance(value, nn.Parameter) and value.requires_grad for value in values)
+
+
+def _has_reset(owner: object) -> bool:
+    if not hasattr(type(owner), "reset") and "reset" not in getattr(owner, "__dict__", ()):
+        return False
+    reset = owner.reset  # type: ignore[attr-defined]
+    return (
+        callable(reset)
+        and not isinstance(reset, nn.Module)
+        and not any(map(is_required, parameters_of(reset).values()))
     )

@@ -1,14 +1,19 @@
 """Look inside one trial call: which modules run, which tensors are written to, and what an argmax was taken of."""
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
-from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.policies.copying.tensors import WRITERS
 
 _COMPARISONS = ("gt", "lt", "ge", "le")
 _RANKINGS = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort"})
@@ -18,7 +23,8 @@ _HIDES_ITS_INPUT = _RANKINGS | {
     *_COMPARISONS,
     *(f"__{name}__" for name in _COMPARISONS),
 }
-_WRITES = frozenset({"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"})
+_VALUES_TO_KEEP = 2**18
+"""Of a call's choices. The latest are kept, since the action is made from those."""
 
 
 class Choice(NamedTuple):
@@ -30,17 +36,20 @@ class Choice(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self, journal: Journal, adopt: Callable[[nn.Module], None]) -> None:
-        """`adopt` hears of each module before it runs."""
+    """What one call has done. It holds on to no layer's input, so it needs about the memory of a plain call."""
+
+    def __init__(
+        self, before_write: Callable[[torch.Tensor], None], before_module: Callable[[nn.Module], None]
+    ) -> None:
         super().__init__()
-        self.calls: list[tuple[nn.Module, tuple[Any, ...]]] = []
-        """Each module that ran, with its arguments."""
+        self.modules: dict[nn.Module, None] = {}
+        """Those that ran, in the order of their first calls."""
         self.choices: list[Choice] = []
-        self._journal, self._adopt = journal, adopt
-        self._thread = threading.get_ident()
+        self._values = 0
+        self._before_write, self._before_module = before_write, before_module
 
     def __enter__(self) -> Self:
-        self._hook = nn.modules.module.register_module_forward_pre_hook(self._on_module)
+        self._hook = hearing_modules(self._on_module)
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -51,19 +60,64 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        for target in _tensors(first if in_place else kwargs.get("out")):
-            self._journal.before_write(target)
-        if name == "backward":
-            self._journal.before_backward()
+        if _writes_its_first_argument(name, kwargs) or "out" in kwargs:
+            for target in _tensors(kwargs.get("out", first)):
+                self._before_write(target)
+        elif name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:  # It rescales the weights.
+            self._before_write(args[1])
         if name in _HIDES_ITS_INPUT and isinstance(first, torch.Tensor) and first.is_floating_point():
-            self.choices.append(Choice(first.detach().clone(), ranked=name in _RANKINGS))
+            self._note(Choice(first.detach().clone(), ranked=name in _RANKINGS))
         return function(*args, **kwargs)
 
+    def _note(self, choice: Choice) -> None:
+        self.choices.append(choice)
+        self._values += choice.floats.numel()
+        while self._values > _VALUES_TO_KEEP and len(self.choices) > 1:
+            self._values -= self.choices.pop(0).floats.numel()
+
     def _on_module(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if threading.get_ident() == self._thread:
-            self._adopt(module)
-            self.calls.append((module, arguments))
+        if module not in self.modules:
+            self._before_module(module)
+            self.modules[module] = None
+
+
+def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> RemovableHandle:
+    """Until the handle is removed, `listen` hears each module that this thread calls, with its arguments."""
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if threading.get_ident() == thread:
+            listen(module, arguments)
+
+    return nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+@contextmanager
+def hearing_calls(listen: Callable[[FrameType], None]) -> Iterator[None]:
+    """`listen` hears each Python function that this thread enters. No object of the user's has to be patched."""
+    outer = sys.gettrace()
+    sys.settrace(_Listeners((*(outer.each if isinstance(outer, _Listeners) else ()), listen)))
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
+
+
+@dataclass(frozen=True)
+class _Listeners:
+    each: tuple[Callable[[FrameType], None], ...]
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        for listen in self.each:
+            listen(frame)
+
+
+def _writes_its_first_argument(name: str, keywords: dict[str, Any]) -> bool:
+    return (
+        name in WRITERS
+        or (name.endswith("_") and not name.endswith(("__", "grad_")))
+        or keywords.get("inplace") is True
+    )
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

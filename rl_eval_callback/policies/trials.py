@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import EllipsisType
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.action_spaces import Reading
+from rl_eval_callback.policies.journal import Journal
 from rl_eval_callback.policies.journal.records import Place
-from rl_eval_callback.policies.pipeline import Pipeline, row_of
+from rl_eval_callback.policies.plan import UNREAD, Plan, row_of
 from rl_eval_callback.policies.tracing import Choice, Trace
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.generators import generator_fingerprint
+from rl_eval_callback.support.generators import generator_fingerprint, kept_generators
 from rl_eval_callback.support.trees import Array, Tree
+from rl_eval_callback.support.walking.structure import Structure
 
 
 @dataclass
@@ -30,31 +33,50 @@ class Answer:
     own_choices: list[Choice]
     """Those that the policy made itself, before we read its output."""
     changes: list[Place]
-    """The places in the policy that differ from training's state afterwards."""
+    """The places in the copy that differ from training's state afterwards."""
     rows: int | None
 
-    def actions_and_scores(self, row: int | slice = slice(None)) -> list[Array]:
-        """The actions, and the floats that they were chosen by, which show a change that an argmax would hide."""
+    def actions_and_scores(self, row: int | slice = slice(None), centred: bool = False) -> list[Array]:
+        """The actions, and the floats that they were chosen by, which show a change that an argmax would hide.
+
+        `centred` takes the best score off each ranking, since a shift of all does not change it.
+        """
         found = [leaf[row] for _, leaf in trees.leaves(self.actions.values)]
         for floats, ranked in self.trace.choices:
             if floats.ndim and floats.numel() and self.rows in (None, len(floats)):
-                centred = floats - floats.amax(-1, keepdim=True) if ranked and floats.ndim > bool(self.rows) else floats
-                found.append(centred[row])
+                is_shifted = centred and ranked and floats.ndim > bool(self.rows)
+                found.append((floats - floats.amax(-1, keepdim=True) if is_shifted else floats)[row])
         return found
+
+    def is_like(self, other: "Answer") -> bool:
+        """Up to rounding. A shift of all scores counts for nothing."""
+        return any(
+            agree(self.actions_and_scores(centred=way), other.actions_and_scores(centred=way)) for way in (False, True)
+        )
 
 
 class Trials:
-    """Calls a pipeline under watch, and can put the policy back between calls."""
+    """Calls one plan under watch, and puts its copy back between calls."""
 
-    first: Answer
-    """To the first observations, from a blank start."""
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self.plan, self.copy, self._batch = plan, plan.copy, step
+        self.step = row_of(step, next(iter(step.playing))) if plan.reader.unbatched else step
 
-    def __init__(self, pipeline: Pipeline, step: Step, remembering: set[tuple[str, str]]) -> None:
-        self.remembering = remembering
-        self.pipeline, self.journal = pipeline, pipeline.journal
-        self.step = row_of(step, next(iter(step.playing))) if pipeline.reader.unbatched else step
-        self.unblanked: dict[str, str] = {}
-        """Why each `reset` that was tried is of no use."""
+    @property
+    def journal(self) -> Journal:
+        return self.copy.journal
+
+    @cached_property
+    def first(self) -> Answer:
+        """To the first observations, from a blank start."""
+        return self.fresh()
+
+    def revised(self, first: Answer | None = None, **changes: Any) -> "Trials":
+        """The trials of a plan with these changes. `first` is its first answer, if that is known."""
+        trials = Trials(replace(self.plan, **changes), self._batch)
+        if first is not None:
+            trials.first = first
+        return trials
 
     def fresh(self, step: Step | None = None, seed: int = 0) -> Answer:
         """As at the start of a round."""
@@ -63,46 +85,47 @@ class Trials:
 
     def call(self, step: Step | None = None, seed: int = 0, reset: bool = True) -> Answer:
         """From the state that the calls before have left."""
-        step, pipeline = step or self.step, self.pipeline
-        rows = None if pipeline.reader.unbatched else len(step.time)
-
-        def traced() -> Answer:
-            pipeline.seed(seed)
-            own = replace(step, observation=trees.copied(step.observation))
-            with Trace(self.journal, pipeline.adopt) as trace:
+        step, plan = step or self.step, self.plan
+        rows = None if plan.reader.unbatched else len(step.time)
+        self.copy.seed(seed)
+        own = replace(step, observation=trees.copied(step.observation))
+        try:
+            with self.copy.trace() as trace:
                 if reset:
-                    pipeline.reset()
-                output = pipeline.output(own)
+                    plan.reset()
+                output = plan.output(own)
                 own_choices = list(trace.choices)
                 reading = self._reading(output, rows, trace)
                 actions = reading.read(output)
-            return Answer(output, reading, trees.copied(actions), trace, own_choices, [], rows)
-
-        try:
-            answer = self.journal.guarding_large_arrays(traced)
         finally:
-            changes = self.journal.claim()
-        answer.changes = changes
-        return answer
+            changes = self.journal.note_changes()
+        return Answer(output, reading, trees.copied(actions), trace, own_choices, changes, rows)
+
+    def aside(self, step: Step, prepare: Callable[[], object] = tuple) -> Actions:
+        """A call in mid-episode, which leaves the policy's state and the generators as they are."""
+        plan, state = self.plan, self.plan.convention.state
+        values = {place: place.read() for place in self.journal.written}
+        inside = Journal(
+            Structure({"": (state, *values.values())}, through_code=False).holders if plan.remembers else ()
+        )
+        with kept_generators(self.copy.generators):
+            prepare()
+            actions: Actions = trees.copied(plan.act(replace(step, observation=trees.copied(step.observation))))
+        inside.rewind(inside.changes())
+        for place, value in values.items():
+            place.write(value)
+        plan.convention.state = state
+        return actions
+
+    def state(self) -> list[Place]:
+        """What the calls so far have changed, other than statistics."""
+        return [place for place in self.journal.written if place not in self.plan.pinned]
 
     def has_drawn(self) -> bool:
         """Whether the last call, which started from seed 0, took random numbers."""
-        after = generator_fingerprint(self.pipeline.generators)
-        self.pipeline.seed(0)
-        return after != generator_fingerprint(self.pipeline.generators)
-
-    def known_to_remember(self) -> list[object]:
-        """The objects whose `reset()` an earlier evaluation, or an earlier try of this one, has needed."""
-        objects = self.pipeline.agent.structure.objects if self.remembering else ()
-        return [each for path, each in objects if (path, type(each).__qualname__) in self.remembering]
-
-    def remember(self, owners: list[object]) -> bool:
-        """Note them for `known_to_remember`. False if all were known."""
-        count = len(self.remembering)
-        for path, each in self.pipeline.agent.structure.objects:
-            if any(each is owner for owner in owners):
-                self.remembering.add((path, type(each).__qualname__))
-        return len(self.remembering) > count
+        after = generator_fingerprint(self.copy.generators)
+        self.copy.seed(0)
+        return after != generator_fingerprint(self.copy.generators)
 
     def observing(self, change: Callable[[Array], Array], step: Step | None = None) -> Step:
         """The step with each array of its observations changed."""
@@ -114,22 +137,33 @@ class Trials:
         return row_of(self.step, [0] * count)
 
     def _reading(self, output: Any, rows: int | None, trace: Trace) -> Reading:
-        pipeline = self.pipeline
-        if hasattr(pipeline, "reading") and rows in (None, pipeline.reader.rows):
-            return pipeline.reading
+        plan = self.plan
+        if plan.reading is not UNREAD and rows in (None, plan.reader.rows):
+            return plan.reading
         choices, undrawn = list(trace.choices), torch.get_rng_state()
-        reading = replace(pipeline.reader, rows=rows or 1).reading(output, pipeline.space)
+        reading = replace(plan.reader, rows=rows or 1).reading(output, plan.space)
         trace.choices = choices
         torch.set_rng_state(undrawn)
         return reading
 
 
 def agree(one: Tree, other: Tree, tolerance: float = 1e-5) -> bool:
-    """Not to the bit: some CUDA kernels add in no fixed order."""
+    """Not to the bit: some CUDA kernels add in no fixed order.
+
+    A sum's rounding follows the size of its terms, so a value near zero gets the slack of the values around it.
+    """
     ours, theirs = trees.flat_values(one), trees.flat_values(other)
     if ours.shape != theirs.shape:
         return False
-    return bool((ours == theirs).all()) or np.allclose(ours, theirs, tolerance, tolerance / 100, equal_nan=True)
+    if (ours == theirs).all():
+        return True
+    sizes = np.abs(ours[np.abs(ours) < _MASKED])
+    slack = tolerance * max(float(sizes.mean()) / 4 if sizes.size else 0, 0.01)
+    return np.allclose(ours, theirs, tolerance, slack, equal_nan=True)
+
+
+_MASKED = 1e4
+"""A score from this size on is taken for a mask's, and says nothing of the others' rounding."""
 
 
 def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[Array], Array]:
@@ -147,16 +181,14 @@ def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[
 
 
 def follows(respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
-    """Whether the response changes while the array holds these values. A NaN shows even through weights of zero."""
+    """Whether the response changes while an array of the copy holds these values. NaN shows through zero weights."""
     target = array.data if isinstance(array, torch.Tensor) else array
     before, kept = respond(), trees.copy_leaf(target)
-    with torch.inference_mode(isinstance(array, torch.Tensor) and array.is_inference()):
-        target[...] = values
+    target[...] = values
     try:
         with np.errstate(invalid="ignore"):
             return not agree(before, respond())
     except Exception:
         return True
     finally:
-        with torch.inference_mode(isinstance(array, torch.Tensor) and array.is_inference()):
-            target[...] = kept
+        target[...] = kept

@@ -5,7 +5,8 @@ the first use of it starts the evaluation over, and from then on they are record
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,16 +14,17 @@ import numpy as np
 import torch
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.memory import may_be_users_log
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.journal import Journal
+from rl_eval_callback.policies.copying.private_copy import Original, PrivateCopy
+from rl_eval_callback.policies.copying.stand_ins import Needs
+from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.rollout.tracks import Entry, Path, Track, entries_of, info_entries
 from rl_eval_callback.settings import EpisodeFunction
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.generators import kept_generators, seed_generators
+from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array
 
 _LARGE_BYTES_A_STEP = 2**14
@@ -49,10 +51,20 @@ class _Unrecorded(torch.Tensor):
         return answer
 
 
+@contextmanager
+def copy_of_functions(agent: Agent, isolation: Isolation, needs: Needs) -> Iterator[PrivateCopy]:
+    """They may run other networks, and so get a private copy too."""
+    functions = dict(agent.episode_metrics), agent.success
+    with PrivateCopy(Original({"function": functions}, (), isolation, needs)) as copy:
+        yield copy
+        copy.hand_over_logs()
+
+
 class EpisodeFunctions(Observer):
-    def __init__(self, agent: Agent, episodes: Mapping[int, Episode], read: set[Path] | None) -> None:
+    def __init__(self, copy: PrivateCopy, episodes: Mapping[int, Episode], read: set[Path] | None) -> None:
         """`read` holds the large values that are known to be read, and is added to. None records them all."""
-        self._agent, self._episodes, self._read = agent, episodes, read
+        self._copy, self._episodes, self._read = copy, episodes, read
+        self._metrics, self._success = copy.roots["function"]
         self._tracks: dict[Path, Track] = {}
         self._left_out: dict[Path, Array] = {}
 
@@ -65,16 +77,14 @@ class EpisodeFunctions(Observer):
         if not step.ended:
             return
         # The functions may run networks and normalizers, in the middle of the other rows' episodes.
-        structure = self._agent.functions_structure
-        journal = Journal(structure)
-        try:
-            with kept_generators(structure.generators):
-                for row in step.ended:
-                    episode = self._episodes[step.playing[row]]
-                    self._measure(episode, self._values(row, step.time.item(row), episode))
-                    journal.rewind(place for place in journal.changes() if not may_be_users_log(place))
-        finally:
-            journal.rewind(place for place in journal.changes() if not may_be_users_log(place))
+        copy = self._copy
+        with kept_generators():
+            for row in step.ended:
+                episode = self._episodes[step.playing[row]]
+                self._measure(episode, self._values(row, step.time.item(row), episode))
+                changes = copy.journal.note_changes()
+                copy.logs.update(filter(copy.may_be_users_log, changes))
+                copy.journal.rewind(place for place in changes if place not in copy.logs)
 
     def _record(self, entries: Iterable[Entry], times: Array) -> None:
         for path, rows, values in entries:
@@ -103,16 +113,15 @@ class EpisodeFunctions(Observer):
         raise StartOver(f"{'.'.join(path)} was not recorded, since no function read it while it ran.")
 
     def _measure(self, episode: Episode, values: dict[Path, torch.Tensor]) -> None:
-        agent = self._agent
-        for name, function in agent.episode_metrics.items():
+        for name, function in self._metrics.items():
             setting = f"episode_metrics[{name!r}]"
             answer = self._call(setting, function, episode, values)
             if answer is not None and answer.size != 1:
                 raise EvalError(f"`{setting}` must give one number for an episode, but gave {answer.size}.")
             if answer is not None:
                 episode.info[name] = answer.item()
-        if agent.success is not None:
-            flags = self._call("success", agent.success, episode, values)
+        if self._success is not None:
+            flags = self._call("success", self._success, episode, values)
             if flags is None or flags.size not in (1, len(values["reward",])) or not np.isin(flags, (0, 1)).all():
                 raise EvalError(f"`success` must give true or false, for the episode or each step, but gave {flags}.")
             episode.success, episode.success_once = bool(flags[-1]), bool(flags.any())
@@ -120,7 +129,7 @@ class EpisodeFunctions(Observer):
     def _call(
         self, setting: str, function: EpisodeFunction, episode: Episode, values: dict[Path, torch.Tensor]
     ) -> Array | None:
-        seed_generators(episode.seed, self._agent.functions_structure.generators)
+        self._copy.seed(episode.seed)
         try:
             answer = function(_tensordict(values))
             numbers = trees.flat_values(answer)

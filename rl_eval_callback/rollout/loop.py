@@ -6,11 +6,11 @@ import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
-from rl_eval_callback.rollout.checked_actor import CheckedActor
 from rl_eval_callback.rollout.observers import Observer
+from rl_eval_callback.rollout.planned_actor import PlannedActor
 
 
-def play(envs: EnvBatch, actor: CheckedActor, observers: Sequence[Observer], episodes: range) -> Iterator[None]:
+def play(envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range) -> Iterator[None]:
     """Episode `i` is played in row `i % rows`. It pauses wherever workers are stepping the envs."""
     while episodes:
         played = yield from play_round(envs, actor, observers, episodes)
@@ -18,7 +18,7 @@ def play(envs: EnvBatch, actor: CheckedActor, observers: Sequence[Observer], epi
 
 
 def play_round(
-    envs: EnvBatch, actor: CheckedActor, observers: Sequence[Observer], episodes: range
+    envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range
 ) -> Generator[None, None, int]:
     """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
     act = actor.acting()

@@ -7,18 +7,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from rl_eval_callback.checks.clipping import check_that_clipping_is_moot
-from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
 from rl_eval_callback.errors import Checks, StartOver, blamed_on
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.isolation import isolated
+from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
+from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.outputs import Reader
-from rl_eval_callback.policies.pipeline import Pipeline
-from rl_eval_callback.rollout.checked_actor import CheckedActor, Findings
+from rl_eval_callback.policies.trying import Stage
 from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
-from rl_eval_callback.rollout.episode_functions import EpisodeFunctions
+from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of_functions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
@@ -33,6 +30,8 @@ from rl_eval_callback.rollout.observers import (
 )
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
 from rl_eval_callback.rollout.plan import Job, plan
+from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedActor
+from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path
@@ -49,8 +48,7 @@ class Attempt(NamedTuple):
     agent: Agent
     job: Job
     checks: Checks
-    threads: int
-    """How many torch had before the isolation."""
+    isolation: Isolation
     on_step: OnStep | None
     progress: Progress | None
     is_recheck: bool = False
@@ -79,9 +77,11 @@ class Observers:
 class Player:
     """Puts one task's envs, the actor and the observers together, and starts over where playing asks for it."""
 
-    def __init__(self, provider: EnvProvider, settings: Settings, name: str | None) -> None:
-        self._provider, self._settings, self._name = provider, settings, name
-        self._findings = Findings()
+    def __init__(
+        self, provider: EnvProvider, settings: Settings, name: str | None, policy_checks: PolicyChecks
+    ) -> None:
+        self._provider, self._settings, self._name, self._policy_checks = provider, settings, name, policy_checks
+        self._experience = Experience()
         self._renderer_works = False
         self._buffering = DoubleBuffering()
         self._read_by_functions: set[Path] = set()
@@ -93,10 +93,8 @@ class Player:
         progress = Progress(on_progress) if on_progress else None
         if progress is not None:
             checks.heartbeat = progress.heartbeat
-        attempt = Attempt(agent, job, checks, torch.get_num_threads(), on_step, progress)
-        structures = [*agent.structures, agent.functions_structure]
-        # Lightning validates and tests in inference mode.
-        with torch.inference_mode(False), isolated(structures, agent.module), blamed_on("The evaluation"):
+        with Isolation(agent.module, agent.replacements) as isolation, blamed_on("The evaluation"):
+            attempt = Attempt(agent, job, checks, isolation, on_step, progress)
             try:
                 outcome = self._settle(attempt)
                 left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
@@ -116,30 +114,31 @@ class Player:
     def _settle(self, attempt: Attempt) -> Outcome:
         """Each start over has learned something that holds from then on, so there are few."""
         while True:
-            with suppress(StartOver), ExitStack() as stack:
+            with suppress(StartOver), starting_over_if_overlooked(), ExitStack() as stack:
                 return self._play(attempt, stack)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
-        settings, (agent, job, checks, threads, *_) = self._settings, attempt
+        settings, (agent, job, checks, isolation, *_) = self._settings, attempt
         first = job.shard.of(settings.num_episodes).start
         request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first)
         envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
-        pipeline = Pipeline(agent, None if normalizes else agent.normalizer, reader, envs.action_space, stack)
-        actor = CheckedActor(pipeline, envs, task, checks, self._findings, threads)
+        stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)
+        judges = Judges(self._policy_checks, checks, task)
+        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, stack)
         cap = settings.step_cap(envs.step_limit)
-        envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, pipeline.may_take_mask
+        envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, agent.may_take_mask
         outcome = self._roll_out(envs, actor, attempt, stack)
         if not outcome.episodes or job.replay:
             return outcome
-        actor.finish()
+        actor.finish(had_on_step=attempt.on_step is not None)
         self._provider.finish(outcome.steps, checks)
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
         outcome.setup = SetupSummary(*descriptions, envs.rows, envs.step_limit, task)
         return outcome
 
-    def _roll_out(self, envs: EnvBatch, actor: CheckedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
+    def _roll_out(self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, job = self._settings, attempt.job
         recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
         envs.films = recorder is not None
@@ -147,7 +146,7 @@ class Player:
             stack.callback(recorder.close)
         is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
-        observers = [self._observers(envs, attempt, recorder) for _ in range(loops)]
+        observers = [self._observers(envs, attempt, recorder, stack) for _ in range(loops)]
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
@@ -159,12 +158,17 @@ class Player:
         self._renderer_works |= bool(recorder and recorder.renderer_works)
         return replace(merge([each.outcome() for each in observers]), videos=recorder.videos if recorder else {})
 
-    def _observers(self, envs: EnvBatch, attempt: Attempt, recorder: VideoRecorder | None) -> Observers:
+    def _observers(
+        self, envs: EnvBatch, attempt: Attempt, recorder: VideoRecorder | None, stack: ExitStack
+    ) -> Observers:
         observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
         if attempt.agent.has_functions and not job.replay and not job.only_checks:
             # An env that we were handed cannot be rewound, so nothing may be left to a second try.
             read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
-            observers.all.append(EpisodeFunctions(attempt.agent, observers.scores.episodes, read))
+            copy = stack.enter_context(
+                copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
+            )
+            observers.all.append(EpisodeFunctions(copy, observers.scores.episodes, read))
         observers.all += filter(None, (recorder, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
         return observers
 
@@ -191,4 +195,8 @@ class Player:
                 math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )
 
-        check_that_clipping_is_moot(repeats, self._envs.is_seeded, attempt.checks)
+        verdict = self._policy_checks.of_clipping(repeats, self._envs.is_seeded)
+        if isinstance(verdict, str):
+            attempt.checks.note(verdict)
+        else:
+            attempt.checks.report(verdict)

@@ -18,6 +18,7 @@ from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
 from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
+from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, LocalProvider
 from rl_eval_callback.rollout.shared_batch import CannotShare, SharedProvider, SharingTask
 from rl_eval_callback.settings import DEFAULT_ROWS, Settings
@@ -64,13 +65,16 @@ class TaskGroup:
         positions: dict[str | None, range],
         providers: dict[str | None, EnvProvider],
         settings: dict[str | None, Settings],
+        policy_checks: PolicyChecks,
     ) -> None:
         first = positions[names[0]].start
         self.positions = range(first, positions[names[-1]].stop)
         rows = {name: range(positions[name].start - first, positions[name].stop - first) for name in names}
         self._members = [SharingTask(name, providers[name], settings[name], rows[name]) for name in names]
         self._provider = SharedProvider(len(self.positions))
-        self._player = Player(self._provider, replace(settings[names[0]], num_episodes=len(self.positions)), names[0])
+        self._player = Player(
+            self._provider, replace(settings[names[0]], num_episodes=len(self.positions)), names[0], policy_checks
+        )
         self.played_apart: set[str] = set()
 
     def play(
@@ -104,16 +108,19 @@ class TaskGroup:
 class SuitePlayer:
     """Hands each task, or each group that shares a batch, its part of a job."""
 
-    def __init__(self, suite: Suite, provider_of: ProviderOf) -> None:
+    def __init__(self, suite: Suite, provider_of: ProviderOf, policy_checks: PolicyChecks) -> None:
         self._positions = dict(suite.positions())
         self._providers = {name: provider_of(name, source) for name, source in suite.sources.items()}
         self._players = {
-            name: Player(self._providers[name], each.settings, name) for name, each in suite.sources.items()
+            name: Player(self._providers[name], each.settings, name, policy_checks)
+            for name, each in suite.sources.items()
         }
         self._settings = {name: source.settings for name, source in suite.sources.items()}
         self._groups: dict[str | None, TaskGroup] = {}
         for names in _groups(self._positions, next(iter(self._settings.values()))):
-            self._groups |= dict.fromkeys(names, TaskGroup(names, self._positions, self._providers, self._settings))
+            self._groups |= dict.fromkeys(
+                names, TaskGroup(names, self._positions, self._providers, self._settings, policy_checks)
+            )
 
     def start_simulator(self, job: Job) -> None:
         """Before a policy is unpickled, since some simulators' modules cannot be imported until their app runs."""

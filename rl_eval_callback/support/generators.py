@@ -28,6 +28,12 @@ def is_generator(value: object) -> bool:
     return True
 
 
+def is_process_wide(value: object) -> bool:
+    """Whether it is one of those that `random.random()`, `np.random.rand()` and `torch.rand(1)` draw from."""
+    hidden = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    return any(value is each for each in (*hidden, *_with_global(())))
+
+
 def _with_global(own: Sequence[Generator]) -> list[Generator]:
     if not has_torch():
         return [random, np.random, *own]

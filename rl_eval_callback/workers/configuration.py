@@ -15,12 +15,12 @@ from rl_eval_callback.support.foreign import has_library_class, is_a, is_config,
 from rl_eval_callback.support.trees import ARRAYS
 from rl_eval_callback.support.walking.code import DEFAULTS, mentioned_in, texts_in
 from rl_eval_callback.support.walking.holders import View
+from rl_eval_callback.support.walking.pruning import is_light
 from rl_eval_callback.support.walking.reach import Reach, Variable
 from rl_eval_callback.workers.bytecode import attributes_stored_in, written_in
 from rl_eval_callback.workers.contents import Comparer
 from rl_eval_callback.workers.environment import changed_variables
 from rl_eval_callback.workers.globals import Globals, Home, code_digest, function_in
-from rl_eval_callback.workers.pruning import is_light
 
 _ENV_METHODS = (
     *("__init__", "__post_init__", "reset", "step", "render", "close", "action_masks"),

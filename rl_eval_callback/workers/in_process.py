@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_eval_callback.checks.of_envs import checked_provider
+from rl_eval_callback.checks.of_policies import AllPolicyChecks
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
@@ -36,7 +37,7 @@ class InProcess:
     plays_meanwhile = False
 
     def __init__(self, suite: Suite, provider_of: ProviderOf = lambda name, source: checked_provider(source)) -> None:
-        self._player = SuitePlayer(suite, provider_of)
+        self._player = SuitePlayer(suite, provider_of, AllPolicyChecks())
 
     def take(self, agent: Agent) -> Payload:
         return agent

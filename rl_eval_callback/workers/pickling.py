@@ -39,9 +39,9 @@ def dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, unpickler: type[pickle.Unpickler] = pickle.Unpickler) -> Any:
     try:
-        return pickle.loads(data)
+        return unpickler(io.BytesIO(data)).load()
     except ModuleNotFoundError as error:
         raise EvalError(
             f"A worker cannot import the module {error.name!r} by its name. Put its folder on `sys.path`, or call "

@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from types import FunctionType, ModuleType
@@ -19,9 +19,13 @@ from torch import nn
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.isolation import isolated, overrides_train
+from rl_eval_callback.policies.copying.copier import Copier
+from rl_eval_callback.policies.copying.stand_ins import Needs
+from rl_eval_callback.policies.copying.tensors import Borrowed, Loans, Replacements
+from rl_eval_callback.policies.isolation import reach_with_parents
 from rl_eval_callback.settings.parsers import plain
 from rl_eval_callback.support.foreign import is_a, is_library, unwrapped
+from rl_eval_callback.support.walking.pruning import can_be_pruned
 from rl_eval_callback.support.walking.reach import Reach
 from rl_eval_callback.support.walking.structure import is_outside
 from rl_eval_callback.workers import pickling
@@ -33,21 +37,42 @@ _BOUND_TO_THIS_PROCESS = ("ProcessGroup", "generator", "Thread", "TextIOWrapper"
 
 
 def snapshot(agent: Agent) -> bytes:
-    module, normalizer = agent.module, agent.normalizer
-    called = normalizer.live if isinstance(normalizer, CalledNormalizer) else None
-    functions = agent.episode_metrics, agent.success
-    reach = Reach({"": (called, *agent.entry_points(), *functions)}, ("forward", "train", "reset", "freeze"))
-    parts = agent.policy, normalizer, replace(agent.training, cores=frozenset()), None, *functions
-    # The module stays behind, and with it an override of `train` that switches its parts.
-    switches = module is not None and any(map(overrides_train, module.modules()))
     try:
-        with isolated(agent.structures, module) if switches else nullcontext():
-            return pruned_pickle((*parts, policy_globals(reach)), reach)
+        try:
+            return _snapshot(agent)
+        except RuntimeError:  # Another thread has changed a container that was being pickled.
+            return _snapshot(_detached(agent))
     except Exception as error:
         raise EvalError(
             "The policy or normalizer cannot be copied to another process. Name a smaller part in `policy`, or "
             f"evaluate in-process. ({quote(error)})"
         ) from error
+
+
+def _snapshot(agent: Agent) -> bytes:
+    reach, parents = _reach_of(agent)
+    # The module stays behind, unless an override of `train` has to switch the policy in the worker.
+    module = nn.ModuleList(parents) if parents else None
+    training = replace(agent.training, cores=frozenset())
+    parts = agent.policy, agent.normalizer, training, module, agent.episode_metrics, agent.success
+    buffer = io.BytesIO()
+    _SnapshotPickler(buffer, reach, agent.replacements).dump((*parts, policy_globals(reach)))
+    return buffer.getvalue()
+
+
+def _reach_of(agent: Agent) -> tuple[Reach, tuple[nn.Module, ...]]:
+    called = agent.normalizer and agent.normalizer.live
+    return reach_with_parents((called, *agent.entry_points(), agent.episode_metrics, agent.success), agent.module)
+
+
+def _detached(agent: Agent) -> Agent:
+    copy = Copier(_reach_of(agent)[0], agent.replacements, Needs())
+    normalizer = agent.normalizer
+    if isinstance(normalizer, CalledNormalizer):
+        normalizer = CalledNormalizer(copy(normalizer.named))
+    parts = {name: copy(getattr(agent, name)) for name in ("policy", "module", "episode_metrics", "success")}
+    means = tuple(each._replace(array=copy.known(each.array)) for each in agent.training.means)
+    return replace(agent, normalizer=normalizer, training=replace(agent.training, means=means), **parts)
 
 
 def pruned_pickle(value: object, reach: Reach) -> bytes:
@@ -58,7 +83,7 @@ def pruned_pickle(value: object, reach: Reach) -> bytes:
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Agent]:
-    *parts, found = pickling.loads(payload)
+    *parts, found = pickling.loads(payload, _SnapshotUnpickler)
     with ExitStack() as stack:
         found.apply(stack, imports=True)
         yield Agent(*parts)
@@ -80,7 +105,7 @@ class _Pickler(pickling.Pickler):
         }
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (torch.Tensor, nn.Parameter):
+        if (value.lender if isinstance(value, Borrowed) else type(value)) in (torch.Tensor, nn.Parameter):
             return reduce_tensor(value, self._reach)
         if type(value) is np.ndarray:
             return reduce_array(value, self._reach)
@@ -126,9 +151,33 @@ class _Pickler(pickling.Pickler):
         if is_module:
             state.pop("_compiled_call_impl", None)
             state = without_training_hooks(state)
-        if value in self._reach and not is_library(cls.__module__):
-            state = pruned(value, state, self._reach, self._reach.names)
+        if value in self._reach and can_be_pruned(value):
+            state = pruned(value, state, self._reach)
         return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
+
+
+class _SnapshotPickler(_Pickler):
+    """Also puts averaged weights in, and lets the name of a GPU follow the weights to the worker's own."""
+
+    def __init__(self, file: io.BytesIO, reach: Reach, replacements: Replacements) -> None:
+        super().__init__(file, reach)
+        self._averages = Loans(replacements)
+        self._replacements = replacements
+
+    def persistent_id(self, value: object) -> str | None:
+        return value if type(value) is str and value.startswith("cuda:") and value[5:].isdigit() else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._replacements:
+            return _itself, (self._averages.copy(value),)
+        if isinstance(value, torch.jit.ScriptModule) and self._replacements:
+            value = Copier(self._reach, self._replacements, Needs())(value)
+        return super().reducer_override(value)
+
+
+class _SnapshotUnpickler(pickle.Unpickler):
+    def persistent_load(self, name: str) -> str:
+        return str(local_device(name))
 
 
 _NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})

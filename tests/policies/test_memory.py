@@ -50,9 +50,7 @@ def test_a_policy_with_reset_scores_as_in_the_plain_loop_every_time(kind, rows):
 
 
 @pytest.mark.parametrize("training_rows", [1, ROWS, 7])
-@pytest.mark.parametrize(
-    "kind", [*KINDS, pytest.param(Scripted, marks=pytest.mark.xfail(strict=True, reason="An iterator cannot go back."))]
-)
+@pytest.mark.parametrize("kind", [*KINDS, Scripted])
 def test_training_goes_on_from_its_own_memory(kind, training_rows):
     def training(evaluates):
         torch.manual_seed(0)
@@ -227,13 +225,19 @@ def test_skipping_the_memory_check_plays_each_round_from_trainings_state():
     assert policy.past == []
 
 
-def test_reset_is_not_called_on_a_policy_that_does_not_remember():
+def test_the_reset_of_a_policy_that_does_not_remember_changes_neither_its_score_nor_the_policy():
     class Stateless(nn.Linear):
+        gain = 1
+
         def reset(self):
-            pytest.fail("reset() was called")
+            self.gain = 5
+
+        def forward(self, obs):
+            return super().forward(obs) * self.gain
 
     policy = Stateless(2, 1)
     assert played(policy) == close_to(alone(policy))
+    assert policy.gain == 1
 
 
 class Collector(History):

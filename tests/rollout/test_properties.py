@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rl_eval_callback import Episode
 from rl_eval_callback.checks.of_envs import checked_provider
+from rl_eval_callback.checks.of_policies import AllPolicyChecks
 from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.policies.agent import Agent
@@ -71,7 +72,9 @@ def test_records_equal_those_of_a_plain_loop(lengths, rows, episodes, seed, cap,
     with mock.patch.object(batched, "HOST_DEVICES", () if form == "accelerator" else batched.HOST_DEVICES):
         outcome = merge(
             [
-                Player(checked_provider(EnvSource.of(env, settings)), settings, None).play(Agent.of(zeros), Job(share))
+                Player(checked_provider(EnvSource.of(env, settings)), settings, None, AllPolicyChecks()).play(
+                    Agent.of(zeros), Job(share)
+                )
                 for share in shares
             ]
         )

@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.walking.holders import ABSENT, Holder, View
+from rl_eval_callback.support.walking.holders import ABSENT, CopiesOnAccess, Holder, View, entries_of, items_of
 from rl_eval_callback.support.walking.structure import MANY, SCALARS
 
 WHOLE: Any = object()
 """The key of a sequence or an array, which changes and is put back as a whole."""
+_PIECE = 2**15
 
 
 class Record(ABC):
@@ -52,7 +53,8 @@ class MappingRecord(Record):
         self.saved = entries_of(self.contents)
 
     def read(self, key: Hashable) -> Any:
-        return self.contents.get(key, ABSENT)
+        contents = self.contents
+        return dict.get(contents, key, ABSENT) if isinstance(contents, dict) else contents.get(key, ABSENT)
 
     def write(self, key: Hashable, value: Any) -> None:
         contents, is_there = self.contents, self.read(key) is not ABSENT
@@ -69,7 +71,9 @@ class MappingRecord(Record):
         order = [key for key in self.saved | entries_of(contents) if key in contents]
         if order != list(contents):
             for key in order:
-                contents[key] = contents.pop(key)
+                value = self.read(key)
+                del contents[key]
+                contents[key] = value
 
     def holds(self, key: Hashable, value: Any) -> bool:
         return _is_same(self.read(key), value)
@@ -90,10 +94,14 @@ class MappingRecord(Record):
 class SequenceRecord(Record):
     def is_long_and_looks_unchanged(self) -> bool:
         contents, saved = self.contents, self.saved[WHOLE]
-        return MANY < len(saved) == len(contents) and (isinstance(contents, set) or contents[-1] is saved[-1])
+        if not MANY < len(saved) == len(contents) or isinstance(contents, set):
+            return MANY < len(saved) == len(contents)
+        return (contents.plain if isinstance(contents, CopiesOnAccess) else type(contents)).__getitem__(
+            contents, -1
+        ) is saved[-1]
 
     def read(self, key: Hashable) -> list[Any]:
-        return list(self.contents)
+        return items_of(self.contents)
 
     def write(self, key: Hashable, value: list[Any]) -> None:
         contents = self.contents
@@ -110,7 +118,7 @@ class SequenceRecord(Record):
     def holds(self, key: Hashable, value: list[Any]) -> bool:
         if isinstance(self.contents, set):
             return self.contents == set(value)
-        now = list(self.contents)
+        now = items_of(self.contents)
         return len(now) == len(value) and (all(map(is_, now, value)) or all(map(_is_same, now, value)))
 
 
@@ -132,7 +140,7 @@ class ArrayRecord(Record):
 
     def holds(self, key: Hashable, value: trees.Array) -> bool:
         if isinstance(value, np.ndarray):
-            return bool(self.contents.tobytes() == value.tobytes())
+            return _same_bytes(self.contents, value)
         return torch.equal(self.contents, value) or trees.same_leaf(self.contents, value)
 
 
@@ -160,6 +168,12 @@ class Place(NamedTuple):
         """Whether it belongs to no object: a closure's variable, a global, or an entry of such a container."""
         return "." not in re.sub(r"\[.*?\]", "", self.name)
 
+    @property
+    def is_new_entry(self) -> bool:
+        """Whether it is a key that a dict did not have."""
+        holder = self.record.holder
+        return self.saved is ABSENT and isinstance(holder.contents, dict) and not holder.is_attributes
+
     def read(self) -> Any:
         return self.record.read(self.key)
 
@@ -176,10 +190,6 @@ def record_of(holder: Holder) -> Record:
     return MappingRecord(holder) if isinstance(holder.contents, dict | View) else SequenceRecord(holder)
 
 
-def entries_of(mapping: dict[Any, Any] | View) -> dict[Any, Any]:
-    return mapping.copy() if isinstance(mapping, View) else dict(mapping)
-
-
 def size_of(array: trees.Array) -> int | None:
     """None for the arrays that cannot be copied and compared."""
     if isinstance(array, torch.Tensor):
@@ -191,3 +201,18 @@ def size_of(array: trees.Array) -> int | None:
 
 def _is_same(one: object, other: object) -> bool:
     return one is other or (isinstance(one, (*SCALARS, str)) and type(one) is type(other) and bool(one == other))
+
+
+def names_of(places: Iterable[Place]) -> str:
+    names = list(dict.fromkeys(f"`{place.name}`" for place in places))
+    return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
+
+
+def _same_bytes(one: trees.Array, other: trees.Array) -> bool:
+    """Piece by piece, so that a large table is not copied for it."""
+    if one.size <= _PIECE or one.shape != other.shape:
+        return bool(one.tobytes() == other.tobytes())
+    one, other = one.reshape(-1), other.reshape(-1)
+    return all(
+        one[at : at + _PIECE].tobytes() == other[at : at + _PIECE].tobytes() for at in range(0, one.size, _PIECE)
+    )

@@ -1,6 +1,6 @@
 """Tell in about a microsecond whether anything has changed, apart from the places that are known to.
 
-The journal asks before and after every call of the policy. What is too costly to look at that often, it compares once
+The journal asks after every call of the policy. What is too costly to look at that often, it compares once
 at the end.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_eval_callback.policies.journal.records import WHOLE, MappingRecord, Place, Record, SequenceRecord, entries_of
+from rl_eval_callback.policies.journal.records import WHOLE, MappingRecord, Place, Record, SequenceRecord
 from rl_eval_callback.support.trees import ARRAYS
-from rl_eval_callback.support.walking.holders import ABSENT
+from rl_eval_callback.support.walking.holders import ABSENT, entries_of
 
 _SMALL_ARRAY = 1024
 _LONG_SEQUENCES = 64
@@ -21,9 +21,7 @@ _version = attrgetter("_version")
 
 
 class Watch:
-    def __init__(self, records: list[Record], ours: Collection[Place], theirs: Collection[Place]) -> None:
-        known = {*ours, *theirs}
-        self.sequences = [place for place in ours if isinstance(place.record, SequenceRecord)]
+    def __init__(self, records: list[Record], known: Collection[Place]) -> None:
         quiet = [record for record in records if Place(record, WHOLE) not in known]
         near = [record for record in quiet if record.holder.near]
         mirrors = {record: _mirror(record) for record in near if not isinstance(record.contents, ARRAYS)}
@@ -37,7 +35,6 @@ class Watch:
         far = (record for record in quiet if not record.holder.near and isinstance(record, SequenceRecord))
         self._long = [record.contents for record in far][:_LONG_SEQUENCES]
         self._stamps = self._stamp()
-        self.measure_sequences()
 
     def moved(self) -> bool:
         for contents, mirror, key in self._entries:
@@ -52,17 +49,6 @@ class Watch:
     def rewritten(self) -> list[Record]:
         stamps = zip(self._tensors, self._stamps, strict=False)
         return [record for record, version in stamps if record.contents._version != version]
-
-    def measure_sequences(self) -> None:
-        self._lengths = [len(place.record.contents) for place in self.sequences]
-
-    def grown(self) -> list[tuple[Place, list[Any]]]:
-        """What was added to the known sequences since they were measured."""
-        pairs = zip(self.sequences, self._lengths, strict=True)
-        grown = [(place, place.read()[length:]) for place, length in pairs if len(place.record.contents) > length]
-        if grown:
-            self.measure_sequences()
-        return grown
 
     def _stamp(self) -> list[object]:
         if not self._small and not self._long:

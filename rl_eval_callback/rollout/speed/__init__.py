@@ -26,12 +26,12 @@ class Measurements:
 
 
 class QuickestCall:
-    """`act` starts as the pipeline's own, and is replaced as the first calls show what the policy costs."""
+    """`act` starts as the plan's own, and is replaced as the first calls show what the policy costs."""
 
     def __init__(self, trials: Trials, measurements: Measurements, threads: int) -> None:
-        self._trials, self._pipeline, self._measurements, self._threads = trials, trials.pipeline, measurements, threads
+        self._trials, self._plan, self._measurements, self._threads = trials, trials.plan, measurements, threads
         self._seconds: list[float] = []
-        self.act: Act = self._pipeline.act
+        self.act: Act = self._plan.act
 
     def without_state(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
@@ -46,12 +46,12 @@ class QuickestCall:
             self.act = threaded.act
 
     def give_up(self) -> None:
-        self.act = self._pipeline.act
+        self.act = self._plan.act
 
     def _time_for_batching(self, step: Step) -> Actions:
         actions = self._timed(step)
         if self._seconds[-1] < WORTH_BATCHING_S:
-            self.act = straight_call(self._pipeline)
+            self.act = straight_call(self._plan)
         elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
             self.act = Batcher(self._trials, self._measurements.timings, self._threads, self._drops_rows).act
         return actions
@@ -65,6 +65,6 @@ class QuickestCall:
 
     def _timed(self, step: Step) -> Actions:
         started = time.perf_counter()
-        actions = self._pipeline.act(step)
+        actions = self._plan.act(step)
         self._seconds.append(time.perf_counter() - started)
         return actions

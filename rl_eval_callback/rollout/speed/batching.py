@@ -15,18 +15,19 @@ from itertools import product, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.action_spaces import Reading
-from rl_eval_callback.policies.pipeline import row_of
+from rl_eval_callback.policies.plan import row_of
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.rollout.speed.comparing import (
     FEWEST_VALUES,
     architecture_of,
     has_blank_weights,
+    hearing_outputs,
     on_threads,
+    row_digests,
     shaken,
 )
 from rl_eval_callback.support import trees
@@ -58,10 +59,10 @@ class Batcher:
 
     def __init__(self, trials: Trials, known: Timings, threads: int, drops_rows: bool) -> None:
         """Only for a policy without state. Rows may be dropped only if it does not sample either."""
-        pipeline = trials.pipeline
-        self._pipeline, self._drops_rows, self._rows = pipeline, drops_rows, pipeline.reader.rows
+        plan = trials.plan
+        self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._threads, self._whole = sorted({1, threads}), Split(self._rows, 1)
-        self._readings: dict[int, Reading] = {self._rows: pipeline.reading}
+        self._readings: dict[int, Reading] = {self._rows: plan.reading}
         self._wanted: Counter[Split] = Counter()
         self._reference: tuple[Step, list[Array]] | None = None
         architecture = architecture_of(trials), drops_rows, threads
@@ -74,7 +75,7 @@ class Batcher:
         split = self._choose(step, len(live))
         started = time.perf_counter()
         with on_threads(split.threads):
-            actions = self._pipeline.act(step) if split.rows == self._rows else self._in_pieces(step, list(live), split)
+            actions = self._plan.act(step) if split.rows == self._rows else self._in_pieces(step, list(live), split)
         seconds = (time.perf_counter() - started) / math.ceil(len(live) / split.rows)
         self._seconds[split] += 0.25 * (seconds - self._seconds[split])
         if split in self._known.seconds:
@@ -98,7 +99,7 @@ class Batcher:
     def _in_pieces(self, step: Step, live: list[int], split: Split) -> Actions:
         pieces = []
         for rows in _pieces(live, split.rows):
-            output = self._pipeline.output(row_of(step, rows))
+            output = self._plan.output(row_of(step, rows))
             pieces.append(trees.copied(self._reading(output, split.rows).read(output)))
         positions = np.zeros(self._rows, np.int64)  # An idle row repeats the first.
         positions[live] = range(len(live))
@@ -106,13 +107,13 @@ class Batcher:
 
     def _reading(self, output: Any, rows: int) -> Reading:
         if rows not in self._readings:
-            self._readings[rows] = replace(self._pipeline.reader, rows=rows).reading(output, self._pipeline.space)
+            self._readings[rows] = replace(self._plan.reader, rows=rows).reading(output, self._plan.space)
         return self._readings[rows]
 
     def _try(self, split: Split, step: Step) -> None:
         seconds = math.inf
         # It may be tied to the batch's size, or not bear made-up observations.
-        with suppress(Exception), kept_generators(self._pipeline.generators):
+        with suppress(Exception), kept_generators(self._plan.copy.generators):
             seconds = self._time_if_alike(split, step)
         self._seconds[split] = min(seconds, 1e9) if split == self._whole else seconds
         if not has_blank_weights(self._trials):
@@ -121,13 +122,13 @@ class Batcher:
     def _time_if_alike(self, split: Split, step: Step) -> float:
         if self._reference is None:
             made_up = replace(step, observation=trees.map_leaves(shaken, step.observation))
-            self._reference = made_up, self._floats(made_up)
+            self._reference = made_up, self._digests(made_up)
         made_up, expected = self._reference
-        if sum(each.size for each in expected) < FEWEST_VALUES or any(np.isnan(each).any() for each in expected):
+        if not expected:
             return math.inf
 
         def is_alike(rows: list[int]) -> bool:
-            found = self._floats(row_of(made_up, rows))
+            found = self._digests(row_of(made_up, rows))
             return len(found) == len(expected) and all(map(np.array_equal, found, (each[rows] for each in expected)))
 
         # Turned by one, so that rows change their place in the batch.
@@ -136,25 +137,32 @@ class Batcher:
             if split != self._whole and not all(map(is_alike, _pieces(order, split.rows))):
                 return math.inf
             piece, started = row_of(made_up, order[: split.rows]), time.perf_counter()
-            self._pipeline.output(piece)
+            self._plan.output(piece)
             return time.perf_counter() - started
 
-    def _floats(self, step: Step) -> list[Array]:
-        """What each layer gives, by row, and what the actions are made from."""
+    def _digests(self, step: Step) -> list[Array]:
+        """For each row, a digest of what each layer gives, and of what the actions are made from.
+
+        None is given if the values are too few, or NaN, since those could agree by chance.
+        """
         rows, found = len(step.time), list[Array]()
+        sizes, has_nan = list[int](), list[bool]()
 
         def note(output: Any) -> None:
             for _, leaf in trees.leaves(output):
                 if trees.is_float(leaf) and leaf.shape[:1] == (rows,) and leaf.ndim > 1:
-                    found.append(trees.to_numpy(leaf).reshape(rows, -1)[:, :4096].copy())
+                    values = trees.to_numpy(leaf).reshape(rows, -1)[:, :4096]
+                    found.append(row_digests(values))
+                    sizes.append(values.shape[1])
+                    has_nan.append(bool(np.isnan(values).any()))
 
-        self._pipeline.seed(0)
-        with nn.modules.module.register_module_forward_hook(lambda module, given, output: note(output)):
-            output = self._pipeline.output(row_of(step, list(range(rows))))
+        self._plan.copy.seed(0)
+        with hearing_outputs(lambda module, given, output: note(output)):
+            output = self._plan.output(row_of(step, list(range(rows))))
         note(output)
         actions = self._reading(output, rows).read(output)
         note([leaf.reshape(rows, -1) for _, leaf in trees.leaves(actions)])
-        return found
+        return found if sum(sizes) * self._rows >= FEWEST_VALUES and not any(has_nan) else []
 
 
 def _pieces(rows: list[int], size: int) -> Iterator[list[int]]:

@@ -1,10 +1,15 @@
 """What it takes to tell whether another batch size or thread count gives the same bits."""
 
-from collections.abc import Iterator
+import threading
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
@@ -16,9 +21,9 @@ FEWEST_VALUES = 32
 
 def architecture_of(trials: Trials) -> object:
     """Kernels are chosen by shapes, so what a comparison finds holds for later weights too."""
-    layers = [type(module) for module, _ in trials.first.trace.calls]
+    layers = [type(module) for module in trials.first.trace.modules]
     shapes = [(each.shape, each.dtype) for each in _weights(trials)]
-    return trials.pipeline.convention.description, trials.pipeline.reader.rows, layers, shapes
+    return trials.plan.convention.description, trials.plan.reader.rows, layers, shapes
 
 
 def has_blank_weights(trials: Trials) -> bool:
@@ -49,4 +54,17 @@ def on_threads(threads: int) -> Iterator[None]:
 
 
 def _weights(trials: Trials) -> list[torch.Tensor]:
-    return [each for module, _ in trials.first.trace.calls for each in module.parameters(recurse=False)]
+    return [each for module in trials.first.trace.modules for each in module.parameters(recurse=False)]
+
+
+def row_digests(values: Array) -> Array:
+    """Equal for rows of equal bits. Keeping the values themselves would take many times a plain call's memory."""
+    return np.array([zlib.crc32(row) for row in np.ascontiguousarray(values)])
+
+
+def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -> RemovableHandle:
+    """Of the modules that this thread calls."""
+    thread = threading.get_ident()
+    return nn.modules.module.register_module_forward_hook(
+        lambda *call: listen(*call) if threading.get_ident() == thread else None
+    )

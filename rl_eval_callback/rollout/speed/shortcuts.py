@@ -1,7 +1,8 @@
 """Spare a small policy the overhead around its arithmetic. `Module.__call__` alone is a third of its time."""
 
+import copy
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -12,64 +13,69 @@ import torch
 from torch import nn
 
 from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.policies.pipeline import Pipeline
+from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.signature import BySignature
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import patched
 
 Stage = Callable[[Any], Any]
 
 _IN_PLACE: dict[type, Stage] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
-def take_shortcuts(trials: Trials) -> None:
-    """They last for the evaluation."""
-    pipeline, step = trials.pipeline, trials.step
+def with_shortcuts(trials: Trials) -> Trials:
+    """Of a plan that gives the same bits."""
+    plan, step = trials.plan, trials.step
     _unroll_chains(trials)
-    _skip_module_calls(pipeline)
-    arrays = pipeline.reading.read_arrays
-    if arrays and not pipeline.reader.unbatched and isinstance(trees.first_leaf(step.observation), np.ndarray):
-        pipeline.reading = replace(pipeline.reading, read=arrays)
+    convention, reading = copy.copy(plan.convention), plan.reading
+    _skip_module_call(convention, "function")
+    _skip_module_call(plan.normalizer, "call")
+    if reading.read_arrays and not plan.reader.unbatched and isinstance(trees.first_leaf(step.observation), np.ndarray):
+        reading = replace(reading, read=reading.read_arrays)
+    return trials.revised(trials.first, convention=convention, reading=reading)
 
 
-def straight_call(pipeline: Pipeline) -> Callable[[Any], Actions]:
-    """For a function of the observations alone: the pipeline's stages, one straight after another."""
-    convention, inputs = pipeline.convention, pipeline.convention.inputs
+def straight_call(plan: Plan) -> Callable[[Any], Actions]:
+    """For a function of the observations alone: the plan's stages, one straight after another."""
+    convention, inputs = plan.convention, plan.convention.inputs
     is_plain = type(convention) is BySignature and not convention.recurrent and not convention.takes_mask
-    if not is_plain or pipeline.pinned or pipeline.reader.unbatched or inputs.length or inputs.group:
-        return pipeline.act
+    if not is_plain or plan.pinned or plan.reader.unbatched or inputs.length or inputs.group:
+        return plan.act
     assert isinstance(convention, BySignature)
     function = partial(convention.function, **convention.keywords) if convention.keywords else convention.function
     stages = [each for each in (inputs.statistics, inputs.normalizer, inputs.place) if each is not None]
-    return partial(_run, [attrgetter("observation"), *stages, function, pipeline.reading.read])
+    return partial(_run, [attrgetter("observation"), *stages, function, plan.reading.read])
 
 
 def _unroll_chains(trials: Trials) -> None:
     """Only if that changes nothing: a policy may hook or swap its layers as it runs."""
-    modules = dict.fromkeys(module for module, _ in trials.first.trace.calls)
-    chains = [module for module in modules if type(module) is nn.Sequential and "forward" not in vars(module)]
+    own = (each for each in trials.first.trace.modules if trials.copy.original_of(each) is not each)
+    chains = [module for module in own if type(module) is nn.Sequential and "forward" not in vars(module)]
     if not chains:
         return
-    with ExitStack() as unrolled, suppress(Exception):
-        for chain in chains:
-            unrolled.enter_context(patched(chain, "forward", partial(_run, _steps(chain))))
-        trials.journal.disclaim()
+
+    def keep_forwards() -> None:
+        trials.journal.keep(place for place in trials.journal.changes() if place.key == "forward")
+
+    for chain in chains:
+        vars(chain)["forward"] = partial(_run, _steps(chain))
+    keep_forwards()
+    with suppress(Exception):
         if trees.same(trials.first.actions, trials.fresh().actions):
-            trials.pipeline.stack.enter_context(unrolled.pop_all())
+            return
+    for chain in chains:
+        del vars(chain)["forward"]
+    keep_forwards()
 
 
-def _skip_module_calls(pipeline: Pipeline) -> None:
+def _skip_module_call(caller: object, name: str) -> None:
     """Where we call a module ourselves and no hook would run, call its `forward`."""
-    everywhere = nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+    module, everywhere = getattr(caller, name, None), nn.modules.module
+    if not isinstance(module, nn.Module) or type(module).__call__ is not nn.Module.__call__:
         return
-    for caller, name in ((pipeline.convention, "function"), (pipeline.normalizer, "call")):
-        module = getattr(caller, name, None)
-        if isinstance(module, nn.Module) and type(module).__call__ is nn.Module.__call__:
-            if module._forward_hooks or module._forward_pre_hooks:
-                continue
-            pipeline.stack.enter_context(patched(caller, name, module.forward))
+    hooks = everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
+    if not any((*hooks, module._forward_hooks, module._forward_pre_hooks)):
+        setattr(caller, name, module.forward)
 
 
 def _steps(chain: nn.Sequential) -> list[Stage]:

@@ -19,7 +19,9 @@ from rl_eval_callback.rollout.speed.comparing import (
     FEWEST_VALUES,
     architecture_of,
     has_blank_weights,
+    hearing_outputs,
     on_threads,
+    row_digests,
     shaken,
 )
 from rl_eval_callback.support import trees
@@ -48,7 +50,7 @@ class Threaded:
     def act(self, step: Step) -> Actions:
         shapes: Shapes = set()
         with on_threads(self._threads), _noting(shapes, None):
-            actions = self._trials.pipeline.act(step)
+            actions = self._trials.plan.act(step)
         if not shapes <= self._known.alike:
             self._known.alike = set()
             raise StartOver
@@ -66,16 +68,16 @@ class Threaded:
         trials, shapes, floats = self._trials, Shapes(), list[Array]()
         step = trials.observing(shaken)
         trials.journal.rewind()
-        trials.pipeline.seed(0)
+        trials.copy.seed(0)
         started = time.perf_counter()
         try:
-            trials.pipeline.reset()
+            trials.plan.reset()
             with on_threads(threads), _noting(shapes, floats):
                 for number in range(_STEPS_TO_COMPARE):
                     own = replace(step, observation=trees.copied(step.observation), time=step.time + number)
-                    floats.append(trees.flat_values(trials.pipeline.reading.read(trials.pipeline.output(own))))
+                    floats.append(trees.flat_values(trials.plan.reading.read(trials.plan.output(own))))
         finally:
-            trials.journal.claim()
+            trials.journal.note_changes()
         return shapes, floats, time.perf_counter() - started
 
 
@@ -85,6 +87,8 @@ def _noting(shapes: Shapes, floats: list[Array] | None) -> Any:
             shapes.add((type(module), tuple(leaf.shape)))
             if floats is not None:
                 values = trees.to_numpy(leaf).ravel()
-                floats.append(values[:: len(values) // 1024 + 1].copy())
+                floats.append(
+                    row_digests(values[None, :: len(values) // 1024 + 1]).repeat(min(len(values), FEWEST_VALUES))
+                )
 
-    return nn.modules.module.register_module_forward_hook(note)
+    return hearing_outputs(note)

@@ -8,6 +8,15 @@ from types import CodeType
 DEFAULTS = "__defaults__"
 """The name under which a function's default arguments count as a variable."""
 
+_CHANGE_IN_PLACE = frozenset(
+    {
+        *("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "__setitem__", "setitem"),
+        *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault", "put", "put_nowait"),
+        *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "move_to_end"),
+        *("heappush", "heappop", "shuffle", "fill", "at", "copyto"),
+    }
+)
+
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:
     """It, and the functions that are defined inside it."""
@@ -38,6 +47,28 @@ def imported_in(code: CodeType) -> frozenset[str]:
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that a function, and those defined inside it, name."""
     return frozenset(name for each in with_inner(code) for name in each.co_names)
+
+
+@lru_cache(maxsize=4096)
+def globals_in(code: CodeType) -> frozenset[str]:
+    """Those of its names that are globals, and not attributes."""
+    return _operands(code, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
+
+
+@lru_cache(maxsize=4096)
+def assigned_in(code: CodeType) -> frozenset[str]:
+    """The globals, attributes and closure variables that it assigns or deletes."""
+    return _operands(code, *(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("GLOBAL", "ATTR", "DEREF")))
+
+
+@lru_cache(maxsize=4096)
+def may_change_in_place(code: CodeType) -> bool:
+    """Whether it has any way to change a container or an array."""
+    names = names_in(code)
+    steps = (step.opname for each in with_inner(code) for step in dis.get_instructions(each))
+    has_torch_writer = any(name.endswith("_") and not name.endswith("__") for name in names)
+    has_out = any(type(each) is tuple and "out" in each for inner in with_inner(code) for each in inner.co_consts)
+    return has_torch_writer or has_out or not _CHANGE_IN_PLACE.isdisjoint((*names, *steps))
 
 
 def _operands(code: CodeType, *operations: str) -> frozenset[str]:

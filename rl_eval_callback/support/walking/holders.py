@@ -1,13 +1,36 @@
 """The things in a policy whose contents can change, each seen as a mapping, a sequence or an array."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 ABSENT: Any = object()
 """Stands for the value of a name that has none."""
+
+
+class StandIn:
+    """Takes the place of something that a copy has left out. No walk looks at it."""
+
+
+class CopiesOnAccess:
+    """A long container of a copy. It holds the original's items, and hands out a copy of each."""
+
+    plain: Any
+    """The builtin type that it derives from, whose methods give the items as they are held."""
+
+
+def items_of(container: Any) -> list[Any]:
+    """Of a sequence or a set, taken at once, since another thread may be adding to it."""
+    return list(container.plain.__iter__(container) if isinstance(container, CopiesOnAccess) else container)
+
+
+def entries_of(mapping: Any) -> dict[Any, Any]:
+    """The same for a dict or a `View`."""
+    if isinstance(mapping, CopiesOnAccess):
+        return dict(mapping.plain.items(mapping))
+    return mapping.copy() if type(mapping) in (dict, View) else dict(list(mapping.items()))
 
 
 class Holder(NamedTuple):
@@ -23,6 +46,11 @@ class Holder(NamedTuple):
     """False inside long containers and torch's own layers, which are not watched at every step."""
     copies: int = 1
     """How many like it the containers around it may hold."""
+
+    @property
+    def is_attributes(self) -> bool:
+        """Whether it is the table of its owner's attributes."""
+        return self.naming == "{path}.{key}"
 
     def name(self, key: object) -> str:
         return self.naming.format(path=self.path, key=key)
@@ -66,6 +94,9 @@ class View:
     def of_slots(cls, owner: object, names: Sequence[str]) -> "View":
         write, delete = partial(object.__setattr__, owner), partial(object.__delattr__, owner)
         return cls(owner, names, lambda name: getattr(owner, name, ABSENT), write, delete)
+
+    def only(self, names: Container[str]) -> "View":
+        return replace(self, names=[name for name in self.names if name in names])
 
     def copy(self) -> dict[str, Any]:
         return {name: value for name in self.names if (value := self.read(name)) is not ABSENT}

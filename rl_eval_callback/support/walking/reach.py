@@ -1,7 +1,7 @@
-"""The part of a structure that its code names. A worker needs a copy of this, and of no more.
+"""The part of a structure that its code names. A copy needs this, here or in a worker, and no more.
 
 A policy is often a method of, or a closure over, an object that also holds replay buffers and other networks. What is
-missed of those is replaced by something that fails loudly; see `pruning`.
+missed of those gets a stand-in; see `pruning`.
 """
 
 import sys
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rl_eval_callback.support.foreign import can_be_looked_at, is_a, is_config, is_library, is_users
-from rl_eval_callback.support.walking.code import DEFAULTS, imported_in, mentioned_in
+from rl_eval_callback.support.walking.code import DEFAULTS, imported_in, mentioned_in, names_in
 from rl_eval_callback.support.walking.holders import View
 from rl_eval_callback.support.walking.structure import Structure, has_library_behaviour
 
@@ -55,6 +55,11 @@ class Reach(Structure):
                 self.names.update(*(properties[name] for name in self.names & properties.keys()))
             self.widen(self._admits)
 
+    @property
+    def classes(self) -> list[type]:
+        """Those whose code was read."""
+        return [view.source for view in self._views if isinstance(view.source, type)]
+
     def variables(self) -> list[Variable]:
         found = {}
         for view in self._views:
@@ -81,11 +86,12 @@ class Reach(Structure):
             for name in imported_in(function.__code__):
                 for module in filter(None, map(sys.modules.get, (name, f"{package}.{name}".rstrip(".")))):
                     if self._reads_module(module.__name__, function.__globals__.get("__name__", "")):
-                        self._visit_globals(vars(module), self._globals_of(function), owner, count)
+                        names = self._attributes_of(function)
+                        self._visit_globals(vars(module), names, names, owner, count)
         return parts
 
     def _globals_of(self, function: FunctionType) -> frozenset[str]:
-        return super()._globals_of(function) | mentioned_in(function.__code__)
+        return names_in(function.__code__) | mentioned_in(function.__code__)
 
     def _reads_code(self, module: str | None) -> bool:
         """Gymnasium's own tasks have constants that people change."""

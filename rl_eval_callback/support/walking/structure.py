@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from functools import cached_property, lru_cache, partial
@@ -10,6 +11,7 @@ from inspect import ismemberdescriptor
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ProxyTypes, ReferenceType
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +32,7 @@ from rl_eval_callback.support.foreign import (
 from rl_eval_callback.support.generators import is_generator
 from rl_eval_callback.support.trees import ARRAYS, Array
 from rl_eval_callback.support.walking.code import names_in
-from rl_eval_callback.support.walking.holders import Holder, View
+from rl_eval_callback.support.walking.holders import CopiesOnAccess, Holder, StandIn, View, entries_of, items_of
 
 SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
@@ -41,9 +43,11 @@ MANY = 4096
 """Of more entries than this, such as a replay buffer's, we look inside only the first and the last."""
 
 _FEW = 16
+_LONGEST_PATH = 1000
+"""The paths along a chain of linked objects would take the square of its length in memory."""
 _CALLED_BY_PYTHON = frozenset({"__call__", "__getitem__", "__getattr__", "__init__"})
 _DATA_PACKAGES = frozenset({"types", "argparse", "collections", "queue", "_thread", "tensordict"})
-_BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "dataset")
+BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "dataset")
 
 
 class Structure:
@@ -87,8 +91,11 @@ class Structure:
 
     def owners_of(self, value: object) -> list[object]:
         """The value and the objects that hold it, from the outside in."""
-        owner = self._owners.get(id(value), (None, None))[1]
-        return [] if value is None else [*self.owners_of(owner), value]
+        chain = []
+        while value is not None:
+            chain.append(value)
+            value = self._owners.get(id(value), (None, None))[1]
+        return chain[::-1]
 
     def arrays(self) -> Iterator[Array]:
         return (holder.contents for holder in self.holders if isinstance(holder.contents, ARRAYS))
@@ -104,17 +111,30 @@ class Structure:
     def _globals_of(self, function: FunctionType) -> frozenset[str]:
         return names_in(function.__code__)
 
+    def _attributes_of(self, function: FunctionType) -> frozenset[str]:
+        """The names that it may read from a module."""
+        return self._globals_of(function)
+
+    def _generator_of(self, space: gym.Space[Any]) -> object:
+        """Not by `np_random`, which would give a space that has none a new one."""
+        return vars(space).get("_np_random")
+
     def _walk(self) -> None:
         while self._waiting:
             value, path, owner, count = self._waiting.popleft()
-            if id(value) not in self._owners and can_be_looked_at(value) and not isinstance(value, ATOMS):
+            if id(value) in self._owners or issubclass(type(value), StandIn):
+                continue
+            if can_be_looked_at(value) and not isinstance(value, ATOMS):
                 self._owners[id(value)] = value, owner
+                path = path if len(path) <= _LONGEST_PATH else f"{path[:100]}...{len(self._owners)}"
                 self._visit(value, path, owner, count)
 
     def _visit(self, value: Any, path: str, owner: object, count: int) -> None:
         """`count` is how many values like this one the containers on the way here may hold."""
         parts: Iterable[object] = ()
-        if isinstance(value, ARRAYS):
+        if type(value) in (ReferenceType, *ProxyTypes):
+            parts = [referent(value)]
+        elif isinstance(value, ARRAYS):
             self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
         elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
             self._visit_container(value, path, owner, count)
@@ -135,7 +155,7 @@ class Structure:
         elif isinstance(value, partial):
             parts = value.func, *value.args, *value.keywords.values()
         elif isinstance(value, gym.Space):
-            parts = value.np_random, getattr(value, "spaces", None)
+            parts = self._generator_of(value), getattr(value, "spaces", None)
         elif isinstance(value, type):
             self._visit_class(value, path, owner, count)
         elif is_outside(value):
@@ -148,16 +168,14 @@ class Structure:
         count *= len(container) if len(container) > _FEW else 1
         if not isinstance(container, tuple | frozenset):
             self.holders.append(Holder(container, path, owner, near=count == 1))
-        items = container.items() if isinstance(container, dict) else enumerate(container)
-        entries = list(items if count <= MANY else islice(items, 1))  # A copy, since another thread may add to it.
-        if count > MANY and entries:
-            if isinstance(entries[0][1], nn.Module):
-                entries += list(items)[isinstance(container, dict) :]
-            elif isinstance(container, list | deque):
-                entries.append((len(container) - 1, container[-1]))
-        self._waiting.extend(
-            (item, f"{path}[{key!r}]", owner, count) for key, item in entries if type(item) not in ATOMS
-        )
+        if not isinstance(container, CopiesOnAccess):
+            entries = _entries_to_visit(container, count)
+            self._waiting.extend(
+                (item, f"{path}[{key!r}]", owner, count) for key, item in entries if self._is_worth_a_visit(item, count)
+            )
+
+    def _is_worth_a_visit(self, item: object, count: int) -> bool:
+        return type(item) not in ATOMS
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
         parts = [getattr(function, "__wrapped__", None)]
@@ -166,18 +184,22 @@ class Structure:
         self.functions.append(function)
         if function.__closure__:
             self._visit_view(View.of_closure(function), "", owner, count)
-        self._visit_globals(function.__globals__, self._globals_of(function), owner, count)
-        attributes = {name: value for name, value in vars(function).items() if not name.startswith("__")}
+        self._visit_globals(
+            function.__globals__, self._globals_of(function), self._attributes_of(function), owner, count
+        )
+        attributes = {name: value for name, value in vars(function).copy().items() if not name.startswith("__")}
         if attributes:
             self._visit_table(vars(function), function.__name__, function, count, attributes)
         return [*parts, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
-    def _visit_globals(self, namespace: dict[str, Any], names: frozenset[str], owner: object, count: int) -> None:
+    def _visit_globals(
+        self, namespace: dict[str, Any], names: frozenset[str], attributes: frozenset[str], owner: object, count: int
+    ) -> None:
         found = sorted(name for name in names if name in namespace and not name.startswith(("__", "@")))
         for name in found:
             module, reader = namespace[name], namespace.get("__name__", "")
             if type(module) is ModuleType and module.__name__ != reader and self._reads_module(module.__name__, reader):
-                self._visit_globals(vars(module), names - {name}, owner, count)
+                self._visit_globals(vars(module), attributes - {name}, attributes - {name}, owner, count)
         self._visit_view(View.of_globals(namespace, found), "", owner, count)
 
     def _visit_class(self, cls: type, path: str, owner: object, count: int) -> None:
@@ -193,7 +215,7 @@ class Structure:
     def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
         """Code is followed, but only the names that hold data are kept as a holder."""
         entries = view.copy()
-        data = [name for name, value in entries.items() if not _is_code(value)]
+        data = [name for name, value in entries.items() if not is_code(value)]
         naming = "{path}.{key}" if path else "{key}"
         if data:
             self.holders.append(Holder(replace(view, names=data), path, owner, naming, count == 1))
@@ -203,24 +225,24 @@ class Structure:
     def _visit_outsider(self, outsider: object, path: str, count: int) -> None:
         if is_env(outsider):
             self.envs.append((path, outsider))
-        for name in _BORROWED_FROM_OUTSIDE:
+        for name in BORROWED_FROM_OUTSIDE:
             if not isinstance(outsider, nn.Module):
                 self._follow(name, getattr(outsider, name, None), f"{path}.{name}", None, count)
 
     def _visit_object(self, value: Any, path: str, count: int) -> None:
         cls: type = type(value)
         is_module = isinstance(value, nn.Module)
-        if has_library_class(value) and not _is_plain_data(value) and not is_module:
+        if not is_module and not is_transparent(value):
             return
         self.objects.append((path, value))
         self._waiting.append((cls, path, value, count))
-        if slots := _slots_of(cls):
-            view = View.of_slots(value, slots)
+        if slots := slots_of(cls):
+            view = View.of_slots(value, list(slots))
             self._visit_table(view, path, value, count, view.copy())
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
             hidden = MODULE_INTERNALS if is_module else ()
-            entries = {name: item for name, item in attributes.items() if name not in hidden}
+            entries = {name: item for name, item in attributes.copy().items() if name not in hidden}
             self._visit_table(attributes, path, value, count, entries)
         if is_module:
             self._visit_module(value, path, count)
@@ -277,18 +299,38 @@ def _is_training_machinery(cls: type) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _slots_of(cls: type) -> list[str]:
+def slots_of(cls: type) -> dict[str, Any]:
     bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return [name for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)]
+    return {name: member for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)}
 
 
 def _is_torchs(value: object) -> bool:
     return package_of(type(value)) == "torch"
 
 
-def _is_plain_data(value: object) -> bool:
+def is_transparent(value: object) -> bool:
+    """Whether its attributes are state of the policy's. A library's objects are machinery, unless they are data."""
+    if not has_library_class(value):
+        return True
     return package_of(type(value)) in _DATA_PACKAGES or is_a(value, "RunningMeanStd", "Distribution")
 
 
-def _is_code(value: object) -> bool:
+def referent(reference: Any) -> object:
+    """Of a weak reference, or of a proxy, which gives it away only as the owner of its methods."""
+    return reference() if type(reference) is ReferenceType else getattr(reference.__repr__, "__self__", None)
+
+
+def _entries_to_visit(container: Any, count: int) -> Iterable[tuple[object, object]]:
+    is_dict = isinstance(container, dict)
+    if count > MANY:
+        with suppress(RuntimeError, IndexError):  # Another thread has changed it.
+            ends = list(islice(container.items() if is_dict else enumerate(container), 1))
+            if ends and isinstance(container, list | deque):
+                ends.append((len(container) - 1, container[-1]))
+            if not ends or not isinstance(ends[0][1], nn.Module):
+                return ends
+    return entries_of(container).items() if is_dict else enumerate(items_of(container))
+
+
+def is_code(value: object) -> bool:
     return issubclass(type(value), ModuleType | type) or hasattr(type(value), "__get__")

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.journal.records import WHOLE, Place
 from rl_eval_callback.policies.trials import Trials, agree, disturbed
@@ -22,47 +21,57 @@ Respond = Callable[[float], Tree]
 """Gives the answer for the first of two rows, with the second disturbed by this factor."""
 
 
-def freeze_normalizer(trials: Trials, checks: Checks) -> bool:
-    """All that moves in the named normalizer is statistics. True if anything did."""
-    pipeline, normalizer = trials.pipeline, trials.pipeline.normalizer
+class Frozen(NamedTuple):
+    """The trials of a plan under which the statistics stay."""
+
+    trials: Trials
+    hasty: tuple[Place, ...] = ()
+    """Statistics that are updated before the answer is made, so that putting them back afterwards is too late."""
+
+
+def freeze_normalizer(trials: Trials) -> Frozen:
+    """All that moves in the named normalizer is statistics."""
+    plan, normalizer = trials.plan, trials.plan.normalizer
     if not isinstance(normalizer, CalledNormalizer) or not trials.first.changes:
-        return False
+        return Frozen(trials)
 
     def respond(factor: float) -> Tree:
-        observation = pipeline.convention.inputs.selected(trials.step.observation)
-        pair = trees.stack([observation] * 2) if pipeline.reader.unbatched else trees.take(observation, [0, 0])
+        observation = plan.convention.inputs.selected(trials.step.observation)
+        pair = trees.stack([observation] * 2) if plan.reader.unbatched else trees.take(observation, [0, 0])
         return trees.copied(trees.take(normalizer(trees.map_leaves(disturbed(factor, [1]), pair)), 0))
 
     trials.journal.rewind()
     try:
         respond(1)
-        moved = trials.journal.claim()
+        moved = trials.journal.note_changes()
     except Exception:  # It takes something that only the policy makes of the observations.
-        trials.journal.claim()
+        trials.journal.note_changes()
         respond, moved = partial(_first_row, trials), []
     moved += [place for place in trials.first.changes if is_normalizers(trials, place) and place not in moved]
     moved = [place for place in moved if not (place.is_loose and not _is_of_fixed_size(place))]  # The user's notes.
-    if moved:
-        _freeze(trials, checks, moved, respond)
-    return bool(moved)
+    return _freeze(trials, moved, respond)
 
 
 def is_normalizers(trials: Trials, place: Place) -> bool:
     """Whether it is in a named normalizer, other than one that holds the policy as well."""
-    normalizer, policy = trials.pipeline.normalizer, trials.pipeline.agent.owner
-    if not isinstance(normalizer, CalledNormalizer) or policy in normalizer.structure:
+    normalizer, holder = trials.plan.normalizer, place.record.holder
+    if not isinstance(normalizer, CalledNormalizer) or trials.copy.agent.owner in normalizer.structure:
         return False
-    return any(place.record.holder is holder for holder in normalizer.structure.holders)
+    return any(holder.contents is each.contents for each in normalizer.structure.holders)
 
 
-def freeze_inside_policy(trials: Trials, checks: Checks) -> bool:
-    """Statistics follow the observations, but not the batch's size, and hold no observation. True if there are any."""
-    if trials.pipeline.reader.unbatched:
-        return False
+def freeze_inside_policy(trials: Trials) -> Frozen:
+    return _freeze(trials, statistics_inside_policy(trials), partial(_first_row, trials))
+
+
+def statistics_inside_policy(trials: Trials) -> list[Place]:
+    """Statistics follow the observations, but not the batch's size, and hold no observation. With their counts."""
+    if trials.plan.reader.unbatched:
+        return []
     try:
         (small, observed), (other, _), (large, _) = (_state_after(trials, *each) for each in ((2, 0), (2, 1), (4, 0)))
     except Exception:  # It is tied to the batch's size.
-        return False
+        return []
     moving = small.keys() & other.keys() & large.keys()
     statistics = [
         place
@@ -80,32 +89,27 @@ def freeze_inside_policy(trials: Trials, checks: Checks) -> bool:
         if any(place.owner is owner for owner in owners)
         if _is_a_part_without_weights(trials, place.owner) or not agree(small[place], large[place], 1e-12)
     ]
-    if statistics:
-        _freeze(trials, checks, statistics + counts, partial(_first_row, trials))
-    return bool(statistics)
+    return statistics + counts
 
 
-def _first_row(trials: Trials, factor: float) -> Tree:
-    return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).actions_and_scores(0)
-
-
-def _freeze(trials: Trials, checks: Checks, places: list[Place], respond: Respond) -> None:
+def _freeze(trials: Trials, places: list[Place], respond: Respond) -> Frozen:
     """By a switch of their own if one works; else by putting them back after each call."""
+    if not places:
+        return Frozen(trials)
     journal, answers = trials.journal, []
     with suppress(Exception):  # The policy need not bear an observation that we made up.
         for factor in (1, 1000):
             journal.rewind()
             answers.append(respond(factor))
-            journal.claim()
+            journal.note_changes()
         if _switch_off(trials, places, respond, answers[1]):
-            return
-    trials.pipeline.pinned += places
-    if len(answers) == 2 and not agree(answers[0], answers[1], 1e-7):
-        checks.fail(
-            "memory",
-            f"The normalizer updates {names_of(places)} before it answers, even in eval mode, so it cannot be frozen. "
-            "Make it skip the update when `self.training` is false, or give it an `update=False` argument.",
-        )
+            return Frozen(trials.revised())
+    is_hasty = len(answers) == 2 and not agree(answers[0], answers[1], 1e-7)
+    return Frozen(trials.revised(pinned=(*trials.plan.pinned, *places)), tuple(places) if is_hasty else ())
+
+
+def _first_row(trials: Trials, factor: float) -> Tree:
+    return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).actions_and_scores(0)
 
 
 def _switch_off(trials: Trials, places: list[Place], respond: Respond, expected: Tree) -> bool:
@@ -117,24 +121,24 @@ def _switch_off(trials: Trials, places: list[Place], respond: Respond, expected:
             journal.rewind()
             with suppress(Exception):
                 switch()
-                flipped = journal.claim()
+                flipped = journal.note_changes()
                 for place, value in zip(places, values, strict=True):
                     place.write(value)
                 if agree(respond(1000), expected) and all(map(Place.holds, places, values)):
                     journal.keep(flipped)
                     return True
-            journal.claim()
+            journal.note_changes()
             undo()
     return False
 
 
 def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[], object], Callable[[], object]]]:
     """Each boolean argument or attribute near the statistics, and `freeze()`; with what the journal would not undo."""
-    normalizer = trials.pipeline.normalizer
+    normalizer = trials.plan.normalizer
     if isinstance(normalizer, CalledNormalizer):
         for name, default in normalizer.switches.items():
             yield partial(normalizer.options.__setitem__, name, not default), partial(normalizer.options.pop, name)
-    chains = (each.owners_of(place.owner) for place in places for each in trials.pipeline.agent.structures)
+    chains = (each.owners_of(place.owner) for place in places for each in trials.copy.structures.values())
     owners: dict[int, Any] = {id(owner): owner for chain in chains for owner in chain[-2:]}
     for owner in owners.values():
         internal = MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
@@ -160,9 +164,9 @@ def _state_after(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Arra
 
     step = trials.observing(invent, trials.of_rows(rows))
     trials.fresh(step)
-    trials.pipeline.reset()
+    trials.plan.reset()
     observed = [trees.flat_values(leaf[row]) for _, leaf in trees.leaves(step.observation) for row in range(rows)]
-    return {place: _numbers_in(place.read()) for place in trials.journal.claim()}, observed
+    return {place: _numbers_in(place.read()) for place in trials.journal.note_changes()}, observed
 
 
 def _numbers_in(value: object) -> Array:
@@ -185,10 +189,5 @@ def _count_changed(place: Place, numbers: Array) -> int:
 
 def _is_a_part_without_weights(trials: Trials, owner: object) -> bool:
     weights = owner.parameters() if isinstance(owner, nn.Module) else ()
-    is_whole = owner is None or owner is trials.pipeline.agent.owner or is_a(owner, "LightningModule")
+    is_whole = owner is None or owner is trials.copy.agent.owner or is_a(owner, "LightningModule")
     return not is_whole and not any(each.requires_grad for each in weights)
-
-
-def names_of(places: list[Place]) -> str:
-    names = list(dict.fromkeys(f"`{place.name}`" for place in places))
-    return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")

@@ -1,0 +1,32 @@
+"""Keep code that we only guess to be harmless away from training's envs, which every copy shares."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import FrameType
+
+from rl_eval_callback.envs.layers import all_layers
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.policies.agent_copy import AgentCopy
+from rl_eval_callback.policies.tracing import hearing_calls
+
+
+class _ReachedAnEnv(BaseException):
+    """Not an `Exception`, so that the user's own handlers let it through."""
+
+
+@contextmanager
+def envs_blocked(copy: AgentCopy, caller: str) -> Iterator[None]:
+    """Raises `EvalError` before this thread can reset or step one of them."""
+    paths = {id(layer): path for path, env in copy.structure.envs for layer in all_layers(env)}
+
+    def stop_at_an_env(frame: FrameType) -> None:
+        code = frame.f_code
+        is_method = code.co_name in ("reset", "step") and code.co_argcount
+        if is_method and (path := paths.get(id(frame.f_locals.get(code.co_varnames[0])))) is not None:
+            raise _ReachedAnEnv(path)
+
+    try:
+        with hearing_calls(stop_at_an_env) if paths else nullcontext():
+            yield
+    except _ReachedAnEnv as reached:
+        raise EvalError(f"{caller} resets or steps the env in `{reached}`, which is training's") from None

@@ -1,0 +1,329 @@
+"""Copy the user's objects without running their code, and without recursion, since they may be long chains."""
+
+import copy
+import queue
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+from weakref import ProxyTypes, ReferenceType, ref
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from rl_eval_callback.policies.copying import containers
+from rl_eval_callback.policies.copying.stand_ins import LOGGING_METHODS, Immovable, Needs, NobodyElse, Rewindable
+from rl_eval_callback.policies.copying.tensors import Loans, Replacements, copy_array
+from rl_eval_callback.support.foreign import (
+    can_be_looked_at,
+    has_library_class,
+    is_a,
+    is_env,
+    is_users,
+    package_of,
+    uncompiled,
+)
+from rl_eval_callback.support.generators import is_generator, is_process_wide
+from rl_eval_callback.support.walking.holders import StandIn
+from rl_eval_callback.support.walking.pruning import can_be_pruned, is_taken_along
+from rl_eval_callback.support.walking.reach import Reach
+from rl_eval_callback.support.walking.structure import (
+    ATOMS,
+    BORROWED_FROM_OUTSIDE,
+    MODULE_INTERNALS,
+    is_outside,
+    is_transparent,
+    is_unbuilt,
+    referent,
+    slots_of,
+)
+
+_ATOM_TYPES = frozenset(ATOMS)
+_HANDLES = ("socket", "_IOBase", "Thread", "Popen", "BaseProcess", "_ConnectionBase")
+
+
+class Copier:
+    """Each value is first made empty, and filled later. One that is met twice is copied once.
+
+    It shares envs, handles, and the heavy attributes that the code in `reach` does not name.
+    """
+
+    def __init__(self, reach: Reach, replacements: Replacements, needs: Needs) -> None:
+        self.reach, self.needs, self.loans = reach, needs, Loans(replacements)
+        self.modules: dict[nn.Module, nn.Module] = {}
+        """The original of each module that was copied."""
+        self._replacements = replacements
+        self._copies: dict[int, tuple[object, Any]] = {}
+        self._unfilled: deque[Callable[[], object]] = deque()
+        self._with_finalizers: list[object] = []
+
+    def __call__(self, value: Any) -> Any:
+        new = self._copy(value)
+        while self._unfilled:
+            self._unfilled.popleft()()
+        return new
+
+    def known(self, value: Any) -> Any:
+        """Its copy if one was made, and else itself."""
+        return self._copies.get(id(value), (None, value))[1]
+
+    def originals(self) -> dict[int, Any]:
+        """By the `id` of each copy."""
+        return {id(new): old for old, new in self._copies.values() if new is not old}
+
+    def disarm(self) -> None:
+        """A copy's `__del__` would close the handles that it shares with the original."""
+        for each in self._with_finalizers:
+            with suppress(TypeError):
+                object.__setattr__(each, "__class__", type("Discarded", (), {}))
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in _ATOM_TYPES:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value if self._is_shared(value) else self._make(value)
+        return self._copies[id(value)][1]
+
+    def _is_shared(self, value: Any) -> bool:
+        if issubclass(type(value), StandIn) or not can_be_looked_at(value):
+            return True
+        return isinstance(value, (*ATOMS, type)) or is_env(value) or is_unbuilt(value)
+
+    def _make(self, value: Any) -> Any:
+        if type(value) in (ReferenceType, *ProxyTypes):
+            target = self._copy(referent(value))
+            return (
+                ref(target)
+                if type(value) is ReferenceType and target is not None
+                else value
+                if target is None
+                else target
+            )
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, (*containers.MUTABLE, tuple)):
+            return self._container(value)
+        if isinstance(value, FunctionType | MethodType | BuiltinMethodType | partial | ModuleType):
+            return self._code(value)
+        if is_generator(value) or isinstance(value, bytearray | array):
+            return value if is_process_wide(value) else copy.deepcopy(value)
+        if hasattr(type(value), "__next__") and has_library_class(value) and not is_a(value, *_HANDLES):
+            return self._iterator(value)
+        return self._object(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        new = self.loans.copy(tensor)
+        if new is not tensor and (attributes := vars(tensor).copy()):
+            attributes.pop("_loans", None)
+            self._unfilled.append(lambda: vars(new).update({key: self._copy(each) for key, each in attributes.items()}))
+        return new
+
+    def _array(self, values: Any) -> Any:
+        new = copy_array(values, lambda base: self._copy(base) if base in self.reach else None)
+        if new is not values and new.dtype == object:
+            for position, item in enumerate(values.flat):
+                new[np.unravel_index(position, new.shape)] = self._copy(item)
+        return new
+
+    def _container(self, container: Any) -> Any:
+        if containers.is_long(container):
+            return containers.copying_on_access(container, self._copy_later)
+        if isinstance(container, tuple):
+            items = list(map(self._copy, container))
+            is_same = all(one is other for one, other in zip(items, container, strict=True))
+            # `torch.return_types` and their like cannot be made as a plain tuple is.
+            is_native = hasattr(container, "n_fields")
+            return (
+                container if is_same else type(container)(items) if is_native else tuple.__new__(type(container), items)
+            )
+        new = containers.empty_like(container, self._copy)
+        if container:
+            self._unfilled.append(partial(containers.fill, new, container, self._copy))
+        if (attributes := getattr(container, "__dict__", None)) is container:
+            object.__setattr__(new, "__dict__", new)
+        elif attributes or not has_library_class(container):
+            self._unfilled.append(partial(self._fill, new, container))
+        return new
+
+    def _copy_later(self, item: Any) -> Any:
+        """For the items of a long container."""
+        return self._copy(item) if self._unfilled else self(item)
+
+    def _code(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            return self._function(value) if uncompiled(value) is value else self._copy(uncompiled(value))
+        if isinstance(value, partial):
+            keywords = {name: self._copy(each) for name, each in value.keywords.items()}
+            return partial(self._copy(value.func), *map(self._copy, value.args), **keywords)
+        if isinstance(value, ModuleType) or (owner := self._copy(value.__self__)) is value.__self__:
+            return value
+        if is_a(owner, "LightningModule") and getattr(value, "__name__", "") in LOGGING_METHODS:
+            return LOGGING_METHODS[value.__name__]
+        return (
+            MethodType(self._copy(value.__func__), owner)
+            if hasattr(value, "__func__")
+            else getattr(owner, value.__name__)
+        )
+
+    def _function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
+        if namespace is None and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+            return function
+        cells = tuple(map(self._cell, function.__closure__ or ()))
+        new = FunctionType(function.__code__, namespace or function.__globals__, function.__name__, None, cells)
+        # From Python 3.14, reading the annotations would evaluate them.
+        annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
+        for name in ("__qualname__", "__module__", annotations):
+            setattr(new, name, getattr(function, name))
+
+        def fill() -> None:
+            new.__defaults__ = self._copy(function.__defaults__)
+            if function.__kwdefaults__:
+                new.__kwdefaults__ = {name: self._copy(each) for name, each in function.__kwdefaults__.items()}
+            vars(new).update({name: self._copy(each) for name, each in vars(function).copy().items()})
+
+        self._unfilled.append(fill)
+        return new
+
+    def _cell(self, cell: CellType) -> CellType:
+        if id(cell) not in self._copies:
+            self._copies[id(cell)] = cell, (new := CellType())
+            with suppress(ValueError):  # Not assigned yet.
+                contents = cell.cell_contents
+                self._unfilled.append(lambda: setattr(new, "cell_contents", self._copy(contents)))
+        return self._copies[id(cell)][1]  # type: ignore[no-any-return]
+
+    def _iterator(self, iterator: Any) -> Any:
+        try:
+            build, arguments, *state = iterator.__reduce__()
+        except Exception:
+            return Immovable(iterator)
+
+        if hasattr(iterator, "__dict__"):
+            return Immovable(iterator)
+        arguments, state = self._copy((arguments, state))
+
+        def values() -> Any:
+            """Built at its first use, when its parts have been filled."""
+            own = build(*arguments)
+            if state and state[0] is not None:
+                own.__setstate__(state[0])
+            yield from own
+
+        return Rewindable(values())
+
+    def _module(self, module: Any) -> Any:
+        for wrapper, name in (("OptimizedModule", "_orig_mod"), ("DistributedDataParallel", "module")):
+            if is_a(module, wrapper):  # It would run the original's graph, or talk to other ranks.
+                inner = self._copy(module._modules[name])
+                if inner is not module._modules[name] and not hasattr(module._modules[name], name):
+                    vars(inner)[name] = inner
+                return inner
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._script(module)
+        new = self._object(module)
+        if new is not module:
+            self.modules[new] = module
+        return new
+
+    def _script(self, module: Any) -> Any:
+        """TorchScript keeps its state in C++, so all of it is copied."""
+        new = copy.deepcopy(module)
+        self.modules |= zip(new.modules(), module.modules(), strict=True)
+        for own, original in zip(
+            (*new.parameters(), *new.buffers()), (*module.parameters(), *module.buffers()), strict=True
+        ):
+            own.data.copy_(self._replacements.get(id(original), own).data)
+        return new
+
+    def _object(self, value: Any) -> Any:
+        cls: Any = type(value)
+        if self._is_handle(value):
+            return value
+        try:
+            base: Any = next((each for each in (SimpleNamespace, threading.local) if isinstance(value, each)), object)
+            new = base.__new__(cls)
+        except TypeError:  # Its state is in C.
+            return value
+        if hasattr(cls, "__del__"):
+            self._with_finalizers.append(new)
+        self._unfilled.append(partial(self._fill, new, value))
+        return new
+
+    def _is_handle(self, value: Any) -> bool:
+        if isinstance(value, nn.Module | gym.Space | torch.optim.Optimizer):
+            return False
+        attributes = getattr(value, "__dict__", {})
+        if is_outside(value):
+            return not any(name in attributes and name in self.reach.names for name in BORROWED_FROM_OUTSIDE)
+        if isinstance(value, queue.Queue):
+            return self.needs.shares_queues
+        if not is_transparent(value):
+            return True
+        # A package's connection is kept up by threads and finalizers that know only the original.
+        is_connection = hasattr(type(value), "__del__") or any(
+            is_a(each, *_HANDLES) for each in list(attributes.values())
+        )
+        return is_connection and not is_users(type(value).__module__)
+
+    def _fill(self, new: Any, old: Any) -> None:
+        state = dict(getattr(old, "__dict__", {}))
+        if isinstance(old, nn.Module):
+            state = self._module_state(old, state)
+        elif isinstance(old, gym.Space) or (is_outside(old) and not isinstance(old, torch.optim.Optimizer)):
+            own = ("_np_random", "spaces") if isinstance(old, gym.Space) else BORROWED_FROM_OUTSIDE
+            state |= {name: self._copy(state[name]) for name in own if name in state}
+        else:
+            state = self._attributes(old, state)
+        if isinstance(old, torch.optim.Optimizer):
+            state.pop("step", None)  # A scheduler's wrapper, which steps the original.
+        if isinstance(old, queue.Queue):
+            state["mutex"] = lock = threading.Lock()
+            state |= {name: NobodyElse(lock, self.needs) for name in ("not_empty", "not_full", "all_tasks_done")}
+        if state:
+            vars(new).update(state)
+        cls: type = type(old)
+        for name, slot in slots_of(cls).items():
+            with suppress(AttributeError):  # Not assigned yet.
+                slot.__set__(new, self._attributes(old, {name: slot.__get__(old)})[name])
+
+    def _module_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        internals = {name: state.pop(name) for name in MODULE_INTERNALS if name in state}
+        state.pop("_compiled_call_impl", None)
+        state = self._attributes(module, state)
+        for name, table in internals.items():
+            if type(table) in _ATOM_TYPES:
+                state[name] = table
+            elif not table:
+                state[name] = type(table)()
+            elif name == "_modules":
+                state[name] = self._attributes(module, dict(table))
+            elif isinstance(table, dict):  # The hooks of `wandb.watch` would log our calls.
+                kept = (item for item in list(table.items()) if "hooks" not in name or package_of(item[1]) != "wandb")
+                state[name] = type(table)((key, self._copy(each)) for key, each in kept)
+            else:
+                state[name] = self._copy(table)
+        return state | LOGGING_METHODS if is_a(module, "LightningModule") else state
+
+    def _attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
+        prunes = None
+        for name, value in state.items():
+            if type(value) not in _ATOM_TYPES:
+                prunes = can_be_pruned(owner) if prunes is None else prunes
+                is_taken = (
+                    not prunes or issubclass(type(value), torch.Tensor) or is_taken_along(name, value, self.reach)
+                )
+                state[name] = self._copy(value) if is_taken else self._leave_out(name, value)
+        return state
+
+    def _leave_out(self, name: str, value: object) -> object:
+        return self._copy(value) if issubclass(type(value), nn.Module) else value  # Its parent switches its mode.

@@ -1,0 +1,26 @@
+"""What the core asks of the checks of a policy. They are built on it, so it is handed them."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.task import Task
+from rl_eval_callback.errors import Checks, Finding
+from rl_eval_callback.policies.trying import Evidence
+from rl_eval_callback.policies.windows import Act
+
+
+class PolicyChecks(Protocol):
+    """Judges the evidence. Nothing here changes the plan."""
+
+    def before_play(self, evidence: Evidence, task: Task, checks: Checks) -> Iterator[Finding]:
+        """Those of the checks that are not skipped."""
+
+    def during_play(self, act: Act, evidence: Evidence, checks: Checks, locate: Callable[[Step], str]) -> Act:
+        """`act`, with what has to be looked at in every step."""
+
+    def of_memory(self, evidence: Evidence) -> Finding | None: ...
+
+    def of_on_step(self, played: Evidence, afterwards: Evidence) -> Finding | None: ...
+
+    def of_clipping(self, repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None: ...
