@@ -20,7 +20,8 @@ _STEPS_WITH_MEMORY = 3
 
 def row_mixing(evidence: Evidence) -> Finding | None:
     plan = evidence.trials.plan
-    if plan.reader.unbatched or not _mixes_rows(evidence.trials):
+    is_erratic = evidence.memory == ""  # Its answers differ anyway, so nothing can be compared.
+    if plan.reader.unbatched or is_erratic or not _mixes_rows(evidence.trials):
         return None
     return Finding(
         "row_mixing",

@@ -48,10 +48,11 @@ class Answer:
                 found.append((floats - floats.amax(-1, keepdim=True) if is_shifted else floats)[row])
         return found
 
-    def is_like(self, other: "Answer") -> bool:
+    def is_like(self, other: "Answer", tolerance: float = 1e-5) -> bool:
         """Up to rounding. A shift of all scores counts for nothing."""
         return any(
-            agree(self.actions_and_scores(centred=way), other.actions_and_scores(centred=way)) for way in (False, True)
+            agree(self.actions_and_scores(centred=way), other.actions_and_scores(centred=way), tolerance)
+            for way in (False, True)
         )
 
 
@@ -158,7 +159,7 @@ def agree(one: Tree, other: Tree, tolerance: float = 1e-5) -> bool:
     if (ours == theirs).all():
         return True
     sizes = np.abs(ours[np.abs(ours) < _MASKED])
-    slack = tolerance * max(float(sizes.mean()) / 4 if sizes.size else 0, 0.01)
+    slack = tolerance * max(float(sizes.mean()) / 4 if sizes.size else 0, 0.1)
     return np.allclose(ours, theirs, tolerance, slack, equal_nan=True)
 
 

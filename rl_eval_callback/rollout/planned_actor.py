@@ -167,7 +167,7 @@ class PlannedActor:
     def _judge(self, evidence: Evidence) -> None:
         policy_checks, checks, task = self._judges
         # An `Actor` is told each row's task and info, and may take the first row's for all at any later step.
-        if not checks.wants("row_mixing") or isinstance(self._plan.convention, ExplicitActor):
+        if not checks.wants("row_mixing") or evidence.memory == "" or isinstance(self._plan.convention, ExplicitActor):
             self._envs.require_one_task()
         for finding in policy_checks.before_play(evidence, task, checks):
             if finding.check == "row_mixing":  # It may only be taking one row's task for all.

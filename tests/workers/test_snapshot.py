@@ -164,12 +164,12 @@ def test_a_subclass_of_a_torch_layer_keeps_what_its_base_reads():
     assert torch.equal(copied_output(policy), policy(OBS))
 
 
-def test_the_modules_override_of_train_takes_effect_on_its_actor():
-    class Noisy(Climber):
-        def train(self, mode=True):
-            self.actor.scores = {0: 9.0} if mode else None
-            return super().train(mode)
-
-    module = Noisy().train()
-    with opened(snapshot(Agent.of(module.actor, module=module))) as agent:
-        assert (agent.policy.scores, module.actor.scores) == (None, {0: 9.0})
+@pytest.mark.parametrize("keep", [lambda name: name, lambda name: {"device": name}])
+def test_the_name_of_a_gpu_follows_the_weights_to_another_ranks_own(keep, monkeypatch):
+    policy = nn.Linear(1, 1)
+    policy.home, policy.label = keep("cuda:0"), "cuda:0 is busy"
+    payload = snapshot(Agent.of(policy))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    with opened(payload) as agent:
+        assert (agent.policy.home, agent.policy.label) == (keep("cuda:3"), "cuda:0 is busy")

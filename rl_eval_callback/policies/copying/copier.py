@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import ProxyTypes, ReferenceType, ref
@@ -203,6 +204,8 @@ class Copier:
         return self._copies[id(cell)][1]  # type: ignore[no-any-return]
 
     def _iterator(self, iterator: Any) -> Any:
+        if isinstance(iterator, Rewindable):
+            return copy.copy(iterator)
         try:
             build, arguments, *state = iterator.__reduce__()
         except Exception:
@@ -215,7 +218,9 @@ class Copier:
         def values() -> Any:
             """Built at its first use, when its parts have been filled."""
             own = build(*arguments)
-            if state and state[0] is not None:
+            if state and not hasattr(own, "__setstate__"):  # That of a long container of ours.
+                own = islice(own, state[0], None)
+            elif state and state[0] is not None:
                 own.__setstate__(state[0])
             yield from own
 
