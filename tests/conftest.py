@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.clocks import steady_clocks
 from tests.processes import children, wait_until
 
 # Before anything imports these libraries: no test may reach out of this machine.
@@ -28,6 +29,11 @@ def scratch_folder_and_seed(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def same_on_any_machine(monkeypatch):
+    steady_clocks(monkeypatch)
 
 
 @pytest.fixture

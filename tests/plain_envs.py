@@ -40,6 +40,23 @@ class Hallway(gym.Env):
         return np.full((16, 16, 3), 20 * self.t, np.uint8)
 
 
+class Timed(Hallway):
+    """Each step is a second on a `StepClock`."""
+
+    def __init__(self, steps, pause):
+        super().__init__(pause=pause)
+        self.steps = steps
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.length = 0, self.steps
+        return np.float32([0, 0]), self.info()
+
+    def step(self, action):
+        with open("seconds", "a") as file:
+            file.write(".")
+        return super().step(action)
+
+
 class Whole(gym.vector.VectorWrapper):
     def step(self, actions):
         return self.env.step(actions)

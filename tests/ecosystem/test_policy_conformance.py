@@ -24,6 +24,7 @@ from torchrl.envs import (
 from torchrl.modules import LSTMModule
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
+from tests.clocks import Clock, use_clock
 from tests.ecosystem.oracles import assert_close, torchrl_loop
 from tests.ecosystem.policies import ENVS, KINDS, rsl_rl, with_memory
 from tests.ecosystem.stand_ins import IsaacLike, RslRlWrapper, point_loop
@@ -44,6 +45,15 @@ def worker_for():
 def test_scores_are_the_plain_loops(kind):
     policy = kind.policy()
     assert_close(records(evaluate(policy, ENVS[kind.env], **SETTINGS)), kind.plain_loop(policy, 7))
+
+
+@every_kind
+def test_a_policy_that_counts_as_costly_gives_the_same_bits(kind, monkeypatch):
+    policy = kind.policy()
+    expected = records(evaluate(policy, ENVS[kind.env], **SETTINGS))
+    use_clock(monkeypatch, Clock(tick=1), "rollout.speed")
+    with Evaluator(ENVS[kind.env], **SETTINGS) as evaluator:
+        assert [records(evaluator.evaluate(policy)) for _ in range(2)] == [expected] * 2
 
 
 @every_kind

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate
+from tests.clocks import steady_clocks
 from tests.fakes import SEED, Echo, mlp
 from tests.processes import run_script, wait_until
 from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
@@ -194,6 +195,7 @@ class AwaitsTheSignal(Echo):
 
 
 def train_until_sigterm():
+    steady_clocks(pytest.MonkeyPatch())
     evaluation = callback(AwaitsTheSignal, every_n_steps=2, background=True)
     saver = ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max")
     trainer = trainer_with(evaluation, saver, strategy="ddp", devices=2, max_steps=9)

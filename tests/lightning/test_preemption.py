@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+from pathlib import Path
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from rl_eval_callback import load_normalizer
 from tests.checkpoints.test_checkpoints import Explores, make_pendulum
 from tests.fakes import Echo, sync
+from tests.processes import wait_until
 from tests.training import Climber, Recorder, callback, fit, trainer_with, weight_in
 
 
@@ -45,7 +46,7 @@ def test_an_env_that_has_seen_more_keeps_its_own():
 
 class SlowAtItsBest(Echo):
     def step(self, action):
-        time.sleep(1.0 * (action[0] == 9))
+        wait_until(lambda: action[0] != 9 or Path("signalled").exists())
         return super().step(action)
 
 
@@ -53,11 +54,12 @@ class Preempted(Climber):
     def on_train_batch_start(self, *_):
         if self.global_step == 6:
             os.kill(os.getpid(), signal.SIGTERM)
+            Path("signalled").touch()
 
 
-def background_run(logger):
+def background_run(logger, env=SlowAtItsBest):
     saver = ModelCheckpoint(".", monitor="eval/avg_reward", mode="max", save_last=True, every_n_train_steps=1)
-    evaluation = callback(SlowAtItsBest, num_episodes=1, every_n_steps=2, background=True)
+    evaluation = callback(env, num_episodes=1, every_n_steps=2, background=True)
     return trainer_with(evaluation, saver, max_steps=10, logger=logger), saver
 
 
@@ -74,15 +76,21 @@ def test_sigterm_lets_pending_evaluations_finish_and_rank(clean_exit):
     assert weight_in(saver.best_model_path) == 4
 
 
+class AwaitsTheKill(Echo):
+    def step(self, action):
+        wait_until(Path("killed.ckpt").exists)
+        return super().step(action)
+
+
 def test_a_resume_scores_its_own_step_and_names_those_that_a_kill_lost(clean_exit):
     class Killed(Climber):
         def on_train_batch_start(self, *_):
-            if self.global_step == 2:  # The worker is still starting.
+            if self.global_step == 2:
                 self.trainer.save_checkpoint("killed.ckpt")
                 raise KeyError
 
     with pytest.raises(KeyError):
-        background_run(Recorder())[0].fit(Killed())
+        background_run(Recorder(), AwaitsTheKill)[0].fit(Killed())
     with pytest.warns(UserWarning, match=r"steps \[0\] were pending"):
         trainer = fit(Climber(), callback(every_n_steps=2), ckpt_path="killed.ckpt", max_steps=4)
     assert trainer.logger.scores() == [(2, 2), (4, 4)]

@@ -1,7 +1,6 @@
 """When the callback evaluates, and which weights it sees."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
+from tests.clocks import Clock, use_clock
 from tests.fakes import Echo
 from tests.training import Climber, Validated, callback, diagonal, fit, trainer_with, weight_in
 
@@ -182,18 +182,17 @@ def test_validate_and_test_leave_the_fits_schedule_alone():
 
 
 def test_a_costly_schedule_is_mentioned_once_with_an_interval_that_would_do(monkeypatch):
-    now = [0.0]
+    clock = use_clock(monkeypatch, Clock(tick=0), "lightning.schedule", "lightning.session")
 
     class Slow(Echo):
         def step(self, action):
-            now[0] += 5
+            clock.now += 5
             return super().step(action)
 
     class Clocked(Climber):
         def on_train_batch_start(self, *_):
-            now[0] += 1
+            clock.now += 1
 
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
     with pytest.warns(UserWarning, match=r"50% of the wall time. `every_n_steps=45`") as told:
         fit(Clocked(), callback(Slow(), num_episodes=1, every_n_steps=5), max_steps=30)
     assert sum("wall time" in str(each.message) for each in told) == 1

@@ -9,7 +9,7 @@ from torch import nn
 
 from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.rollout import speed
-from rl_eval_callback.rollout.speed import batching
+from tests.clocks import Clock, use_clock
 from tests.fakes import Opaque, Spy, mlp, sync
 from tests.policies.test_windows import Drift
 
@@ -55,20 +55,12 @@ def usual(calls):
     return call
 
 
-class Clock:
-    """Each row of a call costs a second, less on more threads."""
-
-    now = 0.0
-
-    def perf_counter(self):
-        return self.now
-
-
 @pytest.fixture
 def costly(monkeypatch):
-    clock, spy, threads = Clock(), Spy(), torch.get_num_threads()
+    """Each row of a call costs a second, less on more threads."""
+    clock, spy, threads = Clock(tick=0), Spy(), torch.get_num_threads()
     clock.__class__ = type("Outside", (Clock, Spy), {})
-    monkeypatch.setattr("rl_eval_callback.rollout.speed.batching.time", clock)
+    use_clock(monkeypatch, clock, "rollout.speed", "rollout.speed.batching", "rollout.speed.threads")
 
     def charge(obs):
         clock.now += len(obs) / torch.get_num_threads()
@@ -132,7 +124,5 @@ def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_
     monkeypatch, costly, longest, threads
 ):
     charge, calls = costly
-    monkeypatch.setattr(speed, "WORTH_THREADS_S", 0)
-    monkeypatch.setattr("rl_eval_callback.rollout.speed.threads.time", batching.time)
     play(monkeypatch, True, Context(charge, longest))
     assert usual(calls) == (32, threads)

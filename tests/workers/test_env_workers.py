@@ -111,8 +111,8 @@ def test_a_chunk_is_one_message_and_no_finished_env_is_stepped(monkeypatch):
 
 
 def test_the_policy_is_called_while_the_other_rows_are_stepped():
-    spy = Spy()
-    with Evaluator(partial(Hallway, pause=0.02), num_episodes=8, seed=0, **REMOTE) as evaluator:
+    spy = Spy()  # By the tests' clocks, an evaluation is spent waiting for the envs.
+    with Evaluator(Hallway, num_episodes=8, seed=0, **REMOTE) as evaluator:
         first = evaluator.evaluate(zeros)
         second = evaluator.evaluate(lambda obs: spy(obs[:, 0].tolist()) or zeros(obs))
     assert second.episodes == first.episodes

@@ -13,9 +13,10 @@ from torch.distributions import Beta
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
 from rl_eval_callback.dispatch import dispatcher
+from tests.clocks import StepClock, use_clock
 from tests.fakes import SEED, Corridor, Echo, Opaque, TensorCorridor, identity, mlp, sync, zeros
-from tests.plain_envs import Hallway
-from tests.processes import run_script, wait_until
+from tests.plain_envs import Timed
+from tests.processes import PATIENCE_S, run_script, wait_until
 
 pytestmark = pytest.mark.usefixtures("clean_exit")
 
@@ -183,14 +184,16 @@ def test_an_env_that_blocks_forever_is_stopped(backend):
         evaluate(zeros, misbehaving(partial(time.sleep, 10**6), 1), num_workers=1, worker_timeout=1, backend=backend)
 
 
-def test_a_slow_env_that_keeps_stepping_is_not():
-    env = partial(Corridor, (12,), lambda t, _: time.sleep(0.2) or {})
+def test_a_slow_env_that_keeps_stepping_is_not(monkeypatch):
+    use_clock(monkeypatch, StepClock(), "workers.channel")
+    env = partial(Timed, 12, pause=0.2)
     assert evaluate(zeros, env, num_episodes=1, num_workers=1, worker_timeout=2).metrics["avg_length"] == 12
 
 
 @pytest.mark.ray
-def test_nor_is_an_actor_on_ray_that_plays_one_long_chunk():
-    env = partial(Hallway, pause=0.7)
+def test_nor_is_an_actor_on_ray_that_plays_one_long_chunk(monkeypatch):
+    use_clock(monkeypatch, StepClock(), "workers.channel")
+    env = partial(Timed, 6, pause=0.7)
     settings = {"num_workers": 1, "policy_in_workers": False, "backend": "ray", "worker_timeout": 3}
     result = evaluate(lambda obs: zeros(obs).expand(1, 6), env, n_action_steps=6, num_episodes=1, seed=4, **settings)
     assert result.lengths.tolist() == [6]
@@ -216,7 +219,7 @@ def test_a_death_is_noticed_although_the_envs_own_subprocess_lives_on():
         die()
 
     with pytest.raises(EvalError, match="died twice"):
-        evaluate(zeros, misbehaving(forks_and_dies, 2), num_episodes=4, num_workers=1, worker_timeout=3)
+        evaluate(zeros, misbehaving(forks_and_dies, 2), num_episodes=4, num_workers=1, worker_timeout=PATIENCE_S // 2)
     Path("noticed").touch()
 
 
