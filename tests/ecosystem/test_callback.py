@@ -7,7 +7,11 @@ from stable_baselines3 import PPO
 from tensordict.nn import TensorDictModule
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate, load_normalizer
-from tests.checkpoints.test_stored_formats import assert_repeats_its_score
+from tests.checkpoints.test_stored_formats import (
+    FORMATS,
+    assert_an_envs_statistics_deploy_and_resume,
+    assert_repeats_its_score,
+)
 from tests.ecosystem.test_normalizers import (
     CASES,
     KEY,
@@ -72,5 +76,8 @@ def test_a_normalizer_inside_trainings_sub_envs_is_not_overlooked():
         fit(Collector(torchrl_actor(), hidden_normalizer()), pendulum)
 
 
-def test_torchrls_statistics_in_format_1_repeat_their_score(capsys):
-    assert_repeats_its_score(InTorchRL, DATA / "format-1-torchrl.ckpt", capsys)
+@pytest.mark.parametrize("number", FORMATS)
+def test_torchrls_statistics_in_a_released_checkpoint_repeat_their_score(number):
+    path = DATA / f"format-{number}-torchrl.ckpt"
+    assert_repeats_its_score(InTorchRL, path)
+    assert_an_envs_statistics_deploy_and_resume(InTorchRL, path)
