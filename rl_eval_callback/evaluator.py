@@ -8,43 +8,16 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnStep
 from rl_eval_callback.settings import PARSERS, EpisodeFunction, ResetOptions, Settings
+from rl_eval_callback.settings.declaring import documents
+from rl_eval_callback.settings.table import TABLE
 from rl_eval_callback.support.foreign import Policy
 
 InfoKeys = Sequence[str] | Mapping[str, str]
 
 
+@documents(TABLE)
 class Evaluator:
-    """Evaluates policies on the same episodes, keeping its envs and workers between evaluations.
-
-    Args:
-        env: A Gymnasium id or spec, a factory or its import path, or a built env. A factory is given `num_envs`,
-            `seed` and `render_mode` where it has such parameters; a `seed` with a default is left alone.
-            A built env is left open.
-        env_kwargs: Passed to `gymnasium.make` or the factory.
-        num_episodes: Exactly this many are scored, for each task. By default 32, or one for each of `reset_options`.
-        num_envs: Rows of a batch. A vector env that is not told `num_envs` brings its own.
-        seed: Episode `i` starts from `seed + i`.
-        max_episode_steps: Our own cap on an episode. It never lifts the env's limit.
-        deterministic: False samples actions, from seeded generators.
-        batched: False calls the policy on one observation at a time, without a batch axis.
-        clip_actions: Whether to clip actions to a `Box`. By default we do what training is seen to do.
-        n_obs_steps: The policy is given this many observations, as `[rows, n_obs_steps, ...]`, oldest first.
-        n_action_steps: The policy returns `[rows, horizon, ...]`, of which this many are played before its next call.
-        tasks: A mapping from a name to an env, or to overrides of `env`, `env_kwargs`, `reset_options`,
-            `num_episodes` and `max_episode_steps`.
-        reset_options: The `options` of `reset`: a dict, a list with one for each episode, or a function of its index.
-        keep_envs: False closes the envs after each task, so that at most `num_envs` are open.
-        episode_metrics: A mapping from a name to a function of one episode's TensorDict.
-        success: A dotted key of `info`, or a function of the episode.
-        skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
-        info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
-        num_workers: Processes that play episodes; "auto" is the usable cores.
-        policy_in_workers: False keeps the policy in this process, and the workers only step envs. By default it is
-            False for a policy on an accelerator.
-        backend: "ray" puts the workers on a Ray cluster.
-        worker_timeout: Seconds that a worker may go without a step before it is stopped.
-        num_videos: Episodes to film: the worst, the best, the median.
-    """
+    """Evaluates policies on the same episodes, keeping its envs and workers between evaluations."""
 
     def __init__(
         self,

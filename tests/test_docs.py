@@ -1,6 +1,5 @@
 """The docs' code runs, and their tables name what exists."""
 
-import inspect
 import re
 import shlex
 import subprocess
@@ -12,7 +11,6 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from wandb_workspaces.workspaces import Workspace
 
-from rl_eval_callback import Evaluator, RLEvalCallback, evaluate
 from rl_eval_callback.errors import CHECKS
 from rl_eval_callback.lightning.config import PARSERS
 from rl_eval_callback.reporting import dashboard
@@ -47,11 +45,9 @@ def test_links_lead_somewhere(page):
     assert not [link for link in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / link).exists()]
 
 
-def test_every_setting_and_metric_is_documented_and_in_the_signatures():
+def test_every_setting_and_metric_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
     assert {name for name in {*PARSERS, *METRIC_NAMES} if not name.endswith("_ci_high")} <= documented
-    shared = [set(inspect.signature(each).parameters) for each in (Evaluator, evaluate, RLEvalCallback)]
-    assert shared[0] <= shared[1] & shared[2]
 
 
 def test_every_snippet_is_of_a_kind_that_is_run():

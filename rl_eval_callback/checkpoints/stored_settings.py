@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rl_eval_callback.settings.parsers import plain
+from rl_eval_callback.settings.table import TABLE
 from rl_eval_callback.support.foreign import is_a
 
 _ARRAY = "__array__"
@@ -21,9 +22,9 @@ def written(name: str, value: Any) -> Any:
         return {task: {key: written(key, each) for key, each in table.items()} for task, table in value.items()}
     if name == "episode_metrics":
         return {key: _function_name(each) for key, each in value.items()}
-    if name in ("env", "success", "reset_options") and (path := _import_path(value)):
+    if TABLE[name].may_be_function and (path := _import_path(value)):
         return path
-    return _tagged(plain(value)) if name in ("env", "env_kwargs", "reset_options") else value
+    return _tagged(plain(value)) if TABLE[name].may_hold_arrays else value
 
 
 def read(value: Any) -> Any:

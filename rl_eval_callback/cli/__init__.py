@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl_eval_callback.settings.table import TABLE
+
 DESCRIPTION = """\
 Score Lightning checkpoints with the evaluation settings and the frozen normalizer
 statistics that each one holds. A flag overrides what is stored."""
@@ -34,7 +36,7 @@ def _json_or_text(text: str) -> Any:
     return _json(text) if text.lstrip().startswith(("{", "[")) else text
 
 
-def _tasks(text: str) -> Any:
+def _json_or_names(text: str) -> Any:
     value = _json_or_text(text)
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
@@ -62,23 +64,18 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_settings(add: Callable[..., object]) -> None:
-    add("--env", help="a Gymnasium id, or a factory's import path")
-    add("--env-kwargs", type=_json, metavar="JSON", help="as in '{\"g\": 9.8}'")
-    add("--tasks", type=_tasks, metavar="NAME,NAME", help="some of the stored tasks, Gymnasium ids, or JSON")
-    add("--reset-options", type=_json_or_text, metavar="JSON", help="or a function, as package.module:name")
-    add("--policy", metavar="PATH", help="an attribute path on the module")
-    add("--normalizer", metavar="PATH", help="an attribute path on the module")
-    for name in ("num-episodes", "num-envs", "seed", "max-episode-steps", "n-obs-steps", "n-action-steps"):
-        add(f"--{name}", metavar="N")
-    add("--num-workers", metavar="N", help="or auto; by default 0")
-    add("--worker-timeout", metavar="N")
-    add("--backend", choices=("local", "ray"))
-    for name in ("--deterministic", "--batched", "--clip-actions", "--keep-envs", "--policy-in-workers"):
-        add(name, action=argparse.BooleanOptionalAction)
-    add("--skip-checks", metavar="NAME,NAME")
-    add("--info-keys", metavar="KEY,KEY")
-    add("--success", metavar="KEY", help="a key of info, or a function as package.module:name")
-    add("--episode-metrics", type=_json, metavar="JSON", help='as in \'{"peak": "my_project:peak"}\'')
+    readers: dict[str, dict[str, Any]] = {
+        "text": {},
+        "switch": {"action": argparse.BooleanOptionalAction},
+        "json": {"type": _json},
+        "json or text": {"type": _json_or_text},
+        "json or names": {"type": _json_or_names},
+    }
+    for name, setting in TABLE.items():
+        if (flag := setting.flag) is not None:
+            shown = {key: value for key, value in (("metavar", flag.metavar), ("choices", flag.choices)) if value}
+            text = setting.described(flag.note, with_default=not flag.overrides_stored)
+            add(f"--{name.replace('_', '-')}", help=text, **shown, **readers[flag.reads])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -11,13 +11,9 @@ from rl_eval_callback.cli.trust import Trust, import_paths, is_same_path, texts
 from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.config import parse
+from rl_eval_callback.settings.table import TABLE
 
-# Not how many workers or videos: those belong to the machine and the occasion.
-_FROM_THE_CHECKPOINT = (
-    *("env", "env_kwargs", "tasks", "reset_options", "keep_envs", "policy", "normalizer", "policy_in_workers"),
-    *("num_episodes", "num_envs", "seed", "max_episode_steps", "deterministic", "batched", "clip_actions"),
-    *("n_obs_steps", "n_action_steps", "success", "episode_metrics", "info_keys", "skip_checks"),
-)
+_FROM_THE_CHECKPOINT = [name for name, setting in TABLE.items() if setting.flag and setting.flag.overrides_stored]
 _COUNTS = ("num_episodes", "max_episode_steps")
 
 

@@ -16,6 +16,8 @@ from rl_eval_callback.lightning.ranks import refuse_sharding
 from rl_eval_callback.lightning.scoring import Scoring
 from rl_eval_callback.lightning.session import Session
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.settings.declaring import documents
+from rl_eval_callback.settings.table import TABLE
 from rl_eval_callback.support.walking.structure import Structure
 from rl_eval_callback.workers import pickling
 
@@ -24,6 +26,7 @@ Count = int | float | str
 
 
 # The two namespaces' classes are unrelated, and each Trainer and CLI checks for its own.
+@documents(TABLE)
 class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Evaluates the module's policy on an env of its own while it trains, and logs `<prefix>/*`.
 
@@ -31,40 +34,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     called `<prefix>`.
 
     Args:
-        env: A Gymnasium id or spec, a factory or its import path, or a built env.
-        policy: An attribute path on the module, or a function of the module. By default, the module itself.
-        normalizer: The same kinds of selector, or the normalizer or the training env itself.
-        every_n_steps: Evaluate whenever the counter crosses a multiple of this. By default 1000.
-        every_n_epochs: Evaluate by epochs instead.
-        step_counter: An attribute path or a function of the module. By default `trainer.global_step`.
-        during_validation: Evaluate in Lightning's validation loop instead.
-        start_after: No evaluation is played before the schedule's counter reaches this.
-        background: Evaluate a snapshot in other processes while training goes on.
         prefix: Of the metrics and the hparams. Each callback of a Trainer needs its own.
-        env_kwargs: Passed to `gymnasium.make` or the factory.
-        num_episodes: Exactly this many are scored. By default 32.
-        num_envs: Rows of a batch.
-        seed: Episode `i` starts from `seed + i`. By default 1,000,000.
-        max_episode_steps: Our own cap on an episode. It never lifts the env's limit.
-        deterministic: False samples actions, from seeded generators.
-        batched: False calls the policy on one observation at a time, without a batch axis.
-        clip_actions: Whether to clip actions to a `Box`. By default we do what training is seen to do.
-        n_obs_steps: The policy is given this many observations, as `[rows, n_obs_steps, ...]`, oldest first.
-        n_action_steps: The policy returns `[rows, horizon, ...]`, of which this many are played before its next call.
-        tasks: A mapping from a name to an env, or to overrides of `env`, `env_kwargs`, `reset_options`,
-            `num_episodes` and `max_episode_steps`.
-        reset_options: The `options` of `reset`: a dict, a list with one for each episode, or a function of its index.
-        keep_envs: False closes the envs after each task, so that at most `num_envs` are open.
-        episode_metrics: A mapping from a name to a function of one episode's TensorDict.
-        success: A dotted key of `info`, or a function of the episode.
-        skip_checks: The names of checks that are wrong about your code. A refusal gives its check's name.
-        info_keys: More `info` values to average: a list, or a mapping to "last", "sum", "mean" or "max".
-        num_workers: Processes that play episodes; "auto" is the usable cores.
-        policy_in_workers: False keeps the policy in this process, and the workers only step envs. By default it is
-            False for a policy on an accelerator.
-        backend: "local", or "ray" to put the workers on a Ray cluster.
-        worker_timeout: Seconds that a worker may go without a step. By default 300.
-        num_videos: Episodes to film: the worst, the best, the median.
     """
 
     def __init__(

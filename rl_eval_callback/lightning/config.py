@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -14,26 +13,11 @@ from rl_eval_callback import settings
 from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.settings import Settings, parsers
-from rl_eval_callback.settings.parsers import Parser, is_unset, suggest_setting, whole_number
+from rl_eval_callback.settings.parsers import is_unset, suggest_setting
+from rl_eval_callback.settings.table import DEFAULT_INTERVAL, TABLE, OfTheCallback
 
-DEFAULT_INTERVAL = 1000
+PARSERS = {name: setting.parser for name, setting in TABLE.items()}
 _INTERVALS = {"every_n_steps", "every_n_epochs"}
-
-
-def _selector(name: str, value: Any) -> Any:
-    if isinstance(value, bool | int | float):
-        raise EvalError(f"`{name}` must be a name, a function or an object, not {value!r}.")
-    return value.strip().removeprefix("self.") if isinstance(value, str) else value
-
-
-PARSERS: dict[str, Parser] = {
-    **dict.fromkeys(("env", "policy", "normalizer", "step_counter"), _selector),
-    **dict.fromkeys(sorted(_INTERVALS), partial(whole_number, low=1, high=10**18)),
-    "during_validation": parsers.flag,
-    "start_after": partial(whole_number, low=0, high=10**18),
-    "background": parsers.flag,
-    **settings.PARSERS,
-}
 
 
 def parse(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,18 +43,9 @@ def hparam_stem(prefix: str) -> str:
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(OfTheCallback):
     prefix: str
     settings: Settings
-    env: Any = None
-    policy: Any = None
-    normalizer: Any = None
-    step_counter: Any = None
-    every_n_steps: int | None = None
-    every_n_epochs: int | None = None
-    during_validation: bool = False
-    start_after: int = 0
-    background: bool = False
 
     @classmethod
     def resolve(cls, prefix: str, passed: Mapping[str, Any], hparams: Any) -> Self:

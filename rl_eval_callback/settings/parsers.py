@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
 
 Parser = Callable[[str, Any], Any]
 """Given a setting's name and its value, gives the clean value or raises `EvalError`."""
 
+REDUCTIONS = ("last", "sum", "mean", "max")
 OTHER_LIBRARIES_NAMES = {
     "env_id": "env",
     "eval_env": "env",
@@ -93,3 +94,96 @@ def parse(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, 
             hint = suggest_setting(name, parsers) or f" The settings are {', '.join(parsers)}."
             raise EvalError(f"There is no setting {name!r}.{hint}")
     return {name: parsers[name](name, value) for name, value in given.items() if not is_unset(value)}
+
+
+def selector(name: str, value: Any) -> Any:
+    if isinstance(value, bool | int | float):
+        raise EvalError(f"`{name}` must be a name, a function or an object, not {value!r}.")
+    return value.strip().removeprefix("self.") if isinstance(value, str) else value
+
+
+def keywords(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise EvalError(f"`{name}` must be a mapping of keyword arguments, not {value!r}.")
+    return {key: plain(item) for key, item in value.items()}
+
+
+def info_keys(name: str, value: Any) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        return {str(key): choice(f"{name}[{key!r}]", how, REDUCTIONS) for key, how in value.items()}
+    keys = value.split(",") if isinstance(value, str) else value
+    if not isinstance(keys, Iterable) or not all(isinstance(key, str) for key in keys):
+        raise EvalError(f'`{name}` must be a list of keys, or a mapping such as {{"cost": "sum"}}, not {value!r}.')
+    return {key.strip(): "last" for key in keys}
+
+
+def check_names(name: str, value: Any) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, Iterable):
+        raise EvalError(f'`{name}` must be a list of names, such as ["reward"], not {value!r}.')
+    return sorted({choice(name, each, CHECKS) for each in names})
+
+
+def is_function(value: object) -> bool:
+    """Or its import path, which is followed only when an evaluation is set up."""
+    return callable(value) or (isinstance(value, str) and ":" in value)
+
+
+def reset_options(name: str, value: Any) -> Any:
+    if is_function(value):
+        return value
+    if isinstance(value, Mapping):
+        return keywords(name, value)
+    if not isinstance(value, Sequence) or isinstance(value, str) or not value:
+        raise EvalError(
+            f"`{name}` must be a dict, a list of dicts or a function of the episode's index, not {value!r}."
+        )
+    return [{} if is_unset(item) else keywords(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def episode_metrics(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(callable(each) or isinstance(each, str) for each in value.values()):
+        raise EvalError(
+            f"`{name}` must map names to functions of an episode, as in "
+            f'`{{"max_step_reward": lambda episode: episode["reward"].max()}}`, not {value!r}.'
+        )
+    return {str(key): each.strip() if isinstance(each, str) else each for key, each in value.items()}
+
+
+def success(name: str, value: Any) -> Any:
+    if not callable(value) and not isinstance(value, str):
+        raise EvalError(f"`{name}` must be a key of `info` or a function of an episode, not {value!r}.")
+    return value if callable(value) else value.strip()
+
+
+def tasks(name: str, value: Any, overrides: Mapping[str, Parser]) -> dict[str, dict[str, Any]]:
+    value = plain(value)
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        value = {each: each for each in value}
+    if not isinstance(value, Mapping):
+        raise EvalError(
+            f'`{name}` must map names to envs, or to overrides such as {{"env_kwargs": ...}}, not {value!r}.'
+        )
+    known = {"env": lambda _, env: env, **overrides}
+    parsed: dict[str, dict[str, Any]] = {}
+    for key, task in value.items():
+        if (label := str(key).strip(" /")) in ("", "metrics", *parsed):
+            raise EvalError(f"`{name}` cannot have a task called {key!r}, since its metrics would clash. Rename it.")
+        try:
+            is_table = isinstance(task, Mapping) and "_target_" not in task
+            parsed[label] = parse(task if is_table else {"env": task}, known)
+        except EvalError as error:
+            raise EvalError(f"In `{name}[{key!r}]`: {error}") from None
+    return parsed
+
+
+def usable_cores() -> int:
+    from loky import cpu_count  # Heeds affinity and container quotas.
+
+    return int(cpu_count())
+
+
+def workers(name: str, value: Any) -> int:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return usable_cores()
+    return whole_number(name, value, 0, 1024)
