@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from rl_eval_callback import RLEvalCallback
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 from tests.fakes import Echo
 
 
@@ -88,7 +88,7 @@ def callback(env=Echo, **settings):
 
 def trainer_with(*callbacks, cls=L.Trainer, **options):
     quiet = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "logger": Recorder()}
-    saves = any(is_a(each, "Checkpoint") for each in callbacks)
+    saves = any(is_lightnings(each, "Checkpoint") for each in callbacks)
     return cls(callbacks=list(callbacks), **{**quiet, "enable_checkpointing": saves, **options})
 
 

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_eval_callback.settings.parsers import plain
 from rl_eval_callback.settings.table import TABLE
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 
 _ARRAY = "__array__"
 _PATH = "__path__"
@@ -66,6 +66,6 @@ def _import_path(value: Any) -> str | None:
 
 
 def _function_name(value: Any) -> str | None:
-    if isinstance(value, MethodType) and is_a(value.__self__, "LightningModule"):
+    if isinstance(value, MethodType) and is_lightnings(value.__self__, "LightningModule"):
         return value.__name__
     return value if isinstance(value, str) else _import_path(value)

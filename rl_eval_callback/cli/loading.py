@@ -22,9 +22,7 @@ from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_h
 from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.settings.selectors import select
-from rl_eval_callback.support.foreign import defining_class, is_env
-
-_STOCK_HOOKS = "CheckpointHooks"
+from rl_eval_callback.support.foreign import is_env, overrides_hook
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Loader:
 
     def _build(self, checkpoint: dict[str, Any], prefix: str) -> Any:
         if not self.trust.everything:
-            has_hook = getattr(defining_class(self.module_class, "on_load_checkpoint"), "__name__", "") != _STOCK_HOOKS
+            has_hook = overrides_hook(self.module_class, "on_load_checkpoint")
             checkpoint = vetted(checkpoint, self.trust, prefix, self.flags.get("env"), has_hook)
             if keys := [key for key, text in texts(checkpoint["hyper_parameters"]) if UNRESOLVED in text]:
                 self.tell(

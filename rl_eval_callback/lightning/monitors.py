@@ -17,7 +17,7 @@ from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.results import METRIC_NAMES, TASK_METRIC_NAMES, is_higher_better, is_task_metric
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_a, patched
+from rl_eval_callback.support.foreign import is_lightnings, patched
 
 _TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state", "averaging_state")
 
@@ -74,8 +74,8 @@ class Monitors:
         self._trainer = trainer
         self._prefix, self._tasks = prefix, tasks
         watching = [each for each in trainer.callbacks if self._is_ours(getattr(each, "monitor", None))]
-        self.savers = [each for each in watching if is_a(each, "ModelCheckpoint")]
-        self._stoppers = [each for each in watching if is_a(each, "EarlyStopping")]
+        self.savers = [each for each in watching if is_lightnings(each, "ModelCheckpoint")]
+        self._stoppers = [each for each in watching if is_lightnings(each, "EarlyStopping")]
         self._plateaus = [
             config
             for config in trainer.lr_scheduler_configs

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import lightning
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.support.foreign import is_a, patched
+from rl_eval_callback.support.foreign import is_lightnings, patched
 
 Trainer: TypeAlias = Any
 """Of `lightning.pytorch` or of `pytorch_lightning`, whose classes are unrelated. The same goes for these two."""
@@ -39,7 +39,9 @@ _USED = {
 
 def check(trainer: Trainer) -> None:
     for user in (trainer, *trainer.callbacks, *trainer.loggers):
-        for kind, path in ((kind, path) for kind, paths in _USED.items() if is_a(user, kind) for path in paths):
+        for kind, path in (
+            (kind, path) for kind, paths in _USED.items() if is_lightnings(user, kind) for path in paths
+        ):
             try:
                 attrgetter(path)(user)
             except AttributeError:

@@ -22,7 +22,7 @@ from torch import distributed
 from rl_eval_callback.dispatch.pending_score import Alone
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.private import Trainer
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ _UNSUPPORTED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "X
 
 
 def refuse_sharding(strategy: Any) -> None:
-    if is_a(strategy, *_UNSUPPORTED):
+    if is_lightnings(strategy, *_UNSUPPORTED):
         raise EvalError(
             f"{type(strategy).__name__} is not supported, since each rank plays its episodes alone and needs the "
             "whole policy. Train with 'ddp', or score the saved checkpoints with `rl-eval`."

@@ -22,7 +22,7 @@ from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, 
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.support.foreign import is_a, patched
+from rl_eval_callback.support.foreign import is_lightnings, patched
 from rl_eval_callback.support.generators import kept_generators
 
 
@@ -147,7 +147,7 @@ class Session:
             timing.remove_stand_ins(self.module)
             if error is not None and self.backlog is not None:
                 with suppress(Exception):  # The error that brought us here is the one to show.
-                    self.backlog.salvage(is_preempted=is_a(error, "SIGTERMException"))
+                    self.backlog.salvage(is_preempted=is_lightnings(error, "SIGTERMException"))
 
     def progress(self) -> dict[str, Any]:
         """The part of our checkpoint state that says where the schedule stands."""

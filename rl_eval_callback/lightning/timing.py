@@ -10,19 +10,18 @@ from typing import Any
 
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Module, Trainer
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings, overrides_hook
 
 
 def move_behind_other_callbacks(trainer: Trainer, callback: Any) -> None:
     """Checkpoint callbacks stay last. The list is replaced because Lightning is iterating over it."""
     others = [each for each in trainer.callbacks if each is not callback]
-    savers = [each for each in others if is_a(each, "Checkpoint")]
-    trainer.callbacks = [*(each for each in others if not is_a(each, "Checkpoint")), callback, *savers]
+    savers = [each for each in others if is_lightnings(each, "Checkpoint")]
+    trainer.callbacks = [*(each for each in others if not is_lightnings(each, "Checkpoint")), callback, *savers]
 
 
 def overrides(module: Module, hook: str) -> bool:
-    owner = next(base for base in type(module).__mro__ if hook in vars(base))
-    return owner.__name__ not in ("ModelHooks", "CheckpointHooks") or hook in vars(module)
+    return overrides_hook(type(module), hook) or hook in vars(module)
 
 
 class AfterHook:
@@ -60,7 +59,7 @@ def remove_stand_ins(module: Module) -> None:
 
 
 def averagers(trainer: Trainer) -> list[Any]:
-    return [callback for callback in trainer.callbacks if is_a(callback, "WeightAveraging")]
+    return [callback for callback in trainer.callbacks if is_lightnings(callback, "WeightAveraging")]
 
 
 def awaits_first_average(trainer: Trainer) -> bool:

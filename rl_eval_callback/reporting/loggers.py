@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_eval_callback.reporting.wandb_run import WandbReport, histogram, videos_may_fail
 from rl_eval_callback.results import Episode, EvalResult
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 
 
 def film_name(episode: Episode) -> str:
@@ -41,9 +41,9 @@ class Reports:
         self._wandb = [
             WandbReport(logger, prefix, own_axis, *wandb_keys(logger))
             for logger in loggers
-            if is_a(logger, "WandbLogger")
+            if is_lightnings(logger, "WandbLogger")
         ]
-        self._others = [logger for logger in loggers if not is_a(logger, "WandbLogger")]
+        self._others = [logger for logger in loggers if not is_lightnings(logger, "WandbLogger")]
         self._root = root
 
     def log_settings(self, settings: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ class Reports:
             report.log(scalars, result, step)
         for logger in self._others:
             logger.log_metrics(dict(scalars), step)
-            if result is not None and is_a(logger, "TensorBoardLogger"):
+            if result is not None and is_lightnings(logger, "TensorBoardLogger"):
                 logger.experiment.add_histogram(f"{self._prefix}/returns", result.returns, step, histogram(result)[1])
             logger.save()
         if result is not None and result.videos and not self._wandb:

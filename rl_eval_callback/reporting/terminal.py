@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 
 QUIET_S = 2.0
 
@@ -22,7 +22,7 @@ def progress_bar(episodes: int, label: str = "eval", beside: Any = None) -> Iter
     def on_progress(finished: int, step: int) -> None:
         nonlocal show
         if time.monotonic() >= appears:
-            open_bar = _rich if is_a(beside, "RichProgressBar") else _tqdm
+            open_bar = _rich if is_lightnings(beside, "RichProgressBar") else _tqdm
             show = show or open_bar(episodes, label, beside, stack)
             show(finished, step)
 

@@ -18,9 +18,10 @@ Env: TypeAlias = Any
 Policy: TypeAlias = Any
 """Whatever the user passed as a policy: a module, a function, a method or an object."""
 
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "numpy", "tensordict", "gymnasium", "wandb", "omegaconf"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "rl_eval_callback"),
+    *(*_LIGHTNING, "lightning_utilities", "rl_eval_callback"),
 }
 _ACTING = ("act", "get_action", "select_action", "predict")
 
@@ -32,9 +33,19 @@ def lineage(cls: type) -> frozenset[str]:
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` for a library that we do not import. It also covers both of Lightning's namespaces."""
+    """`isinstance` for a library that we do not import."""
     cls: type = type(value)
     return not lineage(cls).isdisjoint(class_names)
+
+
+def is_lightnings(value: object, *class_names: str) -> bool:
+    """`isinstance` for Lightning's classes, in either namespace. Users often give their own the same names."""
+    return any(base.__name__ in class_names and package_of(base) in _LIGHTNING for base in type(value).__mro__)
+
+
+def overrides_hook(cls: type, hook: str) -> bool:
+    """Whether a LightningModule's class has other code for it than Lightning's."""
+    return package_of(defining_class(cls, hook)) not in _LIGHTNING
 
 
 def can_be_looked_at(value: object) -> bool:
