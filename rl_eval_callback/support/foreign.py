@@ -2,13 +2,14 @@
 
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rl_eval_callback.support.installed import is_installed
 
 if TYPE_CHECKING:
     import torch
@@ -72,19 +73,16 @@ def has_library_class(value: object) -> bool:
 
 def is_users(module_name: str | None) -> bool:
     """Whether the module is the user's own file, and did not come with Python or with a package."""
-    path = getattr(sys.modules.get(module_name or ""), "__file__", "")
-    return not is_library(module_name) and not str(path).startswith(_installed_packages())
+    if is_library(module_name):
+        return False
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return not (isinstance(file, str) and is_installed(file))
 
 
 def is_users_function(function: FunctionType) -> bool:
     """Not a decorator's wrapper, or code that a library has generated under the user's name."""
     module, file = function.__globals__.get("__name__"), function.__code__.co_filename
     return is_users(module) and (file == function.__globals__.get("__file__") or module == "__main__")
-
-
-@lru_cache(maxsize=1)
-def _installed_packages() -> str:
-    return sysconfig.get_path("purelib")
 
 
 def is_env(value: object) -> bool:

@@ -45,7 +45,7 @@ SIMULATOR = """
 @pytest.fixture
 def installed(written, monkeypatch, tmp_path):
     """Writes and imports a package that passes for an installed one."""
-    monkeypatch.setattr(foreign, "_installed_packages", lambda: str(tmp_path))
+    monkeypatch.setattr(foreign, "is_installed", lambda file: file.startswith(str(tmp_path)))
     return written
 
 
