@@ -121,23 +121,26 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         timing.AfterHook(pl_module, "on_train_start", self._session.start)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        assert self._session is not None
+        session = self._session
+        assert session is not None
         if self._late_epoch_end and private.is_last_batch(trainer):
             return
         if self._late_batch_end:
-            timing.AfterHook(pl_module, "on_train_batch_end", self._session.after_batch)
+            timing.AfterHook(pl_module, "on_train_batch_end", partial(session.guarded, session.after_batch))
         else:
-            self._session.after_batch()
+            session.guarded(session.after_batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         assert self._session is not None
-        timing.AfterHook(pl_module, "on_train_epoch_end", self._session.after_epoch)
+        timing.AfterHook(pl_module, "on_train_epoch_end", partial(self._session.guarded, self._session.after_epoch))
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         assert self._session is not None
-        timing.AfterHook(pl_module, "on_train_end", self._session.end)
+        # By now `WeightAveraging` has put its average in place of training's weights.
+        guarded = partial(self._session.guarded, has_trainings_weights=not timing.averagers(trainer))
+        timing.AfterHook(pl_module, "on_train_end", partial(guarded, self._session.end))
         # The module may close its envs in its own hook, and statistics in subprocesses go with them.
-        self._session.view.hold_env_statistics()
+        guarded(self._session.view.hold_env_statistics)
 
     # Other callbacks and the module swap averaged weights in by the start of the epoch, and out by the end of the loop.
 
@@ -145,13 +148,15 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if self._scoring is not None:
             timing.AfterHook(pl_module, "on_validation_epoch_start", self._scoring.play)
         elif self._session is not None and self._session.plays_in_this_validation():
-            timing.AfterHook(pl_module, "on_validation_epoch_start", self._session.in_validation)
+            play = partial(self._session.guarded, self._session.in_validation, may_wait=True)
+            timing.AfterHook(pl_module, "on_validation_epoch_start", play)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self._scoring is not None:
             self._scoring.add_to_results()
         elif self._session is not None and self._session.plays_in_this_validation():
-            timing.AfterHook(pl_module, "on_validation_end", self._session.after_validation)
+            settle = partial(self._session.guarded, self._session.after_validation)
+            timing.AfterHook(pl_module, "on_validation_end", settle)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         assert self._scoring is not None

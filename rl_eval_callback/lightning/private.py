@@ -30,6 +30,7 @@ _USED = {
         "_save_last_checkpoint",
         "_monitor_candidates",
         "_last_global_step_saved",
+        "_last_checkpoint_saved",
     ),
     "EarlyStopping": ("_run_early_stopping_check",),
     "WeightAveraging": ("_average_model",),
@@ -39,9 +40,8 @@ _USED = {
 
 def check(trainer: Trainer) -> None:
     for user in (trainer, *trainer.callbacks, *trainer.loggers):
-        for kind, path in (
-            (kind, path) for kind, paths in _USED.items() if is_lightnings(user, kind) for path in paths
-        ):
+        used = [(kind, path) for kind, paths in _USED.items() if is_lightnings(user, kind) for path in paths]
+        for kind, path in used:
             try:
                 attrgetter(path)(user)
             except AttributeError:
@@ -115,6 +115,11 @@ def rank(saver: Monitor, trainer: Trainer) -> None:
 
 def save_last(saver: Monitor, trainer: Trainer) -> None:
     saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
+
+def has_saved(saver: Monitor) -> bool:
+    """In this process. A resume does not restore that."""
+    return bool(saver._last_checkpoint_saved)
 
 
 def switch_off_stopping(stopper: Monitor, stack: ExitStack) -> None:

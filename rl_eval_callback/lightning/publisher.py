@@ -70,6 +70,8 @@ class Publisher:
         self._unconcluded: list[tuple[EvalResult, dict[str, torch.Tensor], TakenAt]] = []
         self.result: EvalResult | None = None
         self.setup: SetupSummary | None = None
+        self.raised_by_a_hook: Exception | None = None
+        """The user's own way to end a fit, as a pruned trial does."""
 
     def introduce(self, seen: SetupSummary | None) -> None:
         """Say once how the set-up was understood."""
@@ -101,18 +103,25 @@ class Publisher:
 
     def conclude(self, refresh_last: bool = True) -> None:
         """Let the monitors act on what has been published, and then call the `on_rl_eval_end` hooks."""
-        trainer = self._trainer
         while self._unconcluded:
             result, scores, taken = self._unconcluded.pop(0)
             if self._record is not None and self._monitors is not None:
                 self._judge(self._record, self._monitors, result, scores, taken)
                 if refresh_last:
                     self._monitors.refresh_last()
+            self._call_hooks(result)
+
+    def _call_hooks(self, result: EvalResult) -> None:
+        trainer = self._trainer
+        try:
             for callback in trainer.callbacks:
                 if hasattr(callback, "on_rl_eval_end"):
                     callback.on_rl_eval_end(trainer, trainer.lightning_module, result)
             if hasattr(trainer.lightning_module, "on_rl_eval_end"):
                 trainer.lightning_module.on_rl_eval_end(result)
+        except Exception as error:
+            self.raised_by_a_hook = error
+            raise
 
     def _judge(
         self,

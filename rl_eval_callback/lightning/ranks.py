@@ -53,7 +53,7 @@ class OneRank(Alone):
         return all(self.gather(condition))
 
     def regroup(self, position: object, patience_s: float) -> bool:
-        """After SIGTERM, which may stop each rank at another point: whether all have stopped at this position."""
+        """After SIGTERM or an error, which may stop each rank at another point: whether all are at this position."""
         return True
 
 
@@ -84,7 +84,7 @@ class Ranks(OneRank):
         return self.broadcast(values)
 
     def regroup(self, position: object, patience_s: float) -> bool:
-        self._keys, self._patience_s = (f"after SIGTERM {number}" for number in count()), patience_s
+        self._keys, self._patience_s = (f"regrouped {number}" for number in count()), patience_s
         self._has_regrouped = True
         return all(each == position for each in self.gather(position))
 

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from rl_eval_callback.lightning.policy_arrays import PolicyArrays
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
+from rl_eval_callback.lightning.rescue import Rescue
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, TimeShare
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics
@@ -58,6 +59,8 @@ class Session:
         self._evaluated: list[int] | None = None
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
+        self._rescue: Rescue | None = None
+        """Of an error that waits for the end of the validation loop."""
         self.known: WeightsContext | None = None
         """What goes with the weights at the end."""
 
@@ -89,6 +92,28 @@ class Session:
                 "run still logged them, they are lost, since it does not hold their weights."
             )
         self._check(self._counters.logger_step())
+
+    def guarded(self, action: Callable[[], None], has_trainings_weights: bool = True, may_wait: bool = False) -> None:
+        """Run one of the methods below. If it ends the fit, what has been trained is saved first.
+
+        With `may_wait`, the next call saves and raises instead, when training has its own weights back.
+        """
+        rescue, self._rescue = self._rescue, None
+        if rescue is None:
+            try:
+                return action()
+            except Exception as error:
+                if not self._has_work_to_lose(error):
+                    raise
+                rescue = Rescue(error, self.trainer, self._ranks, self.config.prefix)
+        if may_wait and rescue.has_all_ranks:
+            self._rescue = rescue
+            return None
+        assert self.backlog is not None
+        with suppress(Exception):  # Scores that have arrived rank first, so that the checkpoint knows of them.
+            self.backlog.salvage(is_preempted=False)
+        rescue.save(has_trainings_weights)
+        raise rescue.error
 
     def after_batch(self) -> None:
         self._check(self._counters.logger_step())
@@ -169,6 +194,11 @@ class Session:
             "clips": self._clips,
             **vars(self.record),
         }
+
+    def _has_work_to_lose(self, error: Exception) -> bool:
+        if self.backlog is None or error is self.backlog.publisher.raised_by_a_hook or self.trainer.fast_dev_run:
+            return False
+        return self._counters.batches() > self._first_batch
 
     def _check(self, log_step: int) -> None:
         assert self.backlog is not None
