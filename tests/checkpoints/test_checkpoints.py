@@ -66,7 +66,7 @@ def test_each_checkpoint_carries_its_own_statistics_and_reproduces_its_score(set
         )
 
 
-def test_a_normalizer_of_the_users_own_class_is_stored_too():
+def test_a_normalizer_of_the_users_own_class_is_stored():
     module = Explores()
     module.envs = sync(lambda: gym.make("Pendulum-v1"))
     module.envs.reset(seed=0)
@@ -137,7 +137,7 @@ class Hooked(Climber):
 @pytest.mark.parametrize("cls", [Climber, Hooked])
 @pytest.mark.parametrize("batches", [None, 4, 5])
 @pytest.mark.parametrize("step", [3, 4, 5])
-def test_resume_neither_repeats_nor_skips(cls, batches, step):
+def test_a_resume_neither_repeats_nor_skips_an_evaluation(cls, batches, step):
     periodic = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     fit(cls(batches=batches), callback(every_n_steps=4), periodic, max_steps=6)
     trainer = fit(cls(batches=batches), callback(every_n_steps=4), ckpt_path=f"step={step}.ckpt", max_steps=9)
@@ -159,7 +159,7 @@ def test_a_ranked_checkpoint_resumes_with_the_monitors_and_the_best_so_far(backg
     assert fit(Climber(), callback(every_n_steps=2), ckpt_path="step=0.ckpt", max_steps=2).logger.scores() == [(2, 2)]
 
 
-def test_by_epochs_resume_neither_repeats_nor_skips():
+def test_a_resume_by_epochs_neither_repeats_nor_skips_an_evaluation():
     savers = [
         ModelCheckpoint(".", "end-{step}", save_top_k=-1),
         ModelCheckpoint(".", "batch-{step}", every_n_train_steps=1, save_top_k=-1),

@@ -120,13 +120,13 @@ def as_config(table):
 
 
 @pytest.mark.parametrize("holder", [list, np.array, deque, as_config])
-def test_any_other_object_takes_the_flag(holder):
+def test_an_hparam_that_is_not_data_needs_trust_all(holder):
     write("saved/a.ckpt", hyper_parameters={"value": holder([Opens()])})
     assert "`--trust-all`" in command("saved", *CLIMBER, *ECHO, status=1).err
     assert not Path("imported").exists()
 
 
-def test_an_object_that_the_module_saved_beside_its_weights_takes_the_flag():
+def test_an_object_that_the_module_saved_beside_its_weights_needs_trust_all():
     write("saved/a.ckpt", buffer=Opens())
     assert "`--trust-all`" in command("saved", *CLIMBER, *ECHO, status=1).err
     assert not Path("imported").exists()
@@ -145,7 +145,7 @@ def test_the_modules_hook_gets_the_arrays_that_it_saved():
     assert json_of("saved", "--module", f"{HERE}.KeepsStatistics", *ECHO)[0]["metrics"]["avg_reward"] == 0.75
 
 
-def test_the_flag_loads_anything():
+def test_trust_all_loads_anything():
     assert reaching_the_constructor("--trust-all", schema=Schema(3))[0] == {"schema": Schema(3)}
 
 

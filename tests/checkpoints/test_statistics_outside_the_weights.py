@@ -79,7 +79,7 @@ def test_a_checkpoint_is_scored_with_the_statistics_inside_its_policy(shifts, be
     assert json.loads(capsys.readouterr().out)["metrics"]["avg_reward"] == best
 
 
-def test_so_it_is_with_a_mean_for_each_pixel_while_a_replay_buffer_stays_out():
+def test_a_mean_for_each_pixel_is_stored_while_a_replay_buffer_stays_out():
     module, fresh = Centres(), Centres()
     for each in (module, fresh):
         each.moments = PixelMoments()
@@ -91,7 +91,7 @@ def test_so_it_is_with_a_mean_for_each_pixel_while_a_replay_buffer_stays_out():
 
 @pytest.mark.parametrize("ones", [1.0, np.float32(1), np.ones(3)], ids=repr)
 @pytest.mark.parametrize("start", [0, 0.0, np.zeros(()), np.zeros(1)], ids=repr)
-def test_so_it_is_with_a_mean_that_is_a_number_or_starts_as_one(start, ones):
+def test_a_mean_that_is_a_number_or_starts_as_one_is_stored(start, ones):
     class Broadcasts:
         def __init__(self):
             self.mean = start
@@ -155,13 +155,13 @@ def advised(refusal):
 
 
 @pytest.mark.parametrize(("of", "expected"), [("obs", 2), ("state", 2), ("action", 0.75)])
-def test_a_mean_and_deviation_on_the_module_must_be_applied_and_the_advice_does(of, expected):
+def test_unapplied_statistics_on_the_module_are_refused_and_the_advice_applies_them(of, expected):
     with pytest.raises(EvalError, match=f"{of}_mean.*unused_normalizer") as refusal:
         score(holding(Climber(), of))
     assert score(holding(Climber(), of), **advised(refusal)) == expected
 
 
-def test_so_must_those_of_the_datamodule_unless_the_policy_has_a_copy():
+def test_a_datamodules_statistics_must_be_applied_unless_the_policy_has_a_copy():
     class Data(L.LightningDataModule):
         def train_dataloader(self):
             return range(9)
@@ -174,7 +174,7 @@ def test_so_must_those_of_the_datamodule_unless_the_policy_has_a_copy():
     assert score(Climber(), datamodule=data, policy=lambda _: lambda obs: (obs - copied).float()) == 0.5
 
 
-def test_an_env_that_is_built_with_them_may_apply_them():
+def test_an_env_that_is_built_with_the_modules_statistics_may_apply_them():
     module = holding(Climber(), "state")
 
     def make_env():
@@ -183,7 +183,7 @@ def test_an_env_that_is_built_with_them_may_apply_them():
     assert score(module, make_env) == 2
 
 
-def test_so_may_a_wrapper_or_a_policy_that_has_them_in_another_form():
+def test_a_wrapper_or_a_policy_may_apply_the_modules_statistics_in_another_form():
     def make_env():
         return TransformObservation(Echo(), lambda obs: obs * 4 - 2, None)
 
@@ -192,7 +192,7 @@ def test_so_may_a_wrapper_or_a_policy_that_has_them_in_another_form():
     assert score(holding(Climber(), "action"), policy=lambda _: lambda obs: obs / 4 + 0.5) == 0.75
 
 
-def test_those_of_another_network_or_that_change_nothing_need_not_be_applied():
+def test_statistics_of_another_network_or_that_change_nothing_need_not_be_applied():
     module = holding(Climber(), "obs")
     module.dynamics = holding(torch.nn.Module(), "state")
     module.obs_mean.zero_(), module.obs_std.fill_(1)

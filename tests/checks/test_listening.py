@@ -209,7 +209,7 @@ def test_statistics_that_cannot_be_called_are_advised_a_function_that_works():
     assert_plain_loops_score(module, train(module, normalizer=lambda module: lambda obs: module.standardized(obs)))
 
 
-def test_a_suite_is_held_to_training_too():
+def test_a_suite_is_held_to_training():
     module, tasks = built(agents.TD3), {"earth": pendulum, "moon": partial(pendulum, g=1.6)}
     metrics = train(module, env=None, tasks=tasks).result.metrics
     assert metrics["moon/avg_reward"] == pytest.approx(np.mean(plain_loop(tasks["moon"], module.play, 3), 0)[0])
@@ -253,7 +253,7 @@ def test_squashing_that_shows_late_only_warns_for_a_policy_without_layers():
         train(module, 100, policy=lambda m: lambda obs: obs[:, :1] * 0 + 5 * (m.global_step > 40), every_n_steps=25)
 
 
-def test_it_is_silent_where_training_never_calls_the_policy_on_the_envs_rows():
+def test_listening_is_silent_where_training_never_calls_the_policy_on_the_envs_rows():
     module = built(partial(agents.Averaged, 0.2, warm_up=1000))
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

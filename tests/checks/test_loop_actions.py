@@ -42,7 +42,7 @@ def test_a_loop_that_stretches_is_refused_and_the_advice_works(seed):
     assert train(Explores(seed, scale=2.0), policy=lambda module: lambda obs: 2 * module.net(obs)) == [0, 0]
 
 
-def test_so_is_one_that_clips_before_it_stretches():
+def test_a_loop_that_clips_before_it_stretches_is_refused():
     module = Explores(0, scale=2.0)
     module.net[1] = nn.Hardtanh()
     module.net[0].weight.data *= 2
@@ -92,7 +92,7 @@ def test_a_loop_that_repeats_is_refused_and_the_advice_works():
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("exploration", [{}, {"drift": 0.85}, {"drift": 0.99}, {"epsilon": 0.3}])
-def test_exploration_is_not_taken_for_either(seed, exploration):
+def test_exploration_is_not_taken_for_a_stretch_or_a_repeat(seed, exploration):
     assert train(Explores(seed, **exploration)) == [0, 0]
 
 

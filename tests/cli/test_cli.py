@@ -50,7 +50,7 @@ def save_climbers(*callbacks, steps=2, module=None):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-def test_it_reproduces_trainings_scores_with_the_stored_statistics(command, workers):
+def test_the_command_reproduces_trainings_scores_with_the_stored_statistics(command, workers):
     saved = saved_by(
         Explores(), callback(make_pendulum, policy="net", normalizer="envs", every_n_steps=3, step_counter="env_steps")
     )
@@ -68,7 +68,7 @@ def test_flags_override_what_is_stored(command):
     assert line["metrics"]["avg_reward"] == 20
 
 
-def test_checkpoints_made_without_the_callback(command):
+def test_checkpoints_made_without_the_callback_are_scored_by_the_flags_and_their_hparams(command):
     save_climbers(module=Climber(eval_num_episodes=3))
     assert "Pass `--env`" in command("saved", *CLIMBER, status=1).err
     found = lines(command("saved", *ECHO, "--policy", "actor", "--json"))

@@ -12,7 +12,7 @@ from tests.wandb_runs import OfflineRun
 HELD_OUT_SEED = SEED + 10_000_000
 
 
-def test_it_learns_logs_each_task_and_tests_its_best_checkpoint(not_logged_in):
+def test_the_example_learns_logs_each_task_and_tests_its_best_checkpoint(not_logged_in):
     short = ["--demonstrations=10", "--steps=400", "--eval_every_n_steps=200", "--eval_num_episodes=2"]
     output = run_script((ROOT / "examples/behavior_cloning.py").read_text(), *short).stdout
     run = OfflineRun()

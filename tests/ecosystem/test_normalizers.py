@@ -146,7 +146,7 @@ def test_a_bare_env_gets_trainings_statistics_here_and_in_a_worker(case, worker_
 
 
 @every_case
-def test_an_env_from_the_same_factory_applies_them_once_and_pays_raw_rewards(case):
+def test_an_env_from_the_same_factory_applies_trainings_statistics_once_and_pays_raw_rewards(case):
     training, env = trained(case.factory()), case.factory()
     before = state_of(training), state_of(env)
     result = evaluate(torque, env, normalizer=training, num_episodes=EPISODES)

@@ -63,7 +63,7 @@ def test_a_worker_gives_the_same_bits(kind, worker_for):
 
 
 @every_kind
-def test_training_cannot_tell(kind):
+def test_an_evaluation_leaves_the_weights_the_modes_and_the_generator_as_they_were(kind):
     policy = kind.policy()
     module = getattr(policy, "policy", policy).train()
     before, generator = copy.deepcopy(module.state_dict()), torch.get_rng_state()

@@ -249,7 +249,7 @@ def test_several_callbacks_keep_to_their_own_prefixes():
     assert [weight_in(path) for path in saver.best_k_models] == [0, 3, 4]
 
 
-def test_the_pytorch_lightning_namespace():
+def test_the_monitors_of_the_pytorch_lightning_namespace_act_on_each_score():
     class Legacy(Climbs, pl.LightningModule):
         def configure_callbacks(self):
             return callback(every_n_steps=2)
@@ -261,7 +261,7 @@ def test_the_pytorch_lightning_namespace():
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_precision(precision):
+def test_scores_are_right_in_each_precision(precision):
     module = with_attributes(net=nn.Linear(1, 1))
     nn.init.ones_(module.net.weight), nn.init.zeros_(module.net.bias)
     evaluation = callback(policy=lambda m: lambda obs: m.actor(m.net(obs)), every_n_steps=2)
@@ -285,6 +285,6 @@ def test_a_compiled_module_is_scored_on_its_current_weights_and_compiles_nothing
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("settings", [{}, {"num_workers": 1}, {"background": True}])
-def test_on_a_gpu(settings):
+def test_a_module_on_a_gpu_is_scored(settings):
     trainer = fit(Climber(), callback(every_n_steps=2, **settings), max_steps=4, accelerator="gpu", devices=1)
     assert trainer.logger.scores() == diagonal(0, 2, 4)

@@ -140,7 +140,7 @@ def fit_and_test():
     Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
 
 
-def test_tasks_episode_metrics_validation_and_testing_are_shared_too():
+def test_the_ranks_share_tasks_episode_metrics_validation_and_testing():
     run_script("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])

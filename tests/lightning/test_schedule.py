@@ -15,7 +15,7 @@ from tests.training import Climber, Validated, callback, diagonal, fit, trainer_
 
 @pytest.mark.parametrize("batches", [None, 1, 4, 7])
 @pytest.mark.parametrize(("steps", "expected"), [(10, (0, 4, 8, 10)), (8, (0, 4, 8))])
-def test_before_training_on_each_multiple_and_at_the_end(batches, steps, expected):
+def test_evaluations_come_before_training_on_each_multiple_and_at_the_end(batches, steps, expected):
     trainer = fit(Climber(batches=batches), callback(every_n_steps=4), max_steps=steps, max_epochs=-1)
     assert trainer.logger.scores() == diagonal(*expected)
 
@@ -36,7 +36,7 @@ def test_gradient_accumulation_evaluates_each_step_once():
     assert trainer.logger.scores() == diagonal(0, 1, 2, 3)
 
 
-def test_by_epochs():
+def test_a_schedule_by_epochs_evaluates_on_each_multiple_and_at_the_end():
     trainer = fit(Climber(batches=3), callback(every_n_epochs=2), max_epochs=5)
     assert trainer.logger.scores() == diagonal(0, 6, 12, 15)
 
@@ -56,7 +56,7 @@ class TwoOptimizers(Climber):
             optimizer.step()
 
 
-def test_several_optimizers():
+def test_the_steps_of_several_optimizers_all_count_towards_the_schedule():
     trainer = fit(TwoOptimizers(), callback(every_n_steps=6), max_epochs=1)
     assert trainer.logger.scores() == [(0, 0), (8, 4), (12, 6), (16, 8)]
 

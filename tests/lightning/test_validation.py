@@ -70,7 +70,7 @@ def test_during_validation_scores_and_ranks_the_weights_that_were_swapped_in(hoo
     assert (pruner.seen, weight_in("best.ckpt"), weight_in("last.ckpt")) == ([20, 40], 40, 5)
 
 
-def test_during_validation_in_the_background_and_after_a_start():
+def test_during_validation_ranks_the_swapped_weights_in_the_background_and_after_a_start():
     saver = ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max")
     evaluation = callback(during_validation=True, background=True, start_after=3)
     swaps = Swaps("on_validation_start", "on_validation_end")
@@ -169,7 +169,7 @@ class Normalized(Tested):
         return super().training_step(batch, batch_idx)
 
 
-def test_both_use_the_checkpoints_statistics():
+def test_validate_and_test_use_the_checkpoints_statistics():
     make = partial(callback, normalizer="envs", every_n_steps=1)
     saver = ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max")
     trainer = fit(module := Normalized(), make(), saver, max_steps=3)
@@ -181,7 +181,7 @@ def test_both_use_the_checkpoints_statistics():
         trainer_with(make()).validate(Normalized(), verbose=False)
 
 
-def test_test_scores_the_average_that_the_best_checkpoint_holds():
+def test_testing_scores_the_average_that_the_best_checkpoint_holds():
     saver = ModelCheckpoint(".", monitor="eval/avg_reward", mode="max")
     trainer = fit(module := Tested(batches=9), callback(every_n_steps=3), WeightAveraging(), saver, max_steps=3)
     assert trainer.test(module, ckpt_path="best", verbose=False)[0]["eval_test/avg_reward"] == 2
@@ -206,7 +206,7 @@ def held_out_returns(env, **settings):
 
 
 @pytest.mark.parametrize("num_envs", [1, 3])
-def test_an_envs_own_sequence_goes_on(num_envs, recwarn):
+def test_held_out_episodes_carry_on_an_envs_own_sequence(num_envs, recwarn):
     assert held_out_returns(partial(Walks, 99), num_envs=num_envs) == [3, 4, 5]
     assert not [each for each in recwarn if "held-out" in str(each.message)]
 

@@ -59,7 +59,7 @@ def test_every_key_is_plotted_against_the_step_counter(own_init, background, pre
     ]
 
 
-def test_a_histogram_for_each_evaluation_and_a_bounded_table_for_the_first_and_the_last():
+def test_each_evaluation_gets_a_histogram_and_the_first_and_the_last_a_bounded_table():
     env = partial(Corridor, (1, 2, 2, 5), lambda t, length: {"success": length == 5})
     run = logged_run(Climber(), callback(env, policy=lambda _: zeros, num_episodes=400, every_n_steps=1), 3)
     assert [[count for count in counts if count] for counts in run.column("eval/returns.values")] == [

@@ -79,7 +79,7 @@ def test_idle_rows_are_dropped_and_threads_are_used(monkeypatch, costly):
     assert torch.get_num_threads() == 2
 
 
-def test_but_not_where_the_last_bit_would_follow_the_size_or_the_threads(monkeypatch, costly):
+def test_a_policy_whose_last_bit_follows_the_size_or_the_threads_keeps_the_whole_batch(monkeypatch, costly):
     charge, calls = costly
 
     def touchy(obs):

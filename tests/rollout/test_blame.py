@@ -35,24 +35,24 @@ class Breaks(Echo):
         (lambda: Opaque(sync(partial(Breaks, "step"))), r"episodes 2 to 3 \(seeds 2 to 3\), step 2 raised OSError"),
     ],
 )
-def test_an_env_that_raises(env, message):
+def test_an_env_that_raises_is_blamed_and_its_error_is_the_cause(env, message):
     with pytest.raises(EvalError, match=message) as caught:
         evaluate(identity, env, seed=0, num_episodes=4)
     assert isinstance(caught.value.__cause__, OSError)
 
 
-def test_a_normalizer_that_returns_nothing():
+def test_a_normalizer_that_returns_nothing_is_refused():
     with pytest.raises(EvalError, match="must return observations, not None"):
         evaluate(identity, Echo, normalizer=lambda obs: None)
 
 
-def test_a_training_env_that_normalizes_twice():
+def test_a_training_env_that_normalizes_twice_is_refused():
     training = gym.wrappers.NormalizeObservation(gym.wrappers.NormalizeObservation(Echo()))
     with pytest.raises(EvalError, match="normalizes its observations twice"):
         evaluate(identity, Echo, normalizer=training)
 
 
-def test_a_batched_env_whose_wrapper_pays_another_reward():
+def test_a_batched_env_whose_wrapper_pays_another_reward_is_refused():
     class Bonus(Opaque):
         def step(self, actions):
             obs, reward, *rest = self.env.step(actions)
@@ -64,6 +64,6 @@ def test_a_batched_env_whose_wrapper_pays_another_reward():
     assert evaluate(identity, lambda: Bonus(marked(sync(Echo)))).metrics["avg_reward"] == 1
 
 
-def test_a_function_that_cannot_be_imported():
+def test_a_function_that_cannot_be_imported_is_refused_by_name():
     with pytest.raises(EvalError, match=r"`success='tests.fakes:absent'` cannot be imported"):
         evaluate(identity, Echo, success="tests.fakes:absent")

@@ -35,7 +35,7 @@ def test_a_function_sees_each_scored_episode_once_and_whole(env):
     assert "name" not in episode["info"]
 
 
-def test_a_tensor_env_is_recorded_alike():
+def test_a_tensor_envs_episodes_are_recorded_as_any_others():
     env = partial(TensorCorridor, lengths=(2, 4), info=lambda t, length: {"left": length - t})
     metrics = {"first": lambda episode: episode["left"][0], "last": lambda episode: episode["observation"][-1, 0]}
     result = evaluate(zeros, env, num_episodes=2, seed=0, episode_metrics=metrics)
@@ -145,7 +145,7 @@ def sub_steps(t, length):
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: lambda: Opaque(sync(env))])
-def test_success_by_a_dotted_key(wrap):
+def test_success_is_read_from_a_dotted_key(wrap):
     env = wrap(partial(Corridor, (2, 4, 3), criteria))
     with pytest.raises(EvalError, match="Say where success is in `success`"):
         evaluate(zeros, env)
@@ -160,7 +160,7 @@ def test_success_by_a_dotted_key(wrap):
         (lambda episode: episode["info"]["is_success"].any(-1), [(0, 0), (0, 1), (1, 1)]),
     ],
 )
-def test_success_by_a_function_of_the_episode_or_of_each_step(success, expected):
+def test_success_may_be_a_function_of_the_episode_or_of_each_step(success, expected):
     result = evaluate(zeros, partial(Corridor, (2, 4, 3), sub_steps), num_episodes=3, seed=0, success=success)
     assert [(each.success, each.success_once) for each in result.episodes] == expected
 

@@ -101,7 +101,7 @@ def test_success_is_absent_when_the_env_reports_none():
     assert not [name for name in evaluate(zeros, Corridor).metrics if "success" in name]
 
 
-def test_the_spread_of_returns():
+def test_the_metrics_give_the_spread_of_returns():
     result = evaluate(zeros, partial(Corridor, (1, 2, 4, 9)), num_episodes=4)
     expected = {
         "avg_reward": 4,
@@ -269,7 +269,7 @@ def test_a_factorys_seed_that_shapes_the_env_for_good_follows_the_episode():
 
 
 @pytest.mark.parametrize("env", [lambda: SeededAtBirth(), SeededAtBirth(), lambda: Opaque(sync(SeededAtBirth))])
-def test_otherwise_the_user_is_told_once(env):
+def test_an_env_whose_starts_cannot_be_seeded_is_pointed_out_once(env):
     with Evaluator(env, num_episodes=2) as evaluator, pytest.warns(UserWarning, match="start states") as told:
         [evaluator.evaluate(zeros) for _ in range(3)]
     assert len(told) == 1
@@ -305,7 +305,7 @@ def test_a_wrappers_partial_resets_are_off_while_we_play():
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
-def test_no_partial_reset_unless_autoreset_is_disabled(mode):
+def test_an_env_gets_no_partial_reset_unless_autoreset_is_disabled(mode):
     class WholeOnly(Opaque):
         def reset(self, *, seed=None, options=None):
             assert options is None

@@ -19,7 +19,7 @@ def test_a_symmetric_sample_gets_students_interval():
     assert mean_interval(np.array([1.0, 2, 3])) == pytest.approx((2 - 4.302653 / 3**0.5, 2 + 4.302653 / 3**0.5))
 
 
-def test_wilsons_interval():
+def test_a_rate_gets_wilsons_interval():
     assert rate_interval(0, 10) == pytest.approx((0, 3.841459 / 13.841459))
     assert rate_interval(5, 10) == pytest.approx((0.236593, 0.763407), abs=1e-6)
 
