@@ -22,7 +22,7 @@ from torch import distributed
 from rl_eval_callback.dispatch.pending_score import Alone
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.private import Trainer
-from rl_eval_callback.support.foreign import is_a
+from rl_eval_callback.support.foreign import is_lightnings
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ _UNSUPPORTED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "X
 
 
 def refuse_sharding(strategy: Any) -> None:
-    if is_a(strategy, *_UNSUPPORTED):
+    if is_lightnings(strategy, *_UNSUPPORTED):
         raise EvalError(
             f"{type(strategy).__name__} is not supported, since each rank plays its episodes alone and needs the "
             "whole policy. Train with 'ddp', or score the saved checkpoints with `rl-eval`."
@@ -53,7 +53,7 @@ class OneRank(Alone):
         return all(self.gather(condition))
 
     def regroup(self, position: object, patience_s: float) -> bool:
-        """After SIGTERM, which may stop each rank at another point: whether all have stopped at this position."""
+        """After SIGTERM or an error, which may stop each rank at another point: whether all are at this position."""
         return True
 
 
@@ -84,7 +84,7 @@ class Ranks(OneRank):
         return self.broadcast(values)
 
     def regroup(self, position: object, patience_s: float) -> bool:
-        self._keys, self._patience_s = (f"after SIGTERM {number}" for number in count()), patience_s
+        self._keys, self._patience_s = (f"regrouped {number}" for number in count()), patience_s
         self._has_regrouped = True
         return all(each == position for each in self.gather(position))
 

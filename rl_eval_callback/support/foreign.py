@@ -2,13 +2,14 @@
 
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rl_eval_callback.support.installed import is_installed
 
 if TYPE_CHECKING:
     import torch
@@ -18,9 +19,10 @@ Env: TypeAlias = Any
 Policy: TypeAlias = Any
 """Whatever the user passed as a policy: a module, a function, a method or an object."""
 
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "numpy", "tensordict", "gymnasium", "wandb", "omegaconf"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "rl_eval_callback"),
+    *(*_LIGHTNING, "lightning_utilities", "rl_eval_callback"),
 }
 _ACTING = ("act", "get_action", "select_action", "predict")
 
@@ -32,9 +34,19 @@ def lineage(cls: type) -> frozenset[str]:
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` for a library that we do not import. It also covers both of Lightning's namespaces."""
+    """`isinstance` for a library that we do not import."""
     cls: type = type(value)
     return not lineage(cls).isdisjoint(class_names)
+
+
+def is_lightnings(value: object, *class_names: str) -> bool:
+    """`isinstance` for Lightning's classes, in either namespace. Users often give their own the same names."""
+    return any(base.__name__ in class_names and package_of(base) in _LIGHTNING for base in type(value).__mro__)
+
+
+def overrides_hook(cls: type, hook: str) -> bool:
+    """Whether a LightningModule's class has other code for it than Lightning's."""
+    return package_of(defining_class(cls, hook)) not in _LIGHTNING
 
 
 def can_be_looked_at(value: object) -> bool:
@@ -61,19 +73,16 @@ def has_library_class(value: object) -> bool:
 
 def is_users(module_name: str | None) -> bool:
     """Whether the module is the user's own file, and did not come with Python or with a package."""
-    path = getattr(sys.modules.get(module_name or ""), "__file__", "")
-    return not is_library(module_name) and not str(path).startswith(_installed_packages())
+    if is_library(module_name):
+        return False
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return not (isinstance(file, str) and is_installed(file))
 
 
 def is_users_function(function: FunctionType) -> bool:
     """Not a decorator's wrapper, or code that a library has generated under the user's name."""
     module, file = function.__globals__.get("__name__"), function.__code__.co_filename
     return is_users(module) and (file == function.__globals__.get("__file__") or module == "__main__")
-
-
-@lru_cache(maxsize=1)
-def _installed_packages() -> str:
-    return sysconfig.get_path("purelib")
 
 
 def is_env(value: object) -> bool:

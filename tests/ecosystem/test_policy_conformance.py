@@ -24,6 +24,7 @@ from torchrl.envs import (
 from torchrl.modules import LSTMModule
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
+from tests.clocks import Clock, use_clock
 from tests.ecosystem.oracles import assert_close, torchrl_loop
 from tests.ecosystem.policies import ENVS, KINDS, rsl_rl, with_memory
 from tests.ecosystem.stand_ins import IsaacLike, RslRlWrapper, point_loop
@@ -47,13 +48,22 @@ def test_scores_are_the_plain_loops(kind):
 
 
 @every_kind
+def test_a_policy_that_counts_as_costly_gives_the_same_bits(kind, monkeypatch):
+    policy = kind.policy()
+    expected = records(evaluate(policy, ENVS[kind.env], **SETTINGS))
+    use_clock(monkeypatch, Clock(tick=1), "rollout.speed")
+    with Evaluator(ENVS[kind.env], **SETTINGS) as evaluator:
+        assert [records(evaluator.evaluate(policy)) for _ in range(2)] == [expected] * 2
+
+
+@every_kind
 def test_a_worker_gives_the_same_bits(kind, worker_for):
     policy = kind.policy()
     assert records(worker_for(kind.env).evaluate(policy)) == records(evaluate(policy, ENVS[kind.env], **SETTINGS))
 
 
 @every_kind
-def test_training_cannot_tell(kind):
+def test_an_evaluation_leaves_the_weights_the_modes_and_the_generator_as_they_were(kind):
     policy = kind.policy()
     module = getattr(policy, "policy", policy).train()
     before, generator = copy.deepcopy(module.state_dict()), torch.get_rng_state()

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate
+from tests.clocks import steady_clocks
 from tests.fakes import SEED, Echo, mlp
 from tests.processes import run_script, wait_until
 from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
@@ -139,7 +140,7 @@ def fit_and_test():
     Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
 
 
-def test_tasks_episode_metrics_validation_and_testing_are_shared_too():
+def test_the_ranks_share_tasks_episode_metrics_validation_and_testing():
     run_script("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])
@@ -194,6 +195,7 @@ class AwaitsTheSignal(Echo):
 
 
 def train_until_sigterm():
+    steady_clocks(pytest.MonkeyPatch())
     evaluation = callback(AwaitsTheSignal, every_n_steps=2, background=True)
     saver = ModelCheckpoint(".", "best", monitor="eval/avg_reward", mode="max")
     trainer = trainer_with(evaluation, saver, strategy="ddp", devices=2, max_steps=9)

@@ -1,7 +1,6 @@
 """When the callback evaluates, and which weights it sees."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -9,13 +8,14 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
+from tests.clocks import Clock, use_clock
 from tests.fakes import Echo
 from tests.training import Climber, Validated, callback, diagonal, fit, trainer_with, weight_in
 
 
 @pytest.mark.parametrize("batches", [None, 1, 4, 7])
 @pytest.mark.parametrize(("steps", "expected"), [(10, (0, 4, 8, 10)), (8, (0, 4, 8))])
-def test_before_training_on_each_multiple_and_at_the_end(batches, steps, expected):
+def test_evaluations_come_before_training_on_each_multiple_and_at_the_end(batches, steps, expected):
     trainer = fit(Climber(batches=batches), callback(every_n_steps=4), max_steps=steps, max_epochs=-1)
     assert trainer.logger.scores() == diagonal(*expected)
 
@@ -36,7 +36,7 @@ def test_gradient_accumulation_evaluates_each_step_once():
     assert trainer.logger.scores() == diagonal(0, 1, 2, 3)
 
 
-def test_by_epochs():
+def test_a_schedule_by_epochs_evaluates_on_each_multiple_and_at_the_end():
     trainer = fit(Climber(batches=3), callback(every_n_epochs=2), max_epochs=5)
     assert trainer.logger.scores() == diagonal(0, 6, 12, 15)
 
@@ -56,7 +56,7 @@ class TwoOptimizers(Climber):
             optimizer.step()
 
 
-def test_several_optimizers():
+def test_the_steps_of_several_optimizers_all_count_towards_the_schedule():
     trainer = fit(TwoOptimizers(), callback(every_n_steps=6), max_epochs=1)
     assert trainer.logger.scores() == [(0, 0), (8, 4), (12, 6), (16, 8)]
 
@@ -182,18 +182,17 @@ def test_validate_and_test_leave_the_fits_schedule_alone():
 
 
 def test_a_costly_schedule_is_mentioned_once_with_an_interval_that_would_do(monkeypatch):
-    now = [0.0]
+    clock = use_clock(monkeypatch, Clock(tick=0), "lightning.schedule", "lightning.session")
 
     class Slow(Echo):
         def step(self, action):
-            now[0] += 5
+            clock.now += 5
             return super().step(action)
 
     class Clocked(Climber):
         def on_train_batch_start(self, *_):
-            now[0] += 1
+            clock.now += 1
 
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
     with pytest.warns(UserWarning, match=r"50% of the wall time. `every_n_steps=45`") as told:
         fit(Clocked(), callback(Slow(), num_episodes=1, every_n_steps=5), max_steps=30)
     assert sum("wall time" in str(each.message) for each in told) == 1
