@@ -108,14 +108,14 @@ def test_a_normalizer_is_frozen_however_it_updates(cls, num_envs):
 
 @pytest.mark.parametrize("cls", [UpdatesInTrainMode, UpdatesAfter, Rebinds, HasAFlag])
 @pytest.mark.parametrize("named", [False, True])
-def test_one_inside_the_policy_is_frozen_and_applied_once(cls, named):
+def test_a_normalizer_inside_the_policy_is_frozen_and_applied_once(cls, named):
     inner = cls()
     assert score(nn.Sequential(inner), normalizer=inner if named else None) == 3
     assert score(lambda obs: inner(obs), normalizer=inner if named else None) == 3
     assert (inner.mean.tolist(), inner.count) == ([4], 10)
 
 
-def test_one_that_the_policy_owns_but_does_not_call_is_applied():
+def test_a_normalizer_that_the_policy_owns_but_does_not_call_is_applied():
     class Owns(nn.Module):
         def __init__(self):
             super().__init__()
@@ -142,7 +142,7 @@ def test_a_function_with_statistics_in_its_closure_is_pinned():
 
 @pytest.mark.parametrize("num_envs", [1, 4])
 @pytest.mark.parametrize("inside", [False, True])
-def test_one_that_updates_before_it_answers_is_refused_by_name(inside, num_envs):
+def test_a_normalizer_that_updates_before_it_answers_is_refused_by_name(inside, num_envs):
     normalizer = UpdatesBefore()
     normalizer.count = 10**7
     policy, named = (nn.Sequential(normalizer, nn.Linear(1, 1)), None) if inside else (identity, normalizer)
@@ -151,7 +151,7 @@ def test_one_that_updates_before_it_answers_is_refused_by_name(inside, num_envs)
     assert (normalizer.mean.tolist(), normalizer.count) == ([4], 10**7)
 
 
-def test_one_that_updates_only_now_and_then_is_pinned():
+def test_a_normalizer_that_updates_only_now_and_then_is_pinned():
     class Batches(Running):
         def forward(self, obs):
             self.count += 1
@@ -162,7 +162,7 @@ def test_one_that_updates_only_now_and_then_is_pinned():
     assert score(normalizer=Batches()) == 3
 
 
-def test_one_that_updates_only_on_later_observations_is_refused():
+def test_a_normalizer_that_updates_only_on_later_observations_is_refused():
     class Peak(nn.Module):
         def __init__(self):
             super().__init__()
@@ -176,7 +176,7 @@ def test_one_that_updates_only_on_later_observations_is_refused():
         evaluate(identity, Corridor, normalizer=Peak())
 
 
-def test_each_is_given_its_own_float_type():
+def test_the_normalizer_and_the_policy_are_each_given_their_own_float_type():
     seen = []
     normalizer, policy = UpdatesInTrainMode().double(), nn.Linear(1, 1).bfloat16()
     for module in (normalizer, policy):
@@ -336,12 +336,12 @@ def test_what_freeze_switches_off_is_switched_on_again():
 
 
 @pytest.mark.parametrize("normalizer", [InNumpy(), lambda obs: (obs - 4) / 2])
-def test_one_that_only_shares_a_name_with_a_part_of_the_policy_is_applied(normalizer):
+def test_a_normalizer_that_only_shares_a_name_with_a_part_of_the_policy_is_applied(normalizer):
     agent = SimpleNamespace(norm=normalizer, actor=SimpleNamespace(norm=identity))
     assert score(lambda obs: agent.actor.norm(obs), normalizer=normalizer) == 3
 
 
-def test_one_that_the_policy_calls_or_reads_is_not_applied_again():
+def test_a_normalizer_that_the_policy_calls_or_reads_is_not_applied_again():
     running, function = Running(), lambda obs: (obs - 4) / 2
     assert score(lambda obs: (obs - running.mean) / running.std, normalizer=running) == 3
     assert score(lambda obs: function(obs), normalizer=function) == 3
@@ -368,6 +368,6 @@ def test_a_hand_written_wrapper_is_lent_trainings_statistics_and_keeps_its_own_f
         score(env=HandWritten)
 
 
-def test_any_other_wrapper_whose_mean_moves_is_refused():
+def test_a_wrapper_whose_mean_moves_and_cannot_be_lent_statistics_is_refused():
     with pytest.raises(EvalError, match=r"updates `HandWritten\.tracker`"):
         score(env=partial(HandWritten, "tracker"))

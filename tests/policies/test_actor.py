@@ -43,7 +43,7 @@ def whole(mode):
 
 
 @pytest.mark.parametrize("env", [corridor, TensorCorridor, *(partial(whole, mode) for mode in MODES)])
-def test_each_field_of_the_step(env):
+def test_an_actor_is_given_each_field_of_the_step(env):
     actor = Watcher(by_time)
     evaluate(actor, env, num_episodes=4, num_envs=2)
     steps = actor.last_round()

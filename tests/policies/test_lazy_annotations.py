@@ -9,7 +9,7 @@ from tests.processes import run_script
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
 
 
-def test_they_are_read_without_being_evaluated():
+def test_annotations_are_read_without_being_evaluated():
     script = """
         from typing import TYPE_CHECKING
         import torch

@@ -264,7 +264,7 @@ def test_a_reset_that_reaches_trainings_env_is_blocked_and_refused():
     assert policy.env.resets == 2
 
 
-def test_a_reset_that_reaches_the_env_through_a_data_loader_is_blocked_too():
+def test_a_reset_that_reaches_the_env_through_a_data_loader_is_blocked():
     class Experience(IterableDataset):
         env = Digits()
 

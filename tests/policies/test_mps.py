@@ -52,7 +52,7 @@ def triple(obs):
 
 
 @pytest.mark.parametrize(("clip_actions", "score"), [(False, 3.0), (True, 0.1)])
-def test_a_policy_there_acts_in_a_float64_space(mps, clip_actions, score):
+def test_a_policy_on_mps_acts_in_a_float64_space(mps, clip_actions, score):
     class Doubles(Echo):
         action_space = gym.spaces.Box(-0.1, 0.1, (1,), np.float64)
 
@@ -60,20 +60,20 @@ def test_a_policy_there_acts_in_a_float64_space(mps, clip_actions, score):
 
 
 @pytest.mark.parametrize("policy", [triple, lambda obs: np.ones(obs.shape)], ids=["tensors", "arrays"])
-def test_an_env_there_is_given_float32(mps, policy):
+def test_an_env_on_mps_is_given_float32(mps, policy):
     env = TensorCorridor(2, (3, 4), device=MPS)
     env.single_action_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
     assert evaluate(policy, env, num_episodes=2).returns.tolist() == [3, 4]
 
 
-def test_float64_statistics_normalize_tensors_there(mps):
+def test_float64_statistics_normalize_tensors_on_mps(mps):
     env = gym.wrappers.NormalizeObservation(Echo())
     env.obs_rms.mean, env.obs_rms.var = np.array([1.0]), np.array([4.0])
     normalized = take_statistics(env)(torch.tensor([[7.0]], device=MPS))
     assert (normalized.device, normalized.tolist()) == (MPS, [[3.0]])
 
 
-def test_its_generator_is_seeded_for_the_episodes_and_put_back(monkeypatch):
+def test_the_mps_generator_is_seeded_for_the_episodes_and_put_back(monkeypatch):
     generator = torch.Generator().manual_seed(1)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
