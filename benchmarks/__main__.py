@@ -7,17 +7,20 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 
 
 def main():
-    from benchmarks import costly, overheads, peers, soak, untuned
+    from benchmarks import copying, costly, overheads, peers, soak, untuned
 
     sections = {
         "peers": peers.run,
         "costly": costly.run,
         "overheads": overheads.run,
+        "copying": copying.run,
         "untuned": untuned.run,
         "soak": soak.run,
     }
     parser = argparse.ArgumentParser("python -m benchmarks")
-    parser.add_argument("sections", nargs="*", default=["peers", "costly", "overheads"], help=", ".join(sections))
+    parser.add_argument(
+        "sections", nargs="*", default=["peers", "costly", "overheads", "copying"], help=", ".join(sections)
+    )
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     warnings.simplefilter("ignore")

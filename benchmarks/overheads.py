@@ -20,7 +20,6 @@ from benchmarks.policies import QUIET, trained
 from benchmarks.timing import in_turns, ms, ratio, with_threads
 from examples.ppo import mlp
 from rl_eval_callback import Episode, Evaluator, RLEvalCallback
-from rl_eval_callback.rollout.metrics import summarize
 
 
 class Free(gym.Env):
@@ -185,6 +184,8 @@ def scaling(rounds):
 
 
 def metrics():
+    from rl_eval_callback.rollout.metrics import summarize  # Not above, since `versions` runs other layouts too.
+
     episodes = [Episode(index, index, index**1.5, 9, "terminated", index > 9, {}, True) for index in range(32)]
     seconds = min(timeit.repeat(partial(summarize, episodes), number=100)) / 100
     print(f"  All metrics and intervals of 32 episodes: {1000 * seconds:.2f} ms")

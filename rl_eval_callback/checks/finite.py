@@ -67,14 +67,14 @@ def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
 def _acts_on_nan(trials: Trials, array: Array) -> bool:
     """NumPy cannot be traced. So other numbers take the place of each NaN, to see whether the actions follow."""
     # Weights that have diverged show it at their start, which spares reading a whole replay buffer.
-    if not trees.is_float(array) or not array.flags.writeable or not np.isnan(array.flat[:_HEAD]).any():
+    if not trees.is_float(array) or not np.isnan(array.flat[:_HEAD]).any():
         return False
     nan = np.isnan(array)
     if trials.copy.is_live(array):  # It is not ours to change.
         return bool(nan.all())
 
     def matters(values: Array) -> bool:
-        return follows(lambda: trials.call().actions.values, array, np.where(nan, values, array))
+        return follows(trials.copy, lambda: trials.call().actions.values, array, np.where(nan, values, array))
 
     if not nan.all():
         return matters(-np.inf)  # A table may mark illegal actions with NaN, and pass over them.

@@ -74,7 +74,7 @@ def _is_applied(trials: Trials, held: HeldMean) -> bool:
     if any(map(copy.is_live, candidates)) or (mean is held.array and copy.is_named(held.name)):
         return True
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    return any(follows(lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
+    return any(follows(copy, lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
 
 
 def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:

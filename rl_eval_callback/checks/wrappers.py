@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ from rl_eval_callback.envs.task import Task
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, patched
 from rl_eval_callback.support.generators import kept_generators, seed_generators
+from rl_eval_callback.support.walking.holders import ABSENT
 
 _STEPS_OF_A_COPY = 64
 
@@ -24,10 +26,14 @@ class MethodHook:
     def __init__(self, env: Env, name: str, before: Callable[..., None], after: Callable[[Any], None]) -> None:
         self._env, self._name, self._method = env, name, getattr(env, name)
         self._before, self._after = before, after
+        self.shadowed = vars(env).get(name, ABSENT)
+        """What the instance itself held under that name."""
         self._home = os.getpid(), threading.get_ident()
 
     def install(self, stack: ExitStack) -> None:
         stack.enter_context(patched(self._env, self._name, self))
+        if "__getstate__" not in vars(self._env):
+            stack.enter_context(patched(self._env, "__getstate__", partial(_state_without_hooks, self._env)))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self._home != (os.getpid(), threading.get_ident()):
@@ -40,6 +46,21 @@ class MethodHook:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the env that is made meanwhile gets the plain method."""
         return getattr, (self._env, self._name)
+
+
+def _state_without_hooks(env: Env) -> Any:
+    """For a shallow copy of the env, as a look-ahead makes. With our hooks, it would step the original."""
+    cls: Any = type(env)
+    state = cls.__getstate__(env)
+    if not isinstance(state, dict):
+        return state
+    plain = {}
+    for name, value in state.items():
+        while isinstance(value, MethodHook):
+            value = value.shadowed
+        if name != "__getstate__" and value is not ABSENT:
+            plain[name] = value
+    return plain
 
 
 class WrapperListener:

@@ -1,5 +1,6 @@
 """Keep code that we only guess to be harmless away from training's envs, which every copy shares."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
@@ -9,6 +10,8 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.agent_copy import AgentCopy
 from rl_eval_callback.policies.tracing import hearing_calls
 
+_DISTURBS = re.compile(r"(async_)?(reset|step|seed|close|send|set)(_(async|wait|attr|wrapper_attr|seed|state|task))?")
+
 
 class _ReachedAnEnv(BaseException):
     """Not an `Exception`, so that the user's own handlers let it through."""
@@ -16,12 +19,12 @@ class _ReachedAnEnv(BaseException):
 
 @contextmanager
 def envs_blocked(copy: AgentCopy, caller: str) -> Iterator[None]:
-    """Raises `EvalError` before this thread can reset or step one of them."""
+    """Raises `EvalError` before this thread can reset, step or otherwise disturb one of them."""
     paths = {id(layer): path for path, env in copy.structure.envs for layer in all_layers(env)}
 
     def stop_at_an_env(frame: FrameType) -> None:
         code = frame.f_code
-        is_method = code.co_name in ("reset", "step") and code.co_argcount
+        is_method = code.co_argcount and _DISTURBS.fullmatch(code.co_name)
         if is_method and (path := paths.get(id(frame.f_locals.get(code.co_varnames[0])))) is not None:
             raise _ReachedAnEnv(path)
 

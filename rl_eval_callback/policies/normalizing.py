@@ -47,7 +47,10 @@ def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
         )
     try:
         trials.journal.rewind()
-        return any(follows(normalized, each.contents) and follows(answered, each.contents) for each in arrays)
+        return any(
+            follows(trials.copy, normalized, each.contents) and follows(trials.copy, answered, each.contents)
+            for each in arrays
+        )
     except Exception:
         return False
     finally:

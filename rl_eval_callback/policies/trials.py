@@ -12,6 +12,7 @@ import torch
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.action_spaces import Reading
+from rl_eval_callback.policies.copying.private_copy import PrivateCopy
 from rl_eval_callback.policies.journal import Journal
 from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.plan import UNREAD, Plan, row_of
@@ -181,11 +182,15 @@ def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[
     return disturb
 
 
-def follows(respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
+def follows(copy: PrivateCopy, respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
     """Whether the response changes while an array of the copy holds these values. NaN shows through zero weights."""
     target = array.data if isinstance(array, torch.Tensor) else array
     before, kept = respond(), trees.copy_leaf(target)
-    target[...] = values
+    try:
+        target[...] = values
+    except ValueError as error:  # It is read-only.
+        copy.take_the_blame(error)
+        return False
     try:
         with np.errstate(invalid="ignore"):
             return not agree(before, respond())

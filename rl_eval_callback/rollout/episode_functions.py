@@ -5,8 +5,7 @@ the first use of it starts the evaluation over, and from then on they are record
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -51,13 +50,10 @@ class _Unrecorded(torch.Tensor):
         return answer
 
 
-@contextmanager
-def copy_of_functions(agent: Agent, isolation: Isolation, needs: Needs) -> Iterator[PrivateCopy]:
+def copy_of_functions(agent: Agent, isolation: Isolation, needs: Needs) -> PrivateCopy:
     """They may run other networks, and so get a private copy too."""
     functions = dict(agent.episode_metrics), agent.success
-    with PrivateCopy(Original({"function": functions}, (), isolation, needs)) as copy:
-        yield copy
-        copy.hand_over_logs()
+    return PrivateCopy(Original({"function": functions}, (), isolation, needs))
 
 
 class EpisodeFunctions(Observer):
@@ -136,6 +132,7 @@ class EpisodeFunctions(Observer):
         except (EvalError, StartOver):
             raise
         except Exception as error:
+            self._copy.take_the_blame(error)
             self._start_over_if_asked()
             keys = f" The episode has {', '.join(map('.'.join, values))}." if isinstance(error, KeyError) else ""
             raise EvalError(f"`{setting}` raised {quote(error)} (episode with seed {episode.seed}).{keys}") from error

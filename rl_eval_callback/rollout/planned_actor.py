@@ -57,6 +57,7 @@ class PlannedActor:
         self._agent, self._stage, self._envs, self._judges = agent, stage, envs, judges
         self._experience, self._isolation, self._stack = experience, isolation, stack
         self._evidence: Evidence | None = None
+        stack.callback(vars(self).clear)  # Its parts refer to each other, and would keep the copy alive.
         self._calls = 0
         self.in_rounds = False
         """Whether a row that has finished must wait for the others, since the policy has a memory."""
@@ -127,6 +128,7 @@ class PlannedActor:
         except (EvalError, StartOver):
             raise
         except Exception as error:
+            self._plan.copy.take_the_blame(error)
             raise EvalError(
                 f"The policy, on the batch that holds {self._locate(step)}, raised {quote(error)}"
             ) from error
@@ -153,6 +155,7 @@ class PlannedActor:
         evidence = self._evidence = replace(evidence, trials=with_shortcuts(self._trials))
         self._trials, self._plan = evidence.trials, evidence.trials.plan
         call = self._call = self._quickest_call()
+        self._stack.callback(vars(call).clear)
         self._checked_act = policy_checks.during_play(lambda step: call.act(step), evidence, checks, self._locate)
         self._late_memory = LateMemory(
             evidence, lambda seen: checks.report(policy_checks.of_memory(seen)), self.in_rounds, checks.wants("memory")

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import lru_cache
-from types import FunctionType
+from operator import is_not
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from rl_eval_callback.support.installed import is_installed
 
@@ -24,6 +26,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "numpy", "tensordict", "gymnasium", "wandb", "omegaconf"),
     *(*_LIGHTNING, "lightning_utilities", "rl_eval_callback"),
 }
+_parameters: WeakKeyDictionary[object, tuple[Any, dict[str, inspect.Parameter]]] = WeakKeyDictionary()
 _ACTING = ("act", "get_action", "select_action", "predict")
 
 
@@ -117,7 +120,14 @@ def signature_of(function: Any) -> inspect.Signature:
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
     """Of a function, or of a module's `forward`."""
     try:
-        return dict(signature_of(function.forward if is_a(function, "Module") else function).parameters)
+        function = function.forward if is_a(function, "Module") else function
+        if type(function) is not MethodType or type(method := function.__func__) is not FunctionType:
+            return dict(signature_of(function).parameters)
+        # Each evaluation asks several times, and `inspect` is slow.
+        defaults = method.__defaults__, method.__kwdefaults__
+        if method not in _parameters or any(map(is_not, _parameters[method][0], defaults)):
+            _parameters[method] = defaults, dict(signature_of(function).parameters)
+        return dict(_parameters[method][1])
     except (TypeError, ValueError, AttributeError):  # TorchScript and C functions.
         return {}
 

@@ -1,5 +1,6 @@
 """Whatever training and its threads do meanwhile, an evaluation changes nothing of theirs."""
 
+import copy
 import queue
 import random
 import threading
@@ -219,3 +220,19 @@ def test_data_that_the_policy_never_names_is_not_walked(kind, policy, monkeypatc
         return len(visits)
 
     assert count(4000) == count(1000)
+
+
+def test_a_look_ahead_on_a_shallow_copy_of_trainings_env_leaves_that_env_alone():
+    class LooksAhead(Climber):
+        def __init__(self):
+            super().__init__()
+            self.env = Echo(length=99)
+            self.env.reset()
+
+        def training_step(self, batch, batch_idx):
+            copy.copy(self.env).step([0])
+            self.env.step([self.actor(torch.ones(1, 1)).item()])
+            return super().training_step(batch, batch_idx)
+
+    fit(module := LooksAhead(), callback(env_kwargs={"length": 1}), max_steps=5)
+    assert module.env.t == 5

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
 from tests.fakes import Echo, Spy, mlp, records
+from tests.memory_policies import Chunks, History
 from tests.remembering import Digits, alone, alone_on_a_copy, close_to, played
 
 LONG = partial(Digits, 60)
@@ -80,7 +82,7 @@ def test_a_tensor_of_any_size_is_not_written_early_or_late(write, kind, size, wh
 
 
 @pytest.mark.parametrize("when", [1, 50])
-@pytest.mark.parametrize("size", [4, 300_000])
+@pytest.mark.parametrize("size", [4, 300_000, 10**6])
 def test_an_array_of_any_size_is_not_written_or_locked(size, when):
     spy, table = Spy(), np.zeros(size)
     address = id(table)
@@ -424,3 +426,69 @@ def test_a_kept_evaluator_sees_what_training_has_changed_since():
         assert not policy.table
         policy.table["gain"] = 3
         assert (first, records(evaluator.evaluate(scaled))) == ([(1, 1)], [(3, 1)])
+
+
+def test_a_large_array_that_is_only_read_is_not_copied(recwarn):
+    spy, table = Spy(), np.ones((10**6, 2), np.float32)
+
+    def policy(obs):
+        spy(np.shares_memory(table, spy.users))
+        return first_digit(obs) * torch.as_tensor(table[0, :1])
+
+    spy.users = table
+    assert played(policy) == alone(first_digit)
+    assert (all(spy.seen), table.flags.writeable, len(recwarn)) == (True, True, 0)
+
+
+@pytest.mark.parametrize("when", [1, 50])
+def test_a_large_array_that_is_written_in_a_way_that_the_code_does_not_show_is_copied_after_all(when):
+    table = np.ones((10**6, 2))
+    policy = Does(lambda self: np.negative(self.table, self.table), when, table=table)
+    assert played(policy, LONG) == alone(first_digit, env=LONG)
+    assert table.min() == 1
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(Lora()), History, Chunks])
+def test_a_copy_is_freed_without_waiting_for_the_garbage_collector(make):
+    policy, spy = make(), Spy()
+    layer = next(each for each in policy.modules() if isinstance(each, nn.Linear))
+    layer.register_forward_pre_hook(lambda called, _: spy(weakref.ref(called.weight)))
+    act = (lambda obs: policy.select_action({"observation.state": obs})) if make is Chunks else policy
+    gc.disable()
+    try:
+        played(act)
+        assert {each() is None for each in spy.seen} == {True}
+    finally:
+        gc.enable()
+
+
+def test_a_list_that_a_function_closes_over_keeps_what_was_played_before_an_error():
+    class Breaks(Echo):
+        def step(self, action):
+            raise ValueError("broken")
+
+    seen = []
+    with pytest.raises(EvalError, match="broken"):
+        evaluate(lambda obs: seen.append(len(obs)) or obs, Breaks, num_episodes=2)
+    assert seen == [2]
+
+
+def test_an_object_that_replays_a_cuda_graph_keeps_the_tensors_that_the_graph_reads(monkeypatch):
+    class Graph(gym.Env):
+        """Stands in for one: it knows only the memory that it was captured on."""
+
+        def __init__(self, given, made):
+            self.replay = lambda: made.copy_(given * 2)
+
+    class Graphed:
+        def __init__(self):
+            self.given, self.made = torch.zeros(1, 1), torch.zeros(1, 1)
+            self.graph = Graph(self.given, self.made)
+
+        def __call__(self, obs):
+            self.given.copy_(obs)
+            self.graph.replay()
+            return self.made.clone()
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    assert evaluate(Graphed(), Echo, num_episodes=1).returns.tolist() == [2]

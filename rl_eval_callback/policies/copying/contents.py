@@ -43,7 +43,7 @@ class Contents(Structure):
         return names_in(function.__code__)
 
     def _generator_of(self, space: gym.Space[Any]) -> object:
-        return space.np_random if "sample" in self._copier.reach.names else None
+        return space.np_random if self._copier.reach.names & {"sample", "np_random"} else None
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
         namespace, code = function.__globals__, function.__code__

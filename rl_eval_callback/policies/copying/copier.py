@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
-from weakref import ProxyTypes, ReferenceType, ref
+from weakref import ReferenceType, ref
 
 import gymnasium as gym
 import numpy as np
@@ -38,7 +38,9 @@ from rl_eval_callback.support.walking.structure import (
     ATOMS,
     BORROWED_FROM_OUTSIDE,
     MODULE_INTERNALS,
+    WEAK,
     is_outside,
+    is_plain_layer,
     is_transparent,
     is_unbuilt,
     referent,
@@ -46,6 +48,7 @@ from rl_eval_callback.support.walking.structure import (
 )
 
 _ATOM_TYPES = frozenset(ATOMS)
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 _HANDLES = ("socket", "_IOBase", "Thread", "Popen", "BaseProcess", "_ConnectionBase")
 
 
@@ -78,11 +81,16 @@ class Copier:
         """By the `id` of each copy."""
         return {id(new): old for old, new in self._copies.values() if new is not old}
 
-    def disarm(self) -> None:
-        """A copy's `__del__` would close the handles that it shares with the original."""
-        for each in self._with_finalizers:
+    def close(self) -> None:
+        """Let go of the copies, whose memory training may need before Python next collects its garbage."""
+        for (
+            each
+        ) in self._with_finalizers:  # Their `__del__` would close the handles that they share with the originals.
             with suppress(TypeError):
                 object.__setattr__(each, "__class__", type("Discarded", (), {}))
+        for table in (self._copies, self.modules, self._with_finalizers):
+            table.clear()
+        self.loans.close()
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _ATOM_TYPES:
@@ -92,12 +100,15 @@ class Copier:
         return self._copies[id(value)][1]
 
     def _is_shared(self, value: Any) -> bool:
-        if issubclass(type(value), StandIn) or not can_be_looked_at(value):
+        cls: type = type(value)
+        if cls is nn.Parameter or is_plain_layer(cls):
+            return False
+        if issubclass(cls, StandIn) or not can_be_looked_at(value):
             return True
         return isinstance(value, (*ATOMS, type)) or is_env(value) or is_unbuilt(value)
 
     def _make(self, value: Any) -> Any:
-        if type(value) in (ReferenceType, *ProxyTypes):
+        if type(value) in WEAK:
             target = self._copy(referent(value))
             return (
                 ref(target)
@@ -227,7 +238,7 @@ class Copier:
         return Rewindable(values())
 
     def _module(self, module: Any) -> Any:
-        for wrapper, name in (("OptimizedModule", "_orig_mod"), ("DistributedDataParallel", "module")):
+        for wrapper, name in _WRAPPERS.items():
             if is_a(module, wrapper):  # It would run the original's graph, or talk to other ranks.
                 inner = self._copy(module._modules[name])
                 if inner is not module._modules[name] and not hasattr(module._modules[name], name):
@@ -255,7 +266,7 @@ class Copier:
         if self._is_handle(value):
             return value
         try:
-            base: Any = next((each for each in (SimpleNamespace, threading.local) if isinstance(value, each)), object)
+            base: Any = cls if issubclass(cls, SimpleNamespace | threading.local) else object
             new = base.__new__(cls)
         except TypeError:  # Its state is in C.
             return value
@@ -265,9 +276,12 @@ class Copier:
         return new
 
     def _is_handle(self, value: Any) -> bool:
+        attributes = getattr(value, "__dict__", {})
+        cls: type = type(value)
+        if not is_plain_layer(cls) and self._replays_a_graph(value, attributes):
+            return True
         if isinstance(value, nn.Module | gym.Space | torch.optim.Optimizer):
             return False
-        attributes = getattr(value, "__dict__", {})
         if is_outside(value):
             return not any(name in attributes and name in self.reach.names for name in BORROWED_FROM_OUTSIDE)
         if isinstance(value, queue.Queue):
@@ -279,6 +293,11 @@ class Copier:
             is_a(each, *_HANDLES) for each in list(attributes.values())
         )
         return is_connection and not is_users(type(value).__module__)
+
+    def _replays_a_graph(self, value: object, attributes: dict[str, Any]) -> bool:
+        """A CUDA graph reads and writes the original's tensors, whatever copies of them we hand it."""
+        graphs = (name for name, each in list(attributes.items()) if type(each) is torch.cuda.CUDAGraph)
+        return any(name in self.reach.names or has_library_class(value) for name in graphs)
 
     def _fill(self, new: Any, old: Any) -> None:
         state = dict(getattr(old, "__dict__", {}))
@@ -306,15 +325,15 @@ class Copier:
         state.pop("_compiled_call_impl", None)
         state = self._attributes(module, state)
         for name, table in internals.items():
-            if type(table) in _ATOM_TYPES:
-                state[name] = table
-            elif not table:
-                state[name] = type(table)()
+            if not table:
+                state[name] = table if type(table) in _ATOM_TYPES else type(table)()
             elif name == "_modules":
                 state[name] = self._attributes(module, dict(table))
-            elif isinstance(table, dict):  # The hooks of `wandb.watch` would log our calls.
-                kept = (item for item in list(table.items()) if "hooks" not in name or package_of(item[1]) != "wandb")
+            elif name.endswith("_hooks"):  # Those of `wandb.watch` would log our calls.
+                kept = (item for item in list(table.items()) if package_of(item[1]) != "wandb")
                 state[name] = type(table)((key, self._copy(each)) for key, each in kept)
+            elif type(table) is dict:
+                state[name] = {key: self._copy(each) for key, each in table.copy().items()}
             else:
                 state[name] = self._copy(table)
         return state | LOGGING_METHODS if is_a(module, "LightningModule") else state

@@ -1,7 +1,7 @@
 """One private copy, from its making to its end."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from types import TracebackType
 from typing import Any
@@ -13,7 +13,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.copying.contents import Contents
 from rl_eval_callback.policies.copying.scope import Scope
 from rl_eval_callback.policies.copying.sealed import SealedCopier
-from rl_eval_callback.policies.copying.stand_ins import Needs
+from rl_eval_callback.policies.copying.stand_ins import Needs, Overlooked
 from rl_eval_callback.policies.copying.tensors import is_dense
 from rl_eval_callback.policies.isolation import Isolation, overrides_train, reach_with_parents
 from rl_eval_callback.policies.journal import Journal
@@ -54,12 +54,12 @@ class PrivateCopy(ExitStack):
         self._copier = copier = SealedCopier(
             original.reach, original.scope, self._isolation.replacements, original.needs
         )
-        self.push(self._refuse_if_bypassed)
-        self.callback(copier.disarm)
-        *values, parents = copier((*original.roots.values(), original.parents))
-        self.roots: dict[str, Any] = dict(zip(original.roots, values, strict=True))
         self.logs: set[Place] = set()
         """The user's own lists that the policy adds to. They are handed what the scored calls have added."""
+        self.callback(self._let_go)
+        self.push(self._conclude)
+        *values, parents = copier((*original.roots.values(), original.parents))
+        self.roots: dict[str, Any] = dict(zip(original.roots, values, strict=True))
         self._adopted: set[int] = set()
         try:
             self._enter_eval_mode(parents)
@@ -83,8 +83,20 @@ class PrivateCopy(ExitStack):
     def walked_again(self, name: str) -> Contents:
         return Contents({name: self.roots[name]}, self._copier)
 
-    def trace(self) -> Trace:
-        return Trace(self._copier.loans.before_write, self._adopt)
+    @contextmanager
+    def trace(self) -> Iterator[Trace]:
+        try:
+            with Trace(self._copier.loans.before_write, self._adopt) as trace:
+                yield trace
+        except Exception as error:
+            self.take_the_blame(error)
+            raise
+
+    def take_the_blame(self, error: BaseException) -> None:
+        """If it came from a write to a borrowed array, ask for a copy that owns them all."""
+        if self._copier.read_only and "read-only" in str(error):
+            self._original.needs.copies_all_arrays = True
+            raise Overlooked
 
     def seed(self, seed: int) -> None:
         seed_generators(seed, self.generators)
@@ -117,6 +129,7 @@ class PrivateCopy(ExitStack):
             elif log is not None:
                 log.extend(items_of(contents)[len(place.saved) :])
             place.record.saved[WHOLE] = place.read()
+        self.logs.clear()
 
     @cached_property
     def _globals_of_methods(self) -> set[str]:
@@ -176,7 +189,14 @@ class PrivateCopy(ExitStack):
     def _last_structure(self) -> Contents:
         return next(reversed(self.structures.values()))
 
-    def _refuse_if_bypassed(self, kind: type[BaseException] | None, *_: BaseException | TracebackType | None) -> None:
+    def _let_go(self) -> None:
+        self._copier.close()
+        for name in vars(self).keys() - vars(ExitStack()).keys():
+            delattr(self, name)
+
+    def _conclude(self, kind: type[BaseException] | None, *_: BaseException | TracebackType | None) -> None:
+        if kind is None or issubclass(kind, EvalError):  # Not if the episodes are to be played again.
+            self.hand_over_logs()
         if kind is None and self._copier.loans.was_bypassed():
             raise EvalError(
                 "The policy has written to its weights in mid-episode through a function such as `torch.add(out=...)`, "

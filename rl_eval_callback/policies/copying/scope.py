@@ -8,9 +8,9 @@ those are undone.
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -18,8 +18,15 @@ import torch
 
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.support.foreign import Env, is_env, is_users
-from rl_eval_callback.support.trees import ARRAYS
-from rl_eval_callback.support.walking.code import assigned_in, globals_in, imported_in, may_change_in_place, names_in
+from rl_eval_callback.support.trees import ARRAYS, Array
+from rl_eval_callback.support.walking.code import (
+    assigned_in,
+    globals_in,
+    has_in_place_operator,
+    imported_in,
+    may_change_in_place,
+    names_in,
+)
 from rl_eval_callback.support.walking.holders import Holder, View
 from rl_eval_callback.support.walking.reach import Reach
 from rl_eval_callback.support.walking.structure import ATOMS, MODULE_INTERNALS, is_code
@@ -80,10 +87,15 @@ class Scope:
         if holder.is_attributes:
             names = self.assigned | (contents.keys() - MODULE_INTERNALS if "setattr" in self._reach.names else set())
             return holder._replace(contents=View.of_globals(contents, sorted(names - {"training"})))
-        name = re.sub(r"\[.*?\]", "", holder.path).rpartition(".")[2]
+        name = _last_name(holder)
         is_assigned_array = isinstance(contents, (*ARRAYS, list)) and name in self.assigned  # As by `+=`.
         is_weight = isinstance(contents, torch.nn.Parameter)  # It is saved only once a write is seen.
         return holder if is_weight or is_assigned_array or name in self._changed_in_place else None
+
+    def only_reads(self, array: Array) -> bool:
+        """Whether no code that names the array, and none that such code calls, has any way to write to one."""
+        holder = next((each for each in self._reach.holders if each.contents is array), None)
+        return holder is not None and _last_name(holder) not in self._near_any_write
 
     def counters(self) -> Iterator[Holder]:
         """Those in the globals of installed packages, whose caches and registries are otherwise left alone."""
@@ -96,11 +108,19 @@ class Scope:
     @cached_property
     def _changed_in_place(self) -> set[str]:
         """The names in the functions that can change a container, and in those that call them."""
+        return self._names_near(may_change_in_place, globals_in)
+
+    @cached_property
+    def _near_any_write(self) -> set[str]:
+        """The same, but erring the other way: it only costs a copy."""
+        return self._names_near(lambda code: may_change_in_place(code) or has_in_place_operator(code), names_in)
+
+    def _names_near(self, writes: Callable[[CodeType], bool], calls: Callable[[CodeType], frozenset[str]]) -> set[str]:
         codes = [each.__code__ for each in self._reach.functions]
-        writers, count = set(filter(may_change_in_place, codes)), -1
+        writers, count = set(filter(writes, codes)), -1
         while count != (count := len(writers)):
             called = {code.co_name for code in writers}
-            writers.update(code for code in codes if not called.isdisjoint(globals_in(code)))
+            writers.update(code for code in codes if not called.isdisjoint(calls(code)))
         return {name for code in writers for name in (*names_in(code), *code.co_freevars, code.co_name)}
 
     def _sort_members(self) -> Iterator[object]:
@@ -133,6 +153,10 @@ class Scope:
         variables = {each.name for each in self._reach.variables() if isinstance(each.owner, dict)}
         variables.update(*(globals_in(each.__code__) for each in functions))
         return [each for each in functions if shared & variables & names_in(each.__code__) and each not in live]
+
+
+def _last_name(holder: Holder) -> str:
+    return re.sub(r"\[.*?\]", "", holder.path).rpartition(".")[2]
 
 
 def is_users_module(value: object) -> bool:

@@ -1,9 +1,13 @@
 """A copier that leaves the copy no way to the user's objects: not by a global, and not by a computed name."""
 
+import warnings
 from collections.abc import Callable
+from functools import cached_property
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from rl_eval_callback.policies.copying.copier import Copier
@@ -14,19 +18,31 @@ from rl_eval_callback.support.foreign import can_be_looked_at, is_env, is_users
 from rl_eval_callback.support.walking.code import globals_in
 from rl_eval_callback.support.walking.reach import Reach
 
+_LARGE_ARRAY_BYTES = 2**22
+
 
 class SealedCopier(Copier):
+    """Also copies the globals that `scope` allows, and leaves stand-ins for what no code names."""
+
     def __init__(self, reach: Reach, scope: Scope, replacements: Replacements, needs: Needs) -> None:
         super().__init__(reach, replacements, needs)
         self.scope = scope
         self.on_late_copy: Callable[[object], object] = lambda value: None
         """Hears of each item that a long container copies."""
+        self.read_only: list[Any] = []
+        """Views of the user's large arrays."""
         self._modules: dict[int, ModuleType] = {}
         """The copy of each namespace, by the `id` of the original."""
         self._filled: set[tuple[int, str]] = set()
 
     def is_own_namespace(self, namespace: object) -> bool:
         return any(vars(module) is namespace for module in self._modules.values())
+
+    def close(self) -> None:
+        super().close()
+        for module in self._modules.values():
+            vars(module).clear()
+        self.on_late_copy = lambda value: None
 
     def _is_shared(self, value: Any) -> bool:
         return self.scope.is_live(value) or super()._is_shared(value)
@@ -36,6 +52,22 @@ class SealedCopier(Copier):
             return value
         unnamed = Unnamed(name, value, self.needs)
         return UnnamedModule(unnamed) if isinstance(value, nn.Module) else unnamed
+
+    def _array(self, values: Any) -> Any:
+        """NumPy cannot announce a write. So only a large array that none is expected for is borrowed, read-only."""
+        is_large = type(values) is np.ndarray and values.nbytes > _LARGE_ARRAY_BYTES and not values.dtype.hasobject
+        is_alone = is_large and not any(each.base is values or each is values.base for each in self._arrays)
+        if not is_alone or self.needs.copies_all_arrays or not self.scope.only_reads(values):
+            return super()._array(values)
+        self.read_only.append(view := values.view())
+        view.flags.writeable = False
+        with warnings.catch_warnings(action="ignore"):  # Torch warns of the first read-only array that it is given.
+            torch.from_numpy(np.frombuffer(b"0", np.uint8))
+        return view
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        return [each for each in self.reach.arrays() if isinstance(each, np.ndarray)]
 
     def _copy_later(self, item: Any) -> Any:
         is_new = id(item) not in self._copies and not self._unfilled

@@ -34,6 +34,8 @@ class Needs:
 
     names: set[str] = field(default_factory=set)
     """The attributes that it reaches by a computed name, or through a library."""
+    copies_all_arrays: bool = False
+    """Whether a large NumPy array was written to that its code seemed only to read."""
     shares_queues: bool = False
     """Whether it waits on a queue for another thread, which only serves the user's own."""
 

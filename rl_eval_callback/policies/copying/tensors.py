@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_eval_callback.support.foreign import has_library_class, is_a
 from rl_eval_callback.support.trees import Array, is_lazy
 from rl_eval_callback.support.walking.pruning import LARGEST_LIGHT_ARRAY
 
@@ -90,6 +91,9 @@ class Loans:
             self._versions.append((new, new._version))
         return new
 
+    def close(self) -> None:
+        self._cloned, self._versions, self.on_write = {}, [], lambda tensor: None
+
     def is_borrowed(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Borrowed) and address_of(tensor) in self._borrowers
 
@@ -127,14 +131,23 @@ class Loans:
 
 
 def copy_array(array: Array, copied_base: Callable[[Array], Array | None]) -> Array:
-    """NumPy cannot announce a write, so an array of any size is copied. A view stays one if its base is copied too."""
+    """A view stays one if its base is copied too."""
     if not array.flags.writeable and (array.base is None or isinstance(array, np.memmap)):
         return array
     base = array.base
+    if _is_a_handles(array):
+        return array
     is_plain = type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject
     if is_plain and (own := copied_base(base)) is not None:
         return np.ndarray(array.shape, array.dtype, own, array.ctypes.data - base.ctypes.data, array.strides)
     return array.copy(order="K")
+
+
+def _is_a_handles(array: Array) -> bool:
+    """Whether it is a window on an object in C, as MuJoCo's `data.qpos` is. It is shared along with that object."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return is_a(array, "PyCapsule") or not has_library_class(array)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

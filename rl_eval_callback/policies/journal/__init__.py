@@ -7,7 +7,7 @@ import torch
 from rl_eval_callback.policies.copying.tensors import address_of
 from rl_eval_callback.policies.journal.records import Place, Record, record_of, size_of
 from rl_eval_callback.policies.journal.watch import Watch
-from rl_eval_callback.support.trees import ARRAYS
+from rl_eval_callback.support.trees import ARRAYS, Array
 from rl_eval_callback.support.walking.holders import Holder
 
 
@@ -31,7 +31,7 @@ class Journal:
     def add(self, holders: Iterable[Holder]) -> None:
         for holder in holders:
             contents = holder.contents
-            if id(contents) in self._seen or (isinstance(contents, ARRAYS) and size_of(contents) is None):
+            if id(contents) in self._seen or (isinstance(contents, ARRAYS) and not _can_change(contents)):
                 continue
             self._seen.add(id(contents))
             if self._is_saved_late(holder):
@@ -91,3 +91,7 @@ class Journal:
                 record.holder = record.holder._replace(near=False)
         self.start_watching()
         return new
+
+
+def _can_change(array: Array) -> bool:
+    return size_of(array) is not None and (isinstance(array, torch.Tensor) or array.flags.writeable)

@@ -71,6 +71,13 @@ def may_change_in_place(code: CodeType) -> bool:
     return has_torch_writer or has_out or not _CHANGE_IN_PLACE.isdisjoint((*names, *steps))
 
 
+@lru_cache(maxsize=4096)
+def has_in_place_operator(code: CodeType) -> bool:
+    """Such as `+=`, which changes an array under any name."""
+    steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
+    return any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in steps)
+
+
 def _operands(code: CodeType, *operations: str) -> frozenset[str]:
     steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
     return frozenset(step.argval for step in steps if step.opname in operations)

@@ -42,6 +42,7 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 MANY = 4096
 """Of more entries than this, such as a replay buffer's, we look inside only the first and the last."""
 
+WEAK = (ReferenceType, *ProxyTypes)
 _FEW = 16
 _LONGEST_PATH = 1000
 """The paths along a chain of linked objects would take the square of its length in memory."""
@@ -124,7 +125,7 @@ class Structure:
             value, path, owner, count = self._waiting.popleft()
             if id(value) in self._owners or issubclass(type(value), StandIn):
                 continue
-            if can_be_looked_at(value) and not isinstance(value, ATOMS):
+            if can_be_looked_at(value) and not issubclass(type(value), ATOMS):
                 self._owners[id(value)] = value, owner
                 path = path if len(path) <= _LONGEST_PATH else f"{path[:100]}...{len(self._owners)}"
                 self._visit(value, path, owner, count)
@@ -132,7 +133,10 @@ class Structure:
     def _visit(self, value: Any, path: str, owner: object, count: int) -> None:
         """`count` is how many values like this one the containers on the way here may hold."""
         parts: Iterable[object] = ()
-        if type(value) in (ReferenceType, *ProxyTypes):
+        cls: type = type(value)
+        if is_plain_layer(cls):
+            self._visit_object(value, path, count)
+        elif cls in WEAK:
             parts = [referent(value)]
         elif isinstance(value, ARRAYS):
             self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
@@ -162,7 +166,8 @@ class Structure:
             self._visit_outsider(value, path, count)
         elif not isinstance(value, ModuleType):
             self._visit_object(value, path, count)
-        self._waiting.extend((part, path, owner, count) for part in parts)
+        for part in parts:
+            self._waiting.append((part, path, owner, count))
 
     def _visit_container(self, container: Any, path: str, owner: object, count: int) -> None:
         count *= len(container) if len(container) > _FEW else 1
@@ -235,7 +240,8 @@ class Structure:
         if not is_module and not is_transparent(value):
             return
         self.objects.append((path, value))
-        self._waiting.append((cls, path, value, count))
+        if not is_plain_layer(cls):
+            self._waiting.append((cls, path, value, count))
         if slots := slots_of(cls):
             view = View.of_slots(value, list(slots))
             self._visit_table(view, path, value, count, view.copy())
@@ -253,10 +259,12 @@ class Structure:
         for table in (module._parameters, module._buffers, module._modules):
             if entries := dict(table.items()):
                 self._visit_table(table, path, module, count, entries)
-        if not module._buffers and not has_library_class(module):  # It may register one as it runs.
+        if (
+            not _is_torchs(module) and not module._buffers and not has_library_class(module)
+        ):  # It may register one as it runs.
             self._visit_table(module._buffers, path, module, count, {})
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        self._waiting.extend((hook, path, module, count) for hook in hooks)
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            self._waiting.append((hook, path, module, count))
 
     def _visit_table(self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any]) -> None:
         is_torchs = _is_torchs(owner)
@@ -288,8 +296,24 @@ def is_unbuilt(value: object) -> bool:
 
 def has_library_behaviour(module: object) -> bool:
     """Whether a base such as BatchNorm or GRU reads its attributes, by names that we have not seen."""
-    bases = (base for base in type(module).__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
+    cls: type = type(module)
+    return _has_library_behaviour(cls)
+
+
+@lru_cache(maxsize=1024)
+def _has_library_behaviour(cls: type) -> bool:
+    bases = (base for base in cls.__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
     return any(base.__name__ not in ("Module", "LightningModule", "_DeviceDtypeModuleMixin") for base in bases)
+
+
+@lru_cache(maxsize=1024)
+def is_plain_layer(cls: type) -> bool:
+    """Whether it is one of `torch.nn`'s own, which most of a policy is, and which needs none of the slower tests."""
+    return (
+        issubclass(cls, nn.Module)
+        and cls.__module__.startswith("torch.nn.modules.")
+        and not issubclass(cls, LazyModuleMixin)
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -305,7 +329,8 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 
 def _is_torchs(value: object) -> bool:
-    return package_of(type(value)) == "torch"
+    cls: type = type(value)
+    return is_plain_layer(cls) or package_of(cls) == "torch"
 
 
 def is_transparent(value: object) -> bool:
