@@ -118,7 +118,7 @@ def test_an_embedding_with_a_largest_norm_leaves_trainings_weights_alone():
 
 
 @pytest.mark.parametrize("size", [4, 300_000])
-@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros, lambda size: np.zeros((2, size), order="F")[1]])
 def test_views_of_one_array_stay_views_in_the_copy(zeros, size):
     whole = zeros(size)
     head = whole[:1]

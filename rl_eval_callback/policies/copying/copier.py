@@ -7,7 +7,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -19,8 +19,9 @@ import torch
 from torch import nn
 
 from rl_eval_callback.policies.copying import containers
+from rl_eval_callback.policies.copying.arrays import Arrays
 from rl_eval_callback.policies.copying.stand_ins import LOGGING_METHODS, Immovable, Needs, NobodyElse, Rewindable
-from rl_eval_callback.policies.copying.tensors import Loans, Replacements, copy_array
+from rl_eval_callback.policies.copying.tensors import Loans, Replacements
 from rl_eval_callback.support.foreign import (
     can_be_looked_at,
     has_library_class,
@@ -72,6 +73,10 @@ class Copier:
         while self._unfilled:
             self._unfilled.popleft()()
         return new
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return Arrays(self.reach.arrays())
 
     def known(self, value: Any) -> Any:
         """Its copy if one was made, and else itself."""
@@ -141,7 +146,7 @@ class Copier:
         return new
 
     def _array(self, values: Any) -> Any:
-        new = copy_array(values, lambda base: self._copy(base) if base in self.reach else None)
+        new = self.arrays.copy(values, self._copy)
         if new is not values and new.dtype == object:
             for position, item in enumerate(values.flat):
                 new[np.unravel_index(position, new.shape)] = self._copy(item)

@@ -94,7 +94,7 @@ class PrivateCopy(ExitStack):
 
     def take_the_blame(self, error: BaseException) -> None:
         """If it came from a write to a borrowed array, ask for a copy that owns them all."""
-        if self._copier.read_only and "read-only" in str(error):
+        if self._copier.borrows_arrays and "read-only" in str(error):
             self._original.needs.copies_all_arrays = True
             raise Overlooked
 

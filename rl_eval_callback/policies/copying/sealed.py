@@ -1,15 +1,13 @@
 """A copier that leaves the copy no way to the user's objects: not by a global, and not by a computed name."""
 
-import warnings
 from collections.abc import Callable
-from functools import cached_property
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
+from rl_eval_callback.policies.copying.arrays import read_only_view
 from rl_eval_callback.policies.copying.copier import Copier
 from rl_eval_callback.policies.copying.scope import Scope, is_users_module
 from rl_eval_callback.policies.copying.stand_ins import Needs, Unnamed, UnnamedModule
@@ -29,8 +27,7 @@ class SealedCopier(Copier):
         self.scope = scope
         self.on_late_copy: Callable[[object], object] = lambda value: None
         """Hears of each item that a long container copies."""
-        self.read_only: list[Any] = []
-        """Views of the user's large arrays."""
+        self.borrows_arrays = False
         self._modules: dict[int, ModuleType] = {}
         """The copy of each namespace, by the `id` of the original."""
         self._filled: set[tuple[int, str]] = set()
@@ -54,20 +51,13 @@ class SealedCopier(Copier):
         return UnnamedModule(unnamed) if isinstance(value, nn.Module) else unnamed
 
     def _array(self, values: Any) -> Any:
-        """NumPy cannot announce a write. So only a large array that none is expected for is borrowed, read-only."""
+        """NumPy cannot announce a write. So a large array is borrowed, read-only, only if no write is expected."""
         is_large = type(values) is np.ndarray and values.nbytes > _LARGE_ARRAY_BYTES and not values.dtype.hasobject
-        is_alone = is_large and not any(each.base is values or each is values.base for each in self._arrays)
-        if not is_alone or self.needs.copies_all_arrays or not self.scope.only_reads(values):
+        may_borrow = is_large and not self.needs.copies_all_arrays and self.scope.only_reads(values)
+        if not may_borrow or self.arrays.overlaps_another(values):
             return super()._array(values)
-        self.read_only.append(view := values.view())
-        view.flags.writeable = False
-        with warnings.catch_warnings(action="ignore"):  # Torch warns of the first read-only array that it is given.
-            torch.from_numpy(np.frombuffer(b"0", np.uint8))
-        return view
-
-    @cached_property
-    def _arrays(self) -> list[Any]:
-        return [each for each in self.reach.arrays() if isinstance(each, np.ndarray)]
+        self.borrows_arrays = True
+        return read_only_view(values)
 
     def _copy_later(self, item: Any) -> Any:
         is_new = id(item) not in self._copies and not self._unfilled

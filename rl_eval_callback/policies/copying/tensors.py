@@ -1,4 +1,4 @@
-"""Arrays and tensors in a private copy. Small ones are copied. Weights and large tensors are borrowed until written.
+"""Tensors in a private copy. Small ones are copied. Weights and large tensors are borrowed until written.
 
 A borrowed tensor is another object on the same memory. Torch's layers only hand it to their kernels, at no extra cost.
 Code that writes to it calls one of its methods, and those first move it to memory of its own.
@@ -10,12 +10,10 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.support.foreign import has_library_class, is_a
-from rl_eval_callback.support.trees import Array, is_lazy
+from rl_eval_callback.support.trees import is_lazy
 from rl_eval_callback.support.walking.pruning import LARGEST_LIGHT_ARRAY
 
 Replacements = Mapping[int, torch.Tensor]
@@ -128,26 +126,6 @@ class Loans:
             self._borrowers[address] = WeakValueDictionary()
         self._borrowers[address][id(tensor)] = tensor
         return tensor  # type: ignore[no-any-return]
-
-
-def copy_array(array: Array, copied_base: Callable[[Array], Array | None]) -> Array:
-    """A view stays one if its base is copied too."""
-    if not array.flags.writeable and (array.base is None or isinstance(array, np.memmap)):
-        return array
-    base = array.base
-    if _is_a_handles(array):
-        return array
-    is_plain = type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject
-    if is_plain and (own := copied_base(base)) is not None:
-        return np.ndarray(array.shape, array.dtype, own, array.ctypes.data - base.ctypes.data, array.strides)
-    return array.copy(order="K")
-
-
-def _is_a_handles(array: Array) -> bool:
-    """Whether it is a window on an object in C, as MuJoCo's `data.qpos` is. It is shared along with that object."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return is_a(array, "PyCapsule") or not has_library_class(array)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
