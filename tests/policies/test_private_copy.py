@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from rl_eval_callback import EvalError, Evaluator, evaluate
@@ -492,3 +493,16 @@ def test_an_object_that_replays_a_cuda_graph_keeps_the_tensors_that_the_graph_re
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     assert evaluate(Graphed(), Echo, num_episodes=1).returns.tolist() == [2]
+
+
+def test_a_metric_that_forward_updates_keeps_trainings_values():
+    policy = Does(lambda self: self.mean.update(100.0), mean=torchmetrics.MeanMetric())
+    policy.mean.update(3.0)
+    assert played(policy) == alone(first_digit)
+    assert policy.mean.compute() == 3
+
+
+def test_the_cache_of_a_transform_is_left_as_it_is():
+    squash = torch.distributions.TanhTransform(cache_size=1)
+    assert played(lambda obs: squash(first_digit(obs))) == close_to(alone(lambda obs: first_digit(obs).tanh()))
+    assert squash._cached_x_y == (None, None)

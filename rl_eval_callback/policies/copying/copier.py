@@ -61,8 +61,8 @@ class Copier:
 
     def __init__(self, reach: Reach, replacements: Replacements, needs: Needs) -> None:
         self.reach, self.needs, self.loans = reach, needs, Loans(replacements)
-        self.modules: dict[nn.Module, nn.Module] = {}
-        """The original of each module that was copied."""
+        self.modules: dict[int, tuple[nn.Module, nn.Module]] = {}
+        """Each copy of a module with its original, by the copy's `id`. A metric's own hash follows its state."""
         self._replacements = replacements
         self._copies: dict[int, tuple[object, Any]] = {}
         self._unfilled: deque[Callable[[], object]] = deque()
@@ -253,13 +253,13 @@ class Copier:
             return self._script(module)
         new = self._object(module)
         if new is not module:
-            self.modules[new] = module
+            self.modules[id(new)] = new, module
         return new
 
     def _script(self, module: Any) -> Any:
         """TorchScript keeps its state in C++, so all of it is copied."""
         new = copy.deepcopy(module)
-        self.modules |= zip(new.modules(), module.modules(), strict=True)
+        self.modules |= {id(pair[0]): pair for pair in zip(new.modules(), module.modules(), strict=True)}
         for own, original in zip(
             (*new.parameters(), *new.buffers()), (*module.parameters(), *module.buffers()), strict=True
         ):

@@ -106,7 +106,7 @@ class PrivateCopy(ExitStack):
         return self._copier.known(value)
 
     def original_of(self, module: nn.Module) -> nn.Module:
-        return self._copier.modules.get(module, module)
+        return self._copier.modules.get(id(module), (module, module))[1]
 
     def is_named(self, name: str) -> bool:
         return name in self._original.reach.names
@@ -146,11 +146,11 @@ class PrivateCopy(ExitStack):
         return is_shared_weight or self._copier.loans.is_borrowed(tensor)
 
     def _enter_eval_mode(self, parents: Iterable[nn.Module]) -> None:
-        scope, was_training = self._original.scope, self._isolation.was_training
-        modules = self._copier.modules | {each: each for each in (scope.live.modules if scope.live else ())}
-        switching = [each for each in dict.fromkeys((*parents, *modules)) if overrides_train(each)]
-        if switching:
-            for module, original in self._copier.modules.items():
+        live, was_training = self._original.scope.live, self._isolation.was_training
+        pairs = list(self._copier.modules.values())
+        modules = (*parents, *(module for module, _ in pairs), *(live.modules if live else ()))
+        if switching := list({id(each): each for each in modules if overrides_train(each)}.values()):
+            for module, original in pairs:
                 module.training = was_training(original)
             self.start_from_here()
             with self.trace():
@@ -159,7 +159,9 @@ class PrivateCopy(ExitStack):
                     if module.training or (self.is_live(module) and was_training(module)):
                         with suppress(NotImplementedError):  # An exported module has no modes.
                             module.train(False)
-        _switch_off(self._copier.modules)
+        for module, _ in pairs:
+            if module.training:
+                module.training = False
         self.start_from_here()
 
     def _include(self, value: object) -> None:
@@ -174,7 +176,7 @@ class PrivateCopy(ExitStack):
 
     def _adopt(self, module: nn.Module) -> None:
         """For a module that is about to run. One that the copy does not hold came through something shared."""
-        if module not in self._copier.modules and not any(module in each for each in self.structures.values()):
+        if id(module) not in self._copier.modules and not any(module in each for each in self.structures.values()):
             self._isolation.hold_in_eval_mode(module.modules())
             holders = Structure({type(module).__name__: module}, through_code=False).holders
             holders = [each for each in holders if not isinstance(each.contents, nn.Parameter)]
@@ -202,9 +204,3 @@ class PrivateCopy(ExitStack):
                 "The policy has written to its weights in mid-episode through a function such as `torch.add(out=...)`, "
                 "which has changed training's own. Write with a method of the tensor, such as `add_`."
             )
-
-
-def _switch_off(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        if module.training:
-            module.training = False

@@ -337,7 +337,9 @@ def is_transparent(value: object) -> bool:
     """Whether its attributes are state of the policy's. A library's objects are machinery, unless they are data."""
     if not has_library_class(value):
         return True
-    return package_of(type(value)) in _DATA_PACKAGES or is_a(value, "RunningMeanStd", "Distribution", "Rewindable")
+    return package_of(type(value)) in _DATA_PACKAGES or is_a(
+        value, "RunningMeanStd", "Distribution", "Transform", "Rewindable"
+    )
 
 
 def referent(reference: Any) -> object:
