@@ -21,8 +21,9 @@ from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a
 from rl_eval_callback.support.walking.holders import Holder, View
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import MANY, MODULE_INTERNALS
+from rl_eval_callback.support.walking.structure import MANY
 
 _LARGEST_FROZEN_PARAMETER = 2**16
 """Some normalizers keep their statistics in frozen parameters. Larger ones are weights, which Lightning stores."""

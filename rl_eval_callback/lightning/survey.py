@@ -17,7 +17,8 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support.foreign import Env, is_env
-from rl_eval_callback.support.walking.structure import ATOMS, Structure
+from rl_eval_callback.support.walking.kinds import ATOMS
+from rl_eval_callback.support.walking.structure import Structure
 
 _FOR_EVALUATION = re.compile(r"(^|[_.'])(eval\w*|test(ing)?|val(id\w*)?|video|render\w*)($|[_.'\[])")
 

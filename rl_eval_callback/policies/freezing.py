@@ -15,7 +15,8 @@ from rl_eval_callback.policies.trials import Trials, agree, disturbed
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a
 from rl_eval_callback.support.trees import Array, Tree
-from rl_eval_callback.support.walking.structure import MODULE_INTERNALS, Structure
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS
+from rl_eval_callback.support.walking.structure import Structure
 
 Respond = Callable[[float], Tree]
 """Gives the answer for the first of two rows, with the second disturbed by this factor."""

@@ -11,8 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.support.foreign import is_a
 from rl_eval_callback.support.generators import kept_generators, seed_generators
+from rl_eval_callback.support.walking.kinds import is_unbuilt
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import is_unbuilt
 
 _CALLED_BY_US = ("forward", "train", "reset", "freeze")
 

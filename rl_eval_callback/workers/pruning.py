@@ -8,11 +8,9 @@ from torch import nn
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.support.foreign import is_a, is_env, package_of
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS
 from rl_eval_callback.support.walking.pruning import is_light, is_taken_along, length_of
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import (
-    MODULE_INTERNALS,
-)
 
 
 class LeftOut:

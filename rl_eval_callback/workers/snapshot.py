@@ -25,9 +25,9 @@ from rl_eval_callback.policies.copying.tensors import Borrowed, Loans, Replaceme
 from rl_eval_callback.policies.isolation import reach_with_parents
 from rl_eval_callback.settings.parsers import plain
 from rl_eval_callback.support.foreign import is_a, is_library, unwrapped
+from rl_eval_callback.support.walking.kinds import is_outside
 from rl_eval_callback.support.walking.pruning import can_be_pruned
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import is_outside
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.configuration import policy_globals
 from rl_eval_callback.workers.pruning import LeftOut, pruned, stand_in, without_training_hooks

@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
+from typing import Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -506,3 +507,14 @@ def test_the_cache_of_a_transform_is_left_as_it_is():
     squash = torch.distributions.TanhTransform(cache_size=1)
     assert played(lambda obs: squash(first_digit(obs))) == close_to(alone(lambda obs: first_digit(obs).tanh()))
     assert squash._cached_x_y == (None, None)
+
+
+def test_a_policy_that_implements_a_protocol_is_played():
+    class Acts(Protocol):
+        def act(self, obs): ...
+
+    class Implements(Acts):
+        def act(self, obs):
+            return first_digit(obs)
+
+    assert played(Implements().act) == played(first_digit)

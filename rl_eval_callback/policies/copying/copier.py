@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import ReferenceType, ref
@@ -20,37 +19,36 @@ from torch import nn
 
 from rl_eval_callback.policies.copying import containers
 from rl_eval_callback.policies.copying.arrays import Arrays
-from rl_eval_callback.policies.copying.stand_ins import LOGGING_METHODS, Immovable, Needs, NobodyElse, Rewindable
+from rl_eval_callback.policies.copying.handles import HANDLES, is_handle
+from rl_eval_callback.policies.copying.iterators import copy_iterator
+from rl_eval_callback.policies.copying.stand_ins import LOGGING_METHODS, Needs, NobodyElse
 from rl_eval_callback.policies.copying.tensors import Loans, Replacements
 from rl_eval_callback.support.foreign import (
     can_be_looked_at,
     has_library_class,
     is_a,
     is_env,
-    is_users,
     package_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator, is_process_wide
 from rl_eval_callback.support.walking.holders import StandIn
-from rl_eval_callback.support.walking.pruning import can_be_pruned, is_taken_along
-from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import (
+from rl_eval_callback.support.walking.kinds import (
     ATOMS,
     BORROWED_FROM_OUTSIDE,
     MODULE_INTERNALS,
     WEAK,
     is_outside,
     is_plain_layer,
-    is_transparent,
     is_unbuilt,
     referent,
     slots_of,
 )
+from rl_eval_callback.support.walking.pruning import can_be_pruned, is_taken_along
+from rl_eval_callback.support.walking.reach import Reach
 
 _ATOM_TYPES = frozenset(ATOMS)
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
-_HANDLES = ("socket", "_IOBase", "Thread", "Popen", "BaseProcess", "_ConnectionBase")
 
 
 class Copier:
@@ -88,9 +86,8 @@ class Copier:
 
     def close(self) -> None:
         """Let go of the copies, whose memory training may need before Python next collects its garbage."""
-        for (
-            each
-        ) in self._with_finalizers:  # Their `__del__` would close the handles that they share with the originals.
+        # Their `__del__` would close the handles that they share with the originals.
+        for each in self._with_finalizers:
             with suppress(TypeError):
                 object.__setattr__(each, "__class__", type("Discarded", (), {}))
         for table in (self._copies, self.modules, self._with_finalizers):
@@ -114,14 +111,9 @@ class Copier:
 
     def _make(self, value: Any) -> Any:
         if type(value) in WEAK:
-            target = self._copy(referent(value))
-            return (
-                ref(target)
-                if type(value) is ReferenceType and target is not None
-                else value
-                if target is None
-                else target
-            )
+            if (target := self._copy(referent(value))) is None:
+                return value
+            return ref(target) if type(value) is ReferenceType else target
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, nn.Module):
@@ -134,8 +126,8 @@ class Copier:
             return self._code(value)
         if is_generator(value) or isinstance(value, bytearray | array):
             return value if is_process_wide(value) else copy.deepcopy(value)
-        if hasattr(type(value), "__next__") and has_library_class(value) and not is_a(value, *_HANDLES):
-            return self._iterator(value)
+        if hasattr(type(value), "__next__") and has_library_class(value) and not is_a(value, *HANDLES):
+            return copy_iterator(value, self._copy)
         return self._object(value)
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -219,29 +211,6 @@ class Copier:
                 self._unfilled.append(lambda: setattr(new, "cell_contents", self._copy(contents)))
         return self._copies[id(cell)][1]  # type: ignore[no-any-return]
 
-    def _iterator(self, iterator: Any) -> Any:
-        if isinstance(iterator, Rewindable):
-            return copy.copy(iterator)
-        try:
-            build, arguments, *state = iterator.__reduce__()
-        except Exception:
-            return Immovable(iterator)
-
-        if hasattr(iterator, "__dict__"):
-            return Immovable(iterator)
-        arguments, state = self._copy((arguments, state))
-
-        def values() -> Any:
-            """Built at its first use, when its parts have been filled."""
-            own = build(*arguments)
-            if state and not hasattr(own, "__setstate__"):  # That of a long container of ours.
-                own = islice(own, state[0], None)
-            elif state and state[0] is not None:
-                own.__setstate__(state[0])
-            yield from own
-
-        return Rewindable(values())
-
     def _module(self, module: Any) -> Any:
         for wrapper, name in _WRAPPERS.items():
             if is_a(module, wrapper):  # It would run the original's graph, or talk to other ranks.
@@ -268,7 +237,7 @@ class Copier:
 
     def _object(self, value: Any) -> Any:
         cls: Any = type(value)
-        if self._is_handle(value):
+        if is_handle(value, self.reach, self.needs):
             return value
         try:
             base: Any = cls if issubclass(cls, SimpleNamespace | threading.local) else object
@@ -279,30 +248,6 @@ class Copier:
             self._with_finalizers.append(new)
         self._unfilled.append(partial(self._fill, new, value))
         return new
-
-    def _is_handle(self, value: Any) -> bool:
-        attributes = getattr(value, "__dict__", {})
-        cls: type = type(value)
-        if not is_plain_layer(cls) and self._replays_a_graph(value, attributes):
-            return True
-        if isinstance(value, nn.Module | gym.Space | torch.optim.Optimizer):
-            return False
-        if is_outside(value):
-            return not any(name in attributes and name in self.reach.names for name in BORROWED_FROM_OUTSIDE)
-        if isinstance(value, queue.Queue):
-            return self.needs.shares_queues
-        if not is_transparent(value):
-            return True
-        # A package's connection is kept up by threads and finalizers that know only the original.
-        is_connection = hasattr(type(value), "__del__") or any(
-            is_a(each, *_HANDLES) for each in list(attributes.values())
-        )
-        return is_connection and not is_users(type(value).__module__)
-
-    def _replays_a_graph(self, value: object, attributes: dict[str, Any]) -> bool:
-        """A CUDA graph reads and writes the original's tensors, whatever copies of them we hand it."""
-        graphs = (name for name, each in list(attributes.items()) if type(each) is torch.cuda.CUDAGraph)
-        return any(name in self.reach.names or has_library_class(value) for name in graphs)
 
     def _fill(self, new: Any, old: Any) -> None:
         state = dict(getattr(old, "__dict__", {}))

@@ -28,8 +28,8 @@ from rl_eval_callback.support.walking.code import (
     names_in,
 )
 from rl_eval_callback.support.walking.holders import Holder, View
+from rl_eval_callback.support.walking.kinds import ATOMS, MODULE_INTERNALS, is_code
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import ATOMS, MODULE_INTERNALS, is_code
 
 
 class LiveReach(Reach):
@@ -128,7 +128,7 @@ class Scope:
         reach = self._reach
         classes = reach.classes
         for cls in classes:
-            heirs = [each for each in classes if issubclass(each, cls)]
+            heirs = [each for each in classes if cls in each.__mro__]  # A `Protocol` refuses `issubclass`.
             # Code that names a class may call its methods directly, or build an instance.
             can_shadow = all(each.__dictoffset__ and each.__name__ not in reach.names for each in heirs)
             for name, member in list(vars(cls).items()):

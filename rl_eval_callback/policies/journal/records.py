@@ -13,7 +13,8 @@ import torch
 
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.walking.holders import ABSENT, CopiesOnAccess, Holder, View, entries_of, items_of
-from rl_eval_callback.support.walking.structure import MANY, SCALARS
+from rl_eval_callback.support.walking.kinds import SCALARS
+from rl_eval_callback.support.walking.structure import MANY
 
 WHOLE: Any = object()
 """The key of a sequence or an array, which changes and is put back as a whole."""

@@ -11,8 +11,8 @@ from torch import nn
 from rl_eval_callback.support.foreign import can_be_looked_at, has_library_class, is_a, is_library
 from rl_eval_callback.support.trees import ARRAYS, is_lazy
 from rl_eval_callback.support.walking.holders import items_of
+from rl_eval_callback.support.walking.kinds import ATOMS, has_library_behaviour, is_outside
 from rl_eval_callback.support.walking.reach import Reach
-from rl_eval_callback.support.walking.structure import ATOMS, has_library_behaviour, is_outside
 
 LARGEST_LIGHT_ARRAY, LONGEST_LIGHT_CONTAINER = 2**14, 256
 _MOST_LIGHT_ITEMS = 1024

@@ -16,7 +16,8 @@ from torch import nn
 from rl_eval_callback.support.foreign import can_be_looked_at, is_a, is_config, is_library, is_users
 from rl_eval_callback.support.walking.code import DEFAULTS, imported_in, mentioned_in, names_in
 from rl_eval_callback.support.walking.holders import View
-from rl_eval_callback.support.walking.structure import Structure, has_library_behaviour
+from rl_eval_callback.support.walking.kinds import has_library_behaviour
+from rl_eval_callback.support.walking.structure import Structure
 
 _CALLED_BY_PYTHON = ("__call__", "__getitem__", "__getattr__")
 _WALKS_BUFFERS = {"buffers", "named_buffers", "_buffers", "get_buffer", "state_dict"}

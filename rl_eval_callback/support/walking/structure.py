@@ -1,23 +1,17 @@
 """Walk what a policy holds: attributes, containers, closures and the globals that its functions name."""
 
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property, lru_cache, partial
-from inspect import ismemberdescriptor
+from functools import cached_property, partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
-from weakref import ProxyTypes, ReferenceType
 
 import gymnasium as gym
-import numpy as np
-import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from rl_eval_callback.support.foreign import (
     can_be_looked_at,
@@ -26,29 +20,35 @@ from rl_eval_callback.support.foreign import (
     is_env,
     is_library,
     is_users,
-    package_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator
 from rl_eval_callback.support.trees import ARRAYS, Array
 from rl_eval_callback.support.walking.code import names_in
 from rl_eval_callback.support.walking.holders import CopiesOnAccess, Holder, StandIn, View, entries_of, items_of
-
-SCALARS = (bool, int, float, complex, np.generic)
-ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
-SEQUENCES = (list, deque, set, bytearray, array)
-MODULE_INTERNALS = frozenset(vars(nn.Module()))
+from rl_eval_callback.support.walking.kinds import (
+    ATOMS,
+    BORROWED_FROM_OUTSIDE,
+    MODULE_INTERNALS,
+    SEQUENCES,
+    WEAK,
+    is_code,
+    is_outside,
+    is_plain_layer,
+    is_torchs,
+    is_transparent,
+    is_unbuilt,
+    referent,
+    slots_of,
+)
 
 MANY = 4096
 """Of more entries than this, such as a replay buffer's, we look inside only the first and the last."""
 
-WEAK = (ReferenceType, *ProxyTypes)
 _FEW = 16
 _LONGEST_PATH = 1000
 """The paths along a chain of linked objects would take the square of its length in memory."""
 _CALLED_BY_PYTHON = frozenset({"__call__", "__getitem__", "__getattr__", "__init__"})
-_DATA_PACKAGES = frozenset({"types", "argparse", "collections", "queue", "_thread", "tensordict"})
-BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "dataset")
 
 
 class Structure:
@@ -139,7 +139,7 @@ class Structure:
         elif cls in WEAK:
             parts = [referent(value)]
         elif isinstance(value, ARRAYS):
-            self.holders.append(Holder(value, path, owner, near=count == 1 and not _is_torchs(owner), copies=count))
+            self.holders.append(Holder(value, path, owner, near=count == 1 and not is_torchs(owner), copies=count))
         elif isinstance(value, (dict, tuple, frozenset, *SEQUENCES)):
             self._visit_container(value, path, owner, count)
             if hasattr(value, "__dict__") and not has_library_class(value):  # A subclass may hold more.
@@ -260,20 +260,20 @@ class Structure:
             if entries := dict(table.items()):
                 self._visit_table(table, path, module, count, entries)
         if (
-            not _is_torchs(module) and not module._buffers and not has_library_class(module)
+            not is_torchs(module) and not module._buffers and not has_library_class(module)
         ):  # It may register one as it runs.
             self._visit_table(module._buffers, path, module, count, {})
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._waiting.append((hook, path, module, count))
 
     def _visit_table(self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any]) -> None:
-        is_torchs = _is_torchs(owner)
+        of_torch = is_torchs(owner)
         # TorchScript's tables are no dicts. A lazy layer that has made its weights cannot go back.
         if isinstance(table, dict | View) and not is_unbuilt(owner):
-            self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not is_torchs))
+            self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not of_torch))
         for name, item in entries.items():
             if type(item) not in ATOMS:
-                self._follow(None if is_torchs else name, item, f"{path}.{name}", owner, count)
+                self._follow(None if of_torch else name, item, f"{path}.{name}", owner, count)
 
     def _follow(self, name: str | None, value: object, path: str, owner: object, count: int) -> None:
         entry = value, path, owner, count
@@ -281,70 +281,6 @@ class Structure:
             self._waiting.append(entry)
         else:
             self._passed_over.append((name, entry))
-
-
-def is_outside(value: object) -> bool:
-    """Parts of the training run that a policy may read from, but that are no part of it."""
-    cls: type = type(value)
-    return is_env(value) or _is_training_machinery(cls)
-
-
-def is_unbuilt(value: object) -> bool:
-    """Whether it is a lazy layer that has not run yet."""
-    return isinstance(value, LazyModuleMixin) and value.has_uninitialized_params()  # type: ignore[misc]
-
-
-def has_library_behaviour(module: object) -> bool:
-    """Whether a base such as BatchNorm or GRU reads its attributes, by names that we have not seen."""
-    cls: type = type(module)
-    return _has_library_behaviour(cls)
-
-
-@lru_cache(maxsize=1024)
-def _has_library_behaviour(cls: type) -> bool:
-    bases = (base for base in cls.__mro__ if issubclass(base, nn.Module) and is_library(base.__module__))
-    return any(base.__name__ not in ("Module", "LightningModule", "_DeviceDtypeModuleMixin") for base in bases)
-
-
-@lru_cache(maxsize=1024)
-def is_plain_layer(cls: type) -> bool:
-    """Whether it is one of `torch.nn`'s own, which most of a policy is, and which needs none of the slower tests."""
-    return (
-        issubclass(cls, nn.Module)
-        and cls.__module__.startswith("torch.nn.modules.")
-        and not issubclass(cls, LazyModuleMixin)
-    )
-
-
-@lru_cache(maxsize=1024)
-def _is_training_machinery(cls: type) -> bool:
-    names = ("Trainer", "Fabric", "Optimizer", "DataLoader", "Logger", "Run")
-    return any(base.__name__ in names and is_library(base.__module__) for base in cls.__mro__)
-
-
-@lru_cache(maxsize=1024)
-def slots_of(cls: type) -> dict[str, Any]:
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return {name: member for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)}
-
-
-def _is_torchs(value: object) -> bool:
-    cls: type = type(value)
-    return is_plain_layer(cls) or package_of(cls) == "torch"
-
-
-def is_transparent(value: object) -> bool:
-    """Whether its attributes are state of the policy's. A library's objects are machinery, unless they are data."""
-    if not has_library_class(value):
-        return True
-    return package_of(type(value)) in _DATA_PACKAGES or is_a(
-        value, "RunningMeanStd", "Distribution", "Transform", "Rewindable"
-    )
-
-
-def referent(reference: Any) -> object:
-    """Of a weak reference, or of a proxy, which gives it away only as the owner of its methods."""
-    return reference() if type(reference) is ReferenceType else getattr(reference.__repr__, "__self__", None)
 
 
 def _entries_to_visit(container: Any, count: int) -> Iterable[tuple[object, object]]:
@@ -357,7 +293,3 @@ def _entries_to_visit(container: Any, count: int) -> Iterable[tuple[object, obje
             if not ends or not isinstance(ends[0][1], nn.Module):
                 return ends
     return entries_of(container).items() if is_dict else enumerate(items_of(container))
-
-
-def is_code(value: object) -> bool:
-    return issubclass(type(value), ModuleType | type) or hasattr(type(value), "__get__")
