@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_eval_callback.actor import Step
+from rl_eval_callback.checks.noiseless import is_capturing
+from rl_eval_callback.checks.recorder import is_layer
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
@@ -39,8 +41,9 @@ class Expected(NamedTuple):
     inputs: dict[nn.Module, Array]
     """What each module is given, up to the first that has weights. Empty if that cannot be compared."""
     action: Array | None
-    support: tuple[float, float] | None = None
-    """Of the distribution that the policy returns, if that is bounded."""
+    """None if it does not follow from that observation alone."""
+    outputs: Mapping[nn.Module, torch.Tensor] = {}
+    """What each layer gave last."""
 
 
 @contextmanager
@@ -73,24 +76,27 @@ def expected_for(
     """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
     with tried_on(agent, settings, env, observations, lessons) as trials:
         plan, first = trials.plan, trials.first
-        inputs = _first_inputs(trials, trials.fresh)
+        with _hearing_outputs(trials) as outputs:
+            inputs = _first_inputs(trials, trials.fresh)
         if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
             trials.fresh(trials.observing(disturbed(3)))
             again = _first_inputs(trials, lambda: trials.call(seed=1, reset=False))
             inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
-        steady = plan.reader.deterministic and not plan.remembers and isinstance(plan.space, spaces.Box)
+        steady = plan.reader.deterministic and not plan.remembers and not plan.convention.takes_mask
         action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
-        return Expected({} if isinstance(plan.convention, ExplicitActor) else inputs, action, _support(first.output))
+        return Expected({} if isinstance(plan.convention, ExplicitActor) else inputs, action, outputs)
 
 
-def _support(output: object) -> tuple[float, float] | None:
-    parts = output if isinstance(output, tuple) else (output,)
-    distribution = next((each for each in parts if isinstance(each, torch.distributions.Distribution)), None)
-    with suppress(NotImplementedError, AttributeError):
-        support: Any = distribution.support  # type: ignore[union-attr]
-        support = getattr(support, "base_constraint", support)
-        return trees.flat_values(support.lower_bound).min(), trees.flat_values(support.upper_bound).max()
-    return None
+@contextmanager
+def _hearing_outputs(trials: Trials) -> Iterator[dict[nn.Module, torch.Tensor]]:
+    outputs, thread = {}, threading.get_ident()
+
+    def note(module: nn.Module, arguments: object, output: object) -> None:
+        if threading.get_ident() == thread and is_layer(module):
+            outputs[trials.copy.original_of(module)] = trees.copy_leaf(trees.first_leaf(output))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        yield outputs
 
 
 def _first_inputs(trials: Trials, call: Callable[[], object]) -> dict[nn.Module, Array]:
@@ -115,10 +121,18 @@ class Call(NamedTuple):
     """What training gave a layer."""
 
     layer: nn.Module
-    values: Array
-    precision: float
+    given: list[torch.Tensor]
+    """They stay on their device until the action is sent."""
     updates: int
     """How many optimizer steps had been taken."""
+
+    @property
+    def values(self) -> Array:
+        return trees.flat_values(self.given)
+
+    @property
+    def precision(self) -> float:
+        return 3e-2 if any(each.dtype in (torch.float16, torch.bfloat16) for each in self.given) else 1e-3
 
 
 class LayerListener:
@@ -204,20 +218,18 @@ class LayerListener:
         return (
             f"We would not act as training does. For the same observation, training gave the policy's first layer "
             f"({type(self._innermost).__name__}) values that start {theirs}, and we would give it {ours}. Name what "
-            "training does to observations in `normalizer`, or do it in `policy`, as in "
-            "`policy=lambda module: lambda obs: module.actor(obs / 255)`."
+            "training does to observations in `normalizer`, or do it in a method of the module and name that in "
+            "`policy`."
         )
 
     def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         module = module if self._wrappers is None else uncompiled(module)
-        if module in self._sizes and self._is_training():
+        if module in self._sizes and self._is_training() and not is_capturing():
             leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
             if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
-                coarse = any(leaf.dtype in (torch.float16, torch.bfloat16) for leaf in leaves)
-                precision = 3e-2 if coarse else 1e-3
-                self._heard.append(Call(module, trees.flat_values(leaves), precision, self._module.global_step))
+                self._heard.append(Call(module, [leaf.detach().clone() for leaf in leaves], self._module.global_step))
 
 
 class _Hook:

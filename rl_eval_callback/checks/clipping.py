@@ -65,8 +65,7 @@ class Clipping:
             return None
         return (
             "Our actions leave the action space, while training's stay inside it without being clipped, so training "
-            "squashes or rescales them. Do the same in `policy`, as in "
-            "`policy=lambda module: lambda obs: module.actor(obs).tanh()`."
+            "squashes or rescales them. Write a method of the module that does the same, and name it in `policy`."
         )
 
     def _compare(self, theirs: Array, ours: Array) -> None:

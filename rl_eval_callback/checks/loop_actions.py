@@ -1,4 +1,4 @@
-"""Does the training loop rescale the policy's action, or repeat it, on its way to the env?"""
+"""Does the training loop stretch the policy's action behind noise that we cannot replay, or repeat it?"""
 
 import math
 
@@ -32,20 +32,28 @@ class Stretching:
         if ours is None or ours.size != theirs.size:
             self.is_open = False
             return None
-        rows, is_inside = ours.reshape(-1, size), np.abs(ours) <= 1  # Beyond that, the loop may clip or squash first.
+        # Further out, the loop may clip or squash, which also brings an action nearer the middle.
+        rows = ours.reshape(-1, size)
+        is_inside = (
+            (np.abs(rows) <= 1) & ((self._radius >= 1) | (np.abs(rows - self._middle) < self._radius / 2))
+        ).ravel()
         self._expected.append((self._middle + self._radius * rows - rows).ravel() * is_inside)
         self._seen.append((theirs - ours) * is_inside)
         if len(self._seen) < _ENOUGH_STEPS:
             return None
-        share, error = _slope(np.array(self._expected), np.array(self._seen))
+        expected, seen = np.array(self._expected), np.array(self._seen)
+        share, error = _slope(expected, seen)
         self.is_open = share + 2 * error > 0.7 and len(self._seen) < 16 * _ENOUGH_STEPS
-        # A sample that is squashed into a small `Box` is nearer the middle than its mode, and so is a random action.
-        if share < max(0.7, _STANDARD_ERRORS * error) or share > 1.3 or (self._radius < 1).any():
+        if share < max(0.7, _STANDARD_ERRORS * error) or share > 1.3:
+            return None
+        # Strong noise in a small `Box`, and no action at all, are nearer the middle too.
+        narrowest = self._radius.min()
+        if narrowest < 1 and ((seen - expected)[expected != 0].std() > narrowest / 4 or abs(share - 1) > narrowest / 2):
             return None
         self.is_open = self._can_show = False
         return (
             "Training stretches the policy's action from [-1, 1] to the bounds of the action space, and we would not. "
-            "Do the same in `policy`, as in `policy=lambda module: lambda obs: module.max_action * module.actor(obs)`."
+            "Write a method of the module that does the same, and name it in `policy`."
         )
 
 
@@ -60,30 +68,6 @@ def _slope(x: Array, y: Array) -> tuple[float, float]:
         return slope, 0.0
     drift = min(max(float((rest[1:] * rest[:-1]).sum()) / squares + 3 / len(rest), 0), 0.999)
     return slope, math.sqrt(squares / rest.size / spread * (1 + drift) / (1 - drift))
-
-
-class Rescaling:
-    """The env gets actions that the policy's distribution cannot give, as when a Beta's are mapped to the bounds."""
-
-    def __init__(self) -> None:
-        self.support: tuple[float, float] | None = None
-        self._were_outside: list[bool] = []
-
-    @property
-    def is_open(self) -> bool:
-        return self.support is not None and len(self._were_outside) < _ENOUGH_STEPS
-
-    def add(self, action: Tree) -> str | None:
-        assert self.support is not None
-        values, (low, high) = trees.flat_values(action), self.support
-        self._were_outside.append(bool(((values < low - 1e-5) | (values > high + 1e-5)).any()))
-        if self.is_open or np.mean(self._were_outside) < 0.25:
-            return None
-        return (
-            f"The policy's distribution gives actions from {low:g} to {high:g}, and training rescales them, which we "
-            "would not. Do the same in `policy`, as in "
-            "`policy=lambda module: lambda obs: low + (high - low) * module.actor(obs).mode`."
-        )
 
 
 class Repeating:

@@ -48,7 +48,7 @@ class Listener:
         # These count batches.
         self._batches = self._batches_without_acting = self._first_step = self._last_step = self._next_look = 0
         self._first_acting: int | None = None
-        self._next_stretching = 2 * EARLY_BATCHES
+        self._next_comparison = 2 * EARLY_BATCHES
         self.due: float = 0
         """When `after_batch` next has something to do."""
         self.is_paused = False
@@ -73,8 +73,10 @@ class Listener:
         since = 0 if self._first_acting is None else batches - self._first_acting
         self._batches_without_acting += bool(since and self._steps_left and not self._may_have_acted)
         self._batches, self._may_have_acted = batches, False
-        if self._steps and self._steps.layers and batches - self._last_step > EARLY_BATCHES:
-            self._steps.layers.switch(on=False)
+        if self._steps is not None:
+            self._steps.end_batch()
+            if batches - self._last_step > EARLY_BATCHES:
+                self._steps.stop_hearing()
         # In the background, a finding may have to wait for the first evaluation.
         is_early = self._waits_since_early or since - self._batches_without_acting <= EARLY_BATCHES
         self._waits_since_early = is_early and ours is None and self._has_findings()
@@ -110,9 +112,9 @@ class Listener:
     def _look(self) -> None:
         if self._steps is not None:
             self._steps.begin_look()
-            if self._batches >= self._next_stretching:
-                self._steps.look_for_stretching_again()
-                self._next_stretching = 2 * self._batches
+            if self._batches >= self._next_comparison:
+                self._steps.compare_actions_again()
+                self._next_comparison = 2 * self._batches
             if self._steps_left:
                 self._steps_left = _STEPS_OF_A_LOOK
                 return

@@ -6,7 +6,10 @@ from typing import Any
 
 from rl_eval_callback.checks.acts_as_training import Expected, LayerListener, expected_for
 from rl_eval_callback.checks.clipping import Clipping
-from rl_eval_callback.checks.loop_actions import Repeating, Rescaling, Stretching
+from rl_eval_callback.checks.loop_actions import Repeating, Stretching
+from rl_eval_callback.checks.noiseless import Exit
+from rl_eval_callback.checks.recorder import Recorder
+from rl_eval_callback.checks.same_action import SameAction
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.lightning.view import ModuleView
@@ -31,7 +34,10 @@ class StepChecks:
         is_bounded = OutOfBounds.applies_to(space)
         self.clipping = Clipping(space) if is_bounded and self._settings.clip_actions is None else None
         self._stretching = Stretching(space) if is_bounded else None
-        self._rescaling = Rescaling() if is_bounded else None
+        skipped = self._settings.skip_checks
+        self._hears_layers = not {"acts_as_training", "clipping", "loop_actions"} <= set(skipped)
+        self._same_action = None if "loop_actions" in skipped or space is None else SameAction(space, self._rows or 1)
+        self._recorder: Recorder | None = None
         self._repeating, self._lessons = Repeating(), Lessons()
         self.layers: LayerListener | None = None
         self._history: deque[Tree] = deque(maxlen=self._settings.n_obs_steps or 1)
@@ -49,7 +55,7 @@ class StepChecks:
 
     @property
     def wants_more(self) -> bool:
-        return self._wants_our_answer() or self._repeating.is_open or bool(self._rescaling and self._rescaling.is_open)
+        return self._wants_our_answer() or self._repeating.is_open or self._wants_a_record()
 
     @property
     def wants_our_actions(self) -> bool:
@@ -64,14 +70,26 @@ class StepChecks:
     def begin_look(self) -> None:
         self._wants_match, self._trials_left = True, _TRIALS_OF_A_LOOK
 
-    def look_for_stretching_again(self) -> None:
-        """An untrained policy's actions are often too small to show it."""
+    def compare_actions_again(self) -> None:
+        """An untrained policy's actions are often too small to show a difference."""
+        if self._same_action is not None:
+            self._same_action.reopen()
         if self._stretching is not None and not self._stretching.is_open:
             self._stretching.reopen()
+
+    def end_batch(self) -> None:
+        if self._recorder is not None:
+            self._recorder.forget()
 
     def end_look(self) -> None:
         self._history.clear()
         self._before_update, self._repeating = None, Repeating()
+        self.stop_hearing()
+
+    def stop_hearing(self) -> None:
+        """Until the next observation."""
+        if self._recorder is not None:
+            self._recorder.end()
         if self.layers is not None:
             self.layers.switch(on=False)
 
@@ -84,15 +102,18 @@ class StepChecks:
         self._history.append(trees.copied(result[0] if has_info else result))
         self._before_update = None
         if self.layers is None:
-            view = self._view
-            self.layers = LayerListener(self._expect(), view.module, view.compiled_wrappers(), self._is_audible)
+            self._start_hearing()
         elif self.is_in_doubt:
             self._before_update = self._expect()
+        assert self.layers is not None
         self.layers.switch(on=not self.layers.is_deaf and self.wants_more)
+        if self._recorder is not None and self._wants_a_record():
+            self._recorder.begin()
 
     def on_action(self, action: Tree) -> bool:
         """Says whether the policy is taken to have chosen it, and not a warm-up or a random exploration."""
         layers, ours = self.layers, None
+        exits = self._recorder.end(action) if self._recorder else []
         acts = layers is not None and (layers.is_deaf or bool(layers.acting_calls()))
         if layers is not None:
             self._steps_since_acting = 0 if acts else self._steps_since_acting + 1
@@ -103,12 +124,32 @@ class StepChecks:
                 ours = self._expect()
                 if self._wants_match:
                     self._compare_inputs(layers, ours)
+            if acts and has_history and self._wants_a_record():
+                self._compare_without_noise(exits, action, ours)
             if layers.is_on:
                 self._compare_actions(action, ours, acts)
         if self.clipping is not None:
             self.clipping.add(action, ours and ours.action)
             self._note("clipping", self.clipping.refusal())
         return acts
+
+    def _start_hearing(self) -> None:
+        view, ours = self._view, self._expect() if self._hears_layers else Expected({}, None)
+        compiled = view.compiled_wrappers()
+        self.layers = LayerListener(ours, view.module, compiled, self._is_audible)
+        # A mode would have compiled code compiled again.
+        if self._same_action is not None and ours.action is not None and ours.inputs and compiled is None:
+            sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
+            self._recorder = Recorder(sizes, ours.action.size, self._is_audible)
+
+    def _wants_a_record(self) -> bool:
+        return self._recorder is not None and self._same_action is not None and self._same_action.is_open
+
+    def _compare_without_noise(self, exits: list[Exit], action: Tree, ours: Expected | None) -> None:
+        assert self._same_action is not None
+        self._same_action.add(exits, action)
+        if self._same_action.wants_our_answer and (ours := ours or self._expect()).action is not None:
+            self._note("loop_actions", self._same_action.compare(ours.action, ours.outputs))
 
     def _wants_our_answer(self) -> bool:
         can_tell = self._trials_left > 0 and self.layers is not None and not self.layers.is_deaf
@@ -137,10 +178,6 @@ class StepChecks:
             self._note("loop_actions", self._repeating.add(action, acts))
         if ours is not None and self._stretching is not None and self._stretching.is_open:
             self._note("loop_actions", self._stretching.add(action, ours.action))
-        if self._rescaling is not None:
-            self._rescaling.support = self._rescaling.support if ours is None else ours.support
-            if acts and self._rescaling.is_open:
-                self._note("loop_actions", self._rescaling.add(action))
 
     def _note(self, check: str, refusal: str | None) -> None:
         if refusal is not None:

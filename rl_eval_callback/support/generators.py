@@ -117,3 +117,8 @@ def with_own_draws(function: Callable[[Any], T]) -> Callable[[Any], T]:
         return result
 
     return call
+
+
+def torch_fingerprint() -> list[bytes]:
+    """Differs after a draw from one of torch's process-wide generators."""
+    return [generator_state(each) for each in _with_global(()) if each not in (random, np.random)]

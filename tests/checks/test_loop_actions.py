@@ -74,7 +74,7 @@ class DrawsFromABeta(Explores):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_loop_that_rescales_a_bounded_distribution_is_refused_and_the_advice_works(seed):
     assert train(DrawsFromABeta(seed, scale=1), policy="beta") == [0, 0]
-    with pytest.raises(EvalError, match=r"actions from 0 to 1, and training rescales.*loop_actions"):
+    with pytest.raises(EvalError, match=r"`4 \* action - 2` outside torch.*loop_actions"):
         train(DrawsFromABeta(seed, scale=4), policy="beta")
     assert train(DrawsFromABeta(seed, scale=4), policy=lambda m: lambda obs: -2 + 4 * m.beta(obs).mode) == [0, 0]
 

@@ -1,0 +1,154 @@
+"""Is our action the one that training would have sent to its env without its exploration noise?"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rl_eval_callback.checks.noiseless import Exit, Quiet
+from rl_eval_callback.policies.trials import agree
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Array, Tree
+
+_STEPS_FOR_A_HOP, _FEWEST_POINTS = 10, 4
+_AGREEMENTS, _MISMATCHES, _MOST_STEPS = 7, 3, 30
+_COARSE = (torch.float16, torch.bfloat16)
+
+
+class RecordedStep(NamedTuple):
+    exits: list[Exit]
+    sent: Array
+    """What the env was given, as `[rows, values]`."""
+
+
+class Hop(NamedTuple):
+    """What happens to one exit outside torch: a straight line for each of an action's values."""
+
+    slope: Array
+    offset: Array
+    lowest: Array
+    highest: Array
+    """The line was seen to hold between these two."""
+
+    def __call__(self, values: torch.Tensor) -> Array:
+        """NaN where it is not known."""
+        rows = trees.flat_values(values).reshape(-1, len(self.slope))
+        return np.where((rows >= self.lowest) & (rows <= self.highest), self.slope * rows + self.offset, np.nan)
+
+
+class SameAction:
+    """First it finds which tensor becomes the action. Then it holds ours to that tensor's noiseless values."""
+
+    def __init__(self, space: spaces.Space[object], rows: int) -> None:
+        self._rows = rows
+        self._bounds = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
+        self._steps: deque[RecordedStep] = deque(maxlen=_STEPS_FOR_A_HOP)
+        self._is_refused = False
+        self.reopen()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more steps are wanted."""
+        return not self._is_refused and self._steps_left > 0 and self._agreements < _AGREEMENTS
+
+    @property
+    def wants_our_answer(self) -> bool:
+        return self.is_open and bool(self._ways)
+
+    def reopen(self) -> None:
+        self._steps.clear()
+        self._ways: list[tuple[Quiet, Hop]] = []
+        self._steps_left, self._agreements, self._mismatches = _MOST_STEPS, 0, 0
+
+    def add(self, exits: list[Exit], action: Tree) -> None:
+        self._steps_left -= 1
+        self._steps.append(RecordedStep(exits, trees.flat_values(action).reshape(self._rows, -1)))
+        self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_HOP else []
+
+    def compare(self, action: Array, outputs: Mapping[nn.Module, torch.Tensor]) -> str | None:
+        """With our action and our layers' outputs for the latest step. Gives the refusal once there is enough."""
+        ours, differences = self._clipped(action.reshape(self._rows, -1)), []
+        for quiet, hop in self._ways:
+            is_coarse = any(each.values.dtype in _COARSE for each in quiet.sources)
+            if not _is_from(quiet, outputs, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
+                return None
+            theirs = [self._clipped(hop(values)) for values in quiet.values]
+            slack = (1e-1 if is_coarse else 1e-4) * max(np.abs(ours).max(), 0.1) * (self._bounds is not None)
+            if np.isnan(theirs).all():
+                return None
+            if not all((np.abs(each - ours) > slack).any() for each in theirs):
+                self._agreements += 1
+                return None
+            differences.append(_refusal(theirs[-1], ours, quiet, hop))
+        self._mismatches += 1
+        self._is_refused = self._mismatches == _MISMATCHES
+        return differences[-1] if self._is_refused else None
+
+    def _clipped(self, actions: Array) -> Array:
+        """Whether to clip is the `clipping` check's question."""
+        return actions if self._bounds is None else actions.clip(*self._bounds)
+
+
+def ways_to_the_env(steps: Sequence[RecordedStep], bounds: tuple[Array, Array] | None) -> list[tuple[Quiet, Hop]]:
+    """The latest step's exits that have become the action in the same way at every step."""
+    ways, sent = [], np.concatenate([step.sent for step in steps])
+    for exits in zip(*(step.exits[::-1] for step in steps), strict=False):
+        quiets = [each.quiet for each in exits if each.quiet and each.quiet.sources]
+        if len(quiets) == len(exits) and len({each.constants for each in quiets}) == 1:
+            left = trees.flat_values([each.values for each in exits]).reshape(sent.shape)
+            if hop := _hop(left, sent, bounds):
+                ways.append((quiets[-1], hop))
+    return ways
+
+
+def _hop(left: Array, sent: Array, bounds: tuple[Array, Array] | None) -> Hop | None:
+    ones = np.ones(sent.shape[1])
+    if np.allclose(left if bounds is None else left.clip(*bounds), sent, 1e-6, 1e-7) or np.array_equal(left, sent):
+        return Hop(ones, 0 * ones, -np.inf * ones, np.inf * ones)
+    lines = [_line(*columns) for columns in zip(left.T, sent.T, strict=True)] if bounds is not None else [None]
+    return None if None in lines else Hop(*np.array(lines).T)
+
+
+def _line(left: Array, sent: Array) -> tuple[float, ...] | None:
+    """None if there is noise or a curve in between."""
+    is_unclipped = (sent > sent.min()) & (sent < sent.max())
+    x, y = left[is_unclipped], sent[is_unclipped]
+    if len(np.unique(x)) < _FEWEST_POINTS:
+        return (np.nan,) * 4
+    slope = ((x - x.mean()) * (y - y.mean())).sum() / ((x - x.mean()) ** 2).sum()
+    offset = y.mean() - slope * x.mean()
+    is_exact = np.abs(slope * x + offset - y).max() < 1e-6 * np.abs(y).max()
+    return (slope, offset, x.min(), x.max()) if is_exact else None
+
+
+def _is_from(quiet: Quiet, outputs: Mapping[nn.Module, torch.Tensor], tolerance: float) -> bool:
+    """Whether each layer behind it gave what it gives us: not so with other weights, a memory or dropout."""
+    return all(each.layer in outputs and agree(outputs[each.layer], each.values, tolerance) for each in quiet.sources)
+
+
+def _refusal(theirs: Array, ours: Array, quiet: Quiet, hop: Hop) -> str:
+    changes = list(quiet.changes)
+    if (known := ~np.isnan(hop.slope)).any() and not np.allclose(
+        [hop.slope[known] - 1, hop.offset[known]], 0, atol=1e-4
+    ):
+        changes.append(
+            f"`{_numbers(hop.slope[known])} * action + {_numbers(hop.offset[known])}` outside torch".replace(
+                "+ -", "- "
+            )
+        )
+    differs = np.abs(np.nan_to_num(theirs - ours)).ravel().argsort()[::-1][:3]
+    return (
+        f"For the same observation, and without its exploration noise, training would send its env "
+        f"{_numbers(theirs.ravel()[differs])} where we send {_numbers(ours.ravel()[differs])}. "
+        + (f"After its last layer it applies {', then '.join(changes[-4:])}. " if changes else "")
+        + "Write a method of the module that acts as training does but without the noise, and name it in `policy`."
+    )
+
+
+def _numbers(values: Array) -> str:
+    texts = [f"{round(each, 4) + 0:.4g}" for each in values[:3]]
+    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
