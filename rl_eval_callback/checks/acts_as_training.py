@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.noiseless import is_capturing
-from rl_eval_callback.checks.recorder import is_layer
+from rl_eval_callback.checks.between_layers import is_capturing, is_layer
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
@@ -122,7 +122,7 @@ class Call(NamedTuple):
 
     layer: nn.Module
     given: list[torch.Tensor]
-    """They stay on their device until the action is sent."""
+    """Without the noise that training has added; empty if that is not known. They are read once the action is sent."""
     updates: int
     """How many optimizer steps had been taken."""
 
@@ -152,9 +152,11 @@ class LayerListener:
             self._copies = [each for each in module.modules() if _is_copy(each, self._innermost)]
             self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
         self._module, self._is_training, self._thread = module, is_training, threading.get_ident()
+        self._optimizer_steps = 0
         self._hooks = ExitStack()
         self._heard: deque[Call] = deque(maxlen=256)
-        self._mismatches: list[tuple[Array, Array, float]] = []
+        self._mismatches = 0
+        self.without_noise: Callable[[torch.Tensor], torch.Tensor | None] = lambda tensor: tensor
         self.is_on = False
         self.other_steps = 0
         """Those that other envs have taken since the observation."""
@@ -167,6 +169,9 @@ class LayerListener:
     def is_in_doubt(self) -> bool:
         return bool(self._mismatches)
 
+    def drop_doubt(self) -> None:
+        self._mismatches = 0
+
     def switch(self, on: bool) -> None:
         self._heard.clear()
         self.other_steps = 0
@@ -175,6 +180,7 @@ class LayerListener:
         elif not self.is_on and self._wrappers is None:
             # Not on the layer itself, where copies of the module would take it along.
             self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_update))
         elif not self.is_on:
             for wrapper in self._wrappers or ():
                 self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
@@ -186,35 +192,31 @@ class LayerListener:
         calls = calls or [each for each in self._heard if each.layer in self._copies]
         if len(calls) <= self.other_steps:  # All may have been for other envs.
             return []
-        return [each for each in calls if each.updates == self._module.global_step]
+        return [each for each in calls if each.updates == self._updates]
 
     def matches(self, ours: Expected, earlier: Expected) -> bool:
         """Statistics that moved between the two trials may have been applied anywhere along their way."""
         for call in self._heard:
             layer = self._innermost if call.layer in self._copies else call.layer
-            if layer in ours.inputs:
+            if layer in ours.inputs and call.given:
                 values = ours.inputs[layer]
                 drift = np.nan_to_num(np.abs(values - earlier.inputs.get(layer, values))).max()
                 slack = call.precision * np.abs(np.nan_to_num(values)).mean() + _DRIFT_MARGIN * drift
                 if np.allclose(call.values, values, call.precision, slack, equal_nan=True):
-                    self._mismatches.clear()
+                    self._mismatches = 0
                     return True
         return False
 
-    def note_mismatch(self, expected: Expected, observation: Tree, rows: int) -> str | None:
+    def note_mismatch(self, expected: Expected, observation: Tree) -> str | None:
         """Gives the refusal once there have been enough."""
         calls, ours = self.acting_calls(), expected.inputs.get(self._innermost)  # type: ignore[arg-type]
         # An averaged copy may hold statistics of its own, which lag. So it is compared only if we apply nothing.
         if ours is None or (calls[0].layer in self._copies and not agree(ours, observation)):
             return None
-        relations = [_relation(trees.flat_values(trees.first_leaf(observation)), each.values, rows) for each in calls]
-        self._mismatches.append((calls[int(np.argmax(relations))].values, ours, max(relations)))
-        needed = MISMATCHES_IN_A_ROW + 2 * (3 <= rows < 8)  # A few rows can follow each other by chance.
-        latest = self._mismatches[-needed:]
-        # A minibatch may have as many rows as the env, but then they are not made from this step's observations.
-        if len(self._mismatches) < needed or np.mean([each[2] for each in latest]) < 0.93:
+        self._mismatches += 1
+        if self._mismatches < MISMATCHES_IN_A_ROW:
             return None
-        theirs, ours = (np.array2string(each[:4], precision=4) for each in latest[-1][:2])
+        theirs, ours = (np.array2string(each[:4], precision=4) for each in (calls[-1].values, ours))
         return (
             f"We would not act as training does. For the same observation, training gave the policy's first layer "
             f"({type(self._innermost).__name__}) values that start {theirs}, and we would give it {ours}. Name what "
@@ -229,7 +231,18 @@ class LayerListener:
         if module in self._sizes and self._is_training() and not is_capturing():
             leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
             if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
-                self._heard.append(Call(module, [leaf.detach().clone() for leaf in leaves], self._module.global_step))
+                quiet = list(map(self.without_noise, leaves))
+                known = [each.detach().clone() for each in quiet if each is not None]
+                self._heard.append(Call(module, known if len(known) == len(leaves) else [], self._updates))
+
+    def _on_update(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self._optimizer_steps += 1
+
+    @property
+    def _updates(self) -> int:
+        """Lightning counts only the steps of the optimizers that it has wrapped."""
+        return int(self._module.global_step) + self._optimizer_steps
 
 
 class _Hook:
@@ -261,16 +274,3 @@ def _is_traced(tensor: torch.Tensor) -> bool:
     except RuntimeError:
         return True
     return False
-
-
-def _relation(observed: Array, given: Array, rows: int) -> float:
-    """From 0 to 1, how closely some input follows each observed feature across the rows. 1 if that cannot be told."""
-    if rows < 3 or given.size % rows:
-        return 1.0
-    features, inputs = (each.reshape(rows, -1) - each.reshape(rows, -1).mean(0) for each in (observed, given))
-    features = features[:, np.argsort(-features.std(0))[:8]]
-    features, inputs = (each[:, each.std(0) > 0] for each in (features, inputs))
-    if not features.size or not inputs.size:
-        return float(not features.size and not inputs.size)
-    correlations = (features / features.std(0)).T @ (inputs / inputs.std(0)) / rows
-    return float(np.median(np.abs(correlations).max(1)))

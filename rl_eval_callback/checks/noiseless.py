@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rl_eval_callback.checks.between_layers import Follower
 from rl_eval_callback.checks.centres import CENTRES, MEAN_AND_MODE
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import torch_fingerprint
@@ -62,14 +62,15 @@ class Exit(NamedTuple):
     quiet: Quiet | None
 
 
-class Noiseless(TorchFunctionMode):
+class Noiseless(Follower):
     """It never changes what a call gives, and never moves a generator."""
 
-    def __init__(self, action_size: int) -> None:
+    def __init__(self, action_size: int, hears_every_draw: bool = False) -> None:
+        """Unless `hears_every_draw`, one without a centre is heard only if it is given a tensor that is followed."""
         super().__init__()
         self.exits: list[Exit] = []
         """Those with as many values as an action."""
-        self.is_in_call = False
+        self.hears_every_draw = hears_every_draw
         self._action_size = action_size
         self._known: Any = WeakIdKeyDictionary()
         """For each tensor that is followed: its values when it was made, and its `Quiet` if that is known."""
@@ -80,31 +81,24 @@ class Noiseless(TorchFunctionMode):
 
     def note_exit(self, tensor: torch.Tensor) -> None:
         if tensor in self._known and tensor.numel() == self._action_size:
-            self.exits.append(Exit(tensor.detach().clone(), self._quiet_of(tensor)))
+            self.exits.append(Exit(tensor.detach().clone(), self.quiet_of(tensor)))
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*args, **(kwargs or {}))
-        self.is_in_call = True
-        try:
-            return self._call(function, args, kwargs or {})
-        finally:
-            self.is_in_call = False
-
-    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         arrays = [each for each in tree_leaves((args, kwargs)) if isinstance(each, trees.ARRAYS)]
         is_followed = any(each in self._known for each in arrays)
-        if not (is_followed or name in CENTRES) or is_capturing():
+        if not (is_followed or name in CENTRES or self.hears_every_draw):
             return function(*args, **kwargs)
         quiets: dict[int, Quiet | None] = {}
         with suppress(Exception):  # Whatever cannot be followed is unknown.
             if name in _LEAVES_TORCH:
                 self.note_exit(args[0])
-            quiets = {id(each): self._quiet_of(each) for each in arrays}
+            quiets = {id(each): self.quiet_of(each) for each in arrays}
         generators = torch_fingerprint()
         result = function(*args, **kwargs)
         has_drawn = "generator" in kwargs or generators != torch_fingerprint()
+        if not (is_followed or has_drawn):
+            return result
         made = args[0] if name == "__setitem__" else result
         if outputs := [each for each in tree_leaves(made) if isinstance(each, torch.Tensor)]:
             found: list[Quiet | None] = [None] * len(outputs)
@@ -115,16 +109,11 @@ class Noiseless(TorchFunctionMode):
                 self._known[output] = quiet and output.detach().clone(), quiet
         return result
 
-    def _quiet_of(self, array: Any) -> Quiet | None:
+    def quiet_of(self, array: Any) -> Quiet | None:
         if array not in self._known:
             return Quiet((array,) * len(MEAN_AND_MODE))
         made, quiet = self._known[array]
         return quiet if quiet and torch.equal(made, array) else None  # It may have been written through a view.
-
-
-def is_capturing() -> bool:
-    """While a CUDA graph is captured, a tensor has no values yet, and reading one ends the run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _without_noise(

@@ -34,10 +34,12 @@ class Hop(NamedTuple):
     highest: Array
     """The line was seen to hold between these two."""
 
-    def __call__(self, values: torch.Tensor) -> Array:
-        """NaN where it is not known."""
+    def nearest(self, values: torch.Tensor, ours: Array) -> Array:
+        """Of the actions that it may make of these values, the nearest to ours. NaN where no line is known."""
         rows = trees.flat_values(values).reshape(-1, len(self.slope))
-        return np.where((rows >= self.lowest) & (rows <= self.highest), self.slope * rows + self.offset, np.nan)
+        # Beyond what was seen, the line may go on or be clipped.
+        ends = [self.slope * each + self.offset for each in (rows, rows.clip(self.lowest, self.highest))]
+        return ours.clip(np.minimum(*ends), np.maximum(*ends))
 
 
 class SameAction:
@@ -47,7 +49,7 @@ class SameAction:
         self._rows = rows
         self._bounds = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
         self._steps: deque[RecordedStep] = deque(maxlen=_STEPS_FOR_A_HOP)
-        self._is_refused = False
+        self.has_agreed = self._is_refused = False
         self.reopen()
 
     @property
@@ -76,12 +78,13 @@ class SameAction:
             is_coarse = any(each.values.dtype in _COARSE for each in quiet.sources)
             if not _is_from(quiet, outputs, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
                 return None
-            theirs = [self._clipped(hop(values)) for values in quiet.values]
+            theirs = [self._clipped(hop.nearest(values, ours)) for values in quiet.values]
             slack = (1e-1 if is_coarse else 1e-4) * max(np.abs(ours).max(), 0.1) * (self._bounds is not None)
             if np.isnan(theirs).all():
                 return None
             if not all((np.abs(each - ours) > slack).any() for each in theirs):
                 self._agreements += 1
+                self.has_agreed = True
                 return None
             differences.append(_refusal(theirs[-1], ours, quiet, hop))
         self._mismatches += 1

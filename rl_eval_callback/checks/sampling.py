@@ -9,6 +9,7 @@ from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.action_spaces import HIGHEST_SCORE
 from rl_eval_callback.policies.plan import Plan
+from rl_eval_callback.policies.signature import BySignature
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
@@ -44,6 +45,14 @@ def _samples(plan: Plan) -> Finding:
         advice = (
             "Name its deterministic method in `policy`, return the distribution or the logits instead of a sample, or "
             "pass `deterministic=False` to score the sampling."
+        )
+    parameters = plan.convention.parameters if isinstance(plan.convention, BySignature) else {}
+    filled = getattr(plan.convention, "keywords", {})
+    if flags := [name for name, each in parameters.items() if isinstance(each.default, bool) and name not in filled]:
+        advice = (
+            f"We do not set {' or '.join(f'`{name}`' for name in flags)}. Write a method that calls it as your own "
+            "evaluation does, and name that in `policy`. If that samples too, as a planner may, also pass "
+            "`deterministic=False`."
         )
     return Finding(
         "two_ways_to_act", f"{plan.convention.description} samples its actions. {advice}", always_refuses=True

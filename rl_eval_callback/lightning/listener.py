@@ -10,7 +10,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
+
+from rl_eval_callback.checks.batch_statistics import BatchRecorder, Statistics
 from rl_eval_callback.checks.clipping import UNDECIDED
+from rl_eval_callback.checks.summary import what_was_compared
 from rl_eval_callback.checks.wrappers import MethodHook
 from rl_eval_callback.envs.layers import cores
 from rl_eval_callback.envs.opening import IS_TRAININGS
@@ -44,6 +48,9 @@ class Listener:
         """Of the first env that training has stepped."""
         self._steps_left = 0
         """Of this look."""
+        self._batch: BatchRecorder | None = BatchRecorder(self._is_audible)
+        """Until one whole batch of a fit that steps no env has been followed and judged."""
+        self._has_followed_a_batch = self._has_summed_up = False
         self._steps_our_env = self._leaves_bounds = self._may_have_acted = self._waits_since_early = False
         # These count batches.
         self._batches = self._batches_without_acting = self._first_step = self._last_step = self._next_look = 0
@@ -81,6 +88,7 @@ class Listener:
         is_early = self._waits_since_early or since - self._batches_without_acting <= EARLY_BATCHES
         self._waits_since_early = is_early and ours is None and self._has_findings()
         checks = Checks(self._view.config.settings.skip_checks, refuses=is_early)
+        self._follow_a_batch(ours, checks, is_last)
         if ours is not None:
             self._judge(ours, checks, give_up=is_last or batches >= EARLY_BATCHES)
         if is_last and self._clipping_is_open():
@@ -92,6 +100,8 @@ class Listener:
             # Whether training clips shows only once its actions reach the bounds, which may be late.
             self._next_look = batches + max(1, gap // 8 if self._clipping_is_open() else gap)
             self._look()
+        if ours is not None and (is_last or since >= EARLY_BATCHES or (self.is_unheard and self._steps is None)):
+            self._sum_up()
         is_looking = self._steps_left and (self._steps is not None or not self.is_unheard)
         is_busy = is_looking or self._has_findings() or ours is None or batches < EARLY_BATCHES
         self.due = batches if is_busy else self._next_look
@@ -102,6 +112,42 @@ class Listener:
         self._steps_left = 0
         if self._steps is not None:
             self._steps.end_look()
+
+    def end(self) -> None:
+        self.close()
+        self._stop_following()
+
+    def _stop_following(self) -> None:
+        if self._batch is not None:
+            self._batch.close()
+            self._batch = None
+
+    def _follow_a_batch(self, ours: Task | None, checks: Checks, is_last: bool) -> None:
+        if (batch := self._batch) is None or not self._batches:
+            return
+        view = self._view
+        self._has_followed_a_batch |= batch.follower is not None
+        batch.close()
+        if self._steps is not None or view.config.normalizer is not None or not checks.wants("unused_normalizer"):
+            self._stop_following()
+        elif self._has_followed_a_batch and ours is not None:
+            self._stop_following()
+            self._tasks.judge_batch(batch.before, ours, checks)
+        elif not self._has_followed_a_batch:
+            if is_last or self._batches >= EARLY_BATCHES or view.is_compiled or view.compiled_wrappers() is not None:
+                self._stop_following()
+            else:
+                batch.begin(Statistics())
+
+    def _sum_up(self) -> None:
+        if self._has_summed_up:
+            return
+        self._has_summed_up = True
+        unheard = "we hear no env that training steps"
+        reasons: dict[str, str | None] = dict.fromkeys(("observations", "actions", "env"), unheard)
+        if self._steps is not None:
+            reasons = self._steps.compared() | {"env": self._tasks.why_not_compared}
+        rank_zero_info(what_was_compared(reasons, self._view.config.settings.skip_checks, self._tasks.meant))
 
     def _has_findings(self) -> bool:
         return self._steps_our_env or bool(self._steps and self._steps.refusals)
@@ -170,6 +216,7 @@ class Listener:
             if self._steps.layers is not None:
                 self._steps.layers.other_steps += 1
             return None
+        self._stop_following()
         self._steps = StepChecks(self._view, env, self._is_audible)
         self._steps.leaves_bounds, self._first_step, self.is_unheard = self._leaves_bounds, self._batches, False
         return self._steps

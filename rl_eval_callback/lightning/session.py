@@ -51,7 +51,7 @@ class Session:
         self._ranks = ranks_of(trainer)
         self._counters = private.Counters(trainer)
         self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
-        self._stack.callback(self._listener.close)
+        self._stack.callback(self._listener.end)
         self._clips: bool | None = earlier._clips if earlier else None
         """Whether training clips its actions; None until that is known."""
         self._is_unheard = self._played_clipped = False
@@ -148,7 +148,7 @@ class Session:
         if self.backlog.publisher.setup is None:  # The listener needs to know the evaluation env.
             self.backlog.drain()
         self._share(self._listen(is_last=True))
-        self._listener.close()
+        self._listener.end()
         if not timing.awaits_first_average(self.trainer):
             self._evaluate_if_moved()
         self.backlog.drain()

@@ -47,6 +47,8 @@ class StepChecks:
         self._steps_since_acting = 0
         self.leaves_bounds = False
         """Whether the latest evaluation's actions did."""
+        self.has_matched = False
+        """Whether the first layer was seen to get what we would give it."""
         self.is_trying = False
         """Whether the policy is being called by us."""
         self.refusals: dict[str, str] = {}
@@ -67,6 +69,15 @@ class StepChecks:
         can_settle = self._wants_match and self._trials_left > 0 and self._steps_since_acting < _LONGEST_WAIT_IN_DOUBT
         return can_settle and self.layers is not None and self.layers.is_in_doubt
 
+    def compared(self) -> dict[str, str | None]:
+        """For the observations and the actions, why they could not be held to training's; None if they were."""
+        if self.layers is None or self.layers.is_deaf:
+            return dict.fromkeys(("observations", "actions"), "we hear no first layer of the policy")
+        actions = None if self._same_action and self._same_action.has_agreed else "we cannot take training's noise out"
+        if self._same_action is None:
+            actions = "the policy is compiled, samples, remembers, plans chunks or takes a mask"
+        return {"observations": None if self.has_matched else "no step showed what the policy gets", "actions": actions}
+
     def begin_look(self) -> None:
         self._wants_match, self._trials_left = True, _TRIALS_OF_A_LOOK
 
@@ -79,7 +90,7 @@ class StepChecks:
 
     def end_batch(self) -> None:
         if self._recorder is not None:
-            self._recorder.forget()
+            self._recorder.end_batch()
 
     def end_look(self) -> None:
         self._history.clear()
@@ -89,7 +100,7 @@ class StepChecks:
     def stop_hearing(self) -> None:
         """Until the next observation."""
         if self._recorder is not None:
-            self._recorder.end()
+            self._recorder.close()
         if self.layers is not None:
             self.layers.switch(on=False)
 
@@ -107,13 +118,13 @@ class StepChecks:
             self._before_update = self._expect()
         assert self.layers is not None
         self.layers.switch(on=not self.layers.is_deaf and self.wants_more)
-        if self._recorder is not None and self._wants_a_record():
-            self._recorder.begin()
+        if self._recorder is not None and (self._wants_a_record() or self.is_in_doubt):
+            self._recorder.begin_step(from_observation=self.is_in_doubt)
 
     def on_action(self, action: Tree) -> bool:
         """Says whether the policy is taken to have chosen it, and not a warm-up or a random exploration."""
         layers, ours = self.layers, None
-        exits = self._recorder.end(action) if self._recorder else []
+        exits = self._recorder.end_step(action) if self._recorder else []
         acts = layers is not None and (layers.is_deaf or bool(layers.acting_calls()))
         if layers is not None:
             self._steps_since_acting = 0 if acts else self._steps_since_acting + 1
@@ -138,9 +149,12 @@ class StepChecks:
         compiled = view.compiled_wrappers()
         self.layers = LayerListener(ours, view.module, compiled, self._is_audible)
         # A mode would have compiled code compiled again.
-        if self._same_action is not None and ours.action is not None and ours.inputs and compiled is None:
+        if ours.inputs and compiled is None:
             sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
-            self._recorder = Recorder(sizes, ours.action.size, self._is_audible)
+            self._recorder = Recorder(sizes, 0 if ours.action is None else ours.action.size, self._is_audible)
+            self.layers.without_noise = self._recorder.without_noise
+        if self._recorder is None or ours.action is None:
+            self._same_action = None
 
     def _wants_a_record(self) -> bool:
         return self._recorder is not None and self._same_action is not None and self._same_action.is_open
@@ -167,9 +181,12 @@ class StepChecks:
 
     def _compare_inputs(self, layers: LayerListener, ours: Expected) -> None:
         if layers.matches(ours, self._before_update or ours):
+            self._wants_match, self.has_matched = False, True
+        elif not all(each.given for each in layers.acting_calls()):  # Noise without a centre has gone into it.
             self._wants_match = False
+            layers.drop_doubt()
         elif self._before_update is not None or not layers.is_in_doubt:
-            refusal = layers.note_mismatch(ours, self._history[-1], self._rows or 1)
+            refusal = layers.note_mismatch(ours, self._history[-1])
             self._note("acts_as_training", refusal)
             self._wants_match = refusal is None
 

@@ -1,16 +1,19 @@
 """The tasks of the envs that training steps, held against the evaluation env's."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from torch import nn
+
 from rl_eval_callback.checks import same_task
-from rl_eval_callback.checks.acts_as_training import tried_on
+from rl_eval_callback.checks.acts_as_training import expected_for, tried_on
 from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.checks.wrappers import WrapperListener
 from rl_eval_callback.envs.layers import cores, remote_envs
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.envs.task import Task
+from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.envs.wrappers import InputWrapper
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.lightning import survey
@@ -18,7 +21,7 @@ from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.trying import Lessons
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.support.foreign import Env
-from rl_eval_callback.support.trees import Tree
+from rl_eval_callback.support.trees import Array, Tree
 
 
 class TrainingTasks:
@@ -28,6 +31,9 @@ class TrainingTasks:
         self._wrappers: list[WrapperListener] = []
         self._compared: tuple[Task, ...] = ()
         self._extras: list[InputWrapper] | None = None
+        self.why_not_compared: str | None = None
+        self.meant: list[str] = []
+        """Each difference between training's env and ours that is taken as meant."""
 
     def add(self, env: Env, patches: ExitStack) -> None:
         """Training has stepped it."""
@@ -93,6 +99,25 @@ class TrainingTasks:
             with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])], Lessons()) as trials:
                 finding = unused_normalizer(trials, ours)
             checks.report(finding)
+
+    def judge_batch(self, before: Mapping[nn.Module, list[Array]], ours: Task, checks: Checks) -> None:
+        """`before` holds the statistics that training has applied to each layer's input."""
+        agent, finding, source = self._view.agent(), None, self._source()
+        reach = agent.reach()
+        if not any(statistics and layer in reach for layer, statistics in before.items()):
+            return
+        with suppress(Exception), ExitStack() as stack:
+            env = source.build(self._settings.seed)
+            stack.callback(source.close, env)
+            step = self._settings, env, [_blank(env)] * (self._settings.n_obs_steps or 1), Lessons()
+            first_layer = list(expected_for(agent, *step).inputs)[-1]
+            applied = "An array that training applies to each batch before the policy's first layer"
+            advice = "Do to the observations what training does in a method of the module, and name it in `normalizer`"
+            means = (HeldMean(applied, "", each, advice, is_loose=True) for each in before.get(first_layer, ()))
+            agent.training = replace(agent.training, means=tuple(means))
+            with tried_on(agent, *step) as trials:
+                finding = unused_normalizer(trials, ours)
+        checks.report(finding)
 
 
 def _blank(env: Env) -> Tree:

@@ -93,10 +93,10 @@ class TensorReader:
             array = trees.to_numpy(values.reshape(shape)) * 1
             wrong = np.isfinite(array) & ((array != np.round(array)) | (array < low) | (array > high))
             if wrong.any():
-                line = SELECTOR.format("module.actor(obs) > 0")
                 raise EvalError(
                     f"The policy gave {array[wrong][0]:g}, which is not an action of {space}. Return the action "
-                    f"itself; for one logit per choice, that is {line}."
+                    "itself, chosen as training does but without its noise: compare a probability with 0.5, or a logit "
+                    "with 0."
                 )
 
         def read_floats(values: torch.Tensor) -> Actions:

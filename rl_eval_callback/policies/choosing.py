@@ -1,7 +1,9 @@
 """Find the call that works on the first observations: which method, with which arguments, given what."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import re
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from rl_eval_callback.support.trees import Tree
 from rl_eval_callback.support.walking.structure import Structure
 
 _SEEDS = range(1, 12)
+_HISTORIES = range(1, 9)
 
 
 class Chosen(NamedTuple):
@@ -71,7 +74,7 @@ def _samples(trials: Trials) -> bool:
 
 
 def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
-    reader, message = trials.plan.reader, " Also, ".join(dict.fromkeys(map(str, reversed(failures))))
+    reader, message = trials.plan.reader, _said_once(reversed(failures))
     for way in () if reader.unbatched else ways:
         with suppress(EvalError), envs_blocked(trials.copy, ""):
             _choose_call(trials.revised(reader=replace(reader, rows=1, unbatched=True)), way)
@@ -80,6 +83,12 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
     error = EvalError(message)
     error.__cause__ = failures[-1].__cause__
     return error
+
+
+def _said_once(failures: Iterable[EvalError]) -> str:
+    """The failures of two ways to act often end in the same advice."""
+    sentences = (each for failure in failures for each in re.split(r"(?<=\.) (?=[A-Z])", str(failure)))
+    return " ".join(dict.fromkeys(sentences))
 
 
 def _choose_call(trials: Trials, way: Way) -> Trials:
@@ -170,13 +179,14 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
             return failure
     observation = trials.step.observation
     batch = trees.map_leaves(lambda leaf: leaf[None], observation) if trials.plan.reader.unbatched else observation
-    layers = (each for each in trials.copy.structure.modules if isinstance(each, nn.Linear | nn.Conv2d))
     advice = ""
-    if isinstance(first := next(layers, None), nn.Linear):
+    if isinstance(layer := _failing_module(failures[0]), nn.Linear):
         size = sum(int(np.prod(leaf.shape[1:])) for _, leaf in trees.leaves(batch))
-        advice = f" Its first layer takes {first.in_features}."
-        if first.in_features != size:
+        advice = f" The layer that failed takes {layer.in_features}."
+        if layer.in_features != size:
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
+    elif not trials.plan.reader.n_obs_steps and _works_with_history(trials, convention):
+        advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping):
@@ -187,3 +197,17 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
     )
     error.__cause__ = failures[0]
     return error
+
+
+def _failing_module(error: Exception) -> object:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_locals.get("self") if frames else None
+
+
+def _works_with_history(trials: Trials, convention: Convention) -> bool:
+    for steps in _HISTORIES:
+        longer = trials.revised(reader=replace(trials.plan.reader, n_obs_steps=steps))
+        with suppress(Exception):
+            _attempt(longer, convention, next(_inputs_to_try(longer, convention)))
+            return True
+    return False

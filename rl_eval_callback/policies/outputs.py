@@ -157,11 +157,10 @@ class Reader(TensorReader):
         if len(candidates) != 1:
             shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in output)
             raise EvalError(
-                f"The policy returned a tuple of shapes {shapes}, and for the action space {space} we cannot tell "
-                "which is the action, or whether it still needs squashing. Name the network that gives the "
-                "deterministic action, as in `policy='agent.actor_mean'`, or select it and do to it all that training "
-                f"does, such as a tanh and the scaling to the bounds: {SELECTOR.format('module.actor(obs)[0]')}. If "
-                "one part is a recurrent state, pass a function `policy(obs, state) -> (action, state)` instead."
+                f"The policy returned a tuple of shapes {shapes}, and we cannot tell which is the action of {space}. "
+                "Write a method that selects it and does all that training does but the noise, such as a tanh and a "
+                "scale, and name that in `policy`. If one part is a recurrent state, write `policy(obs, state) -> "
+                "(action, state)`."
             )
         return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 

@@ -101,6 +101,6 @@ def _refuse_reshaped_action(trials: Trials) -> None:
         if not may_be_a_value or any(torch.allclose(part, each.tanh()) for each in own):
             raise EvalError(
                 f"{plan.convention.description} returns a distribution, and at position {at} something of the "
-                "action's shape that is neither its mode nor its sample. Select the one that acts, as in "
-                f"`policy=lambda module: lambda obs: module.actor(obs)[{position}]`."
+                "action's shape that is neither its mode nor its sample. Write a method that returns what training "
+                "sends to its env, without the noise, and name that in `policy`."
             )

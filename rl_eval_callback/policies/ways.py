@@ -90,14 +90,16 @@ def _unclear(policy: Policy, problem: str, paths: list[str]) -> EvalError:
 
 
 def _acting_parts(policy: Policy) -> list[str]:
-    """Paths to the networks that may be the actor; failing those, to the methods."""
+    """Paths to the methods that may act; failing those, to the networks that may be the actor."""
+    if methods := [name for name in _own_methods(policy) if _ACTS.search(name)]:
+        return methods
     parts = []
     children = policy.named_children() if isinstance(policy, nn.Module) else ()
     for name, child in children:
         if not re.search("critic|value|target|^qf|^vf", name):
             acts = has_forward(child) or any(method in _own_methods(child) for method in ACTING_METHODS)
             parts += [name] if acts else [f"{name}.{part}" for part in _acting_parts(child)]
-    return parts or [name for name in _own_methods(policy) if _ACTS.search(name)]
+    return parts
 
 
 def _own_methods(policy: Policy) -> list[str]:

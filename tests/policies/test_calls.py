@@ -153,7 +153,7 @@ def test_a_flat_policy_gets_the_actors_group_alone():
 
 def test_an_observation_that_does_not_fit_is_refused_with_every_size():
     space = spaces.Dict(arm=spaces.Box(0, 1, (24,)), goal=spaces.Box(0, 1, (2, 4)))
-    with pytest.raises(EvalError, match=r"32 values \(arm: 24, goal: 8\)\. Its first layer takes 24"):
+    with pytest.raises(EvalError, match=r"32 values \(arm: 24, goal: 8\)\. The layer that failed takes 24"):
         evaluate(mlp(24, 2), partial(Spaces, observation_space=space))
 
 

@@ -97,7 +97,7 @@ def test_dict_and_tuple_spaces_are_read_part_by_part():
 @pytest.mark.parametrize(
     ("space", "output", "message"),
     [
-        (BOX, lambda: (MEAN, MEAN), r"tuple of shapes \(4, 2\), \(4, 2\).*`policy=lambda module"),
+        (BOX, lambda: (MEAN, MEAN), r"tuple of shapes \(4, 2\), \(4, 2\).*Write a method"),
         (BOX, lambda: (MEAN.tanh(), D.Normal(MEAN, 1)), "neither its mode nor its sample"),
         (BOX, lambda: (normal := D.Normal(MEAN, 1), normal.rsample().tanh()), "neither its mode nor its sample"),
         (BOX, lambda: (MEAN, VALUE), "cannot tell which is the action"),
@@ -107,7 +107,7 @@ def test_dict_and_tuple_spaces_are_read_part_by_part():
         (THREE, lambda: MEAN, r"needs shape \(4,\), or \(4, 3\) for scores"),
         (THREE, lambda: tensor([3] * 4), "gave 3, which is not an action"),
         (THREE, lambda: MEAN[:, 0], "gave 0.5, which is not an action"),
-        (spaces.MultiBinary(2), lambda: MEAN, r"module.actor\(obs\) > 0"),
+        (spaces.MultiBinary(2), lambda: MEAN, "a probability with 0.5, or a logit with 0"),
         (BOX, lambda: {"mu": MEAN}, "none is 'action'"),
         (BOX, lambda: None, "returned a NoneType"),
         (

@@ -1,0 +1,17 @@
+"""One line on what the evaluation was held to."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+_CHECKS = {"observations": "acts_as_training", "actions": "loop_actions", "env": "training_task"}
+
+
+def what_was_compared(reasons: Mapping[str, str | None], skipped: Collection[str], meant: Sequence[str]) -> str:
+    """`reasons` says why each part could not be compared; None if it was."""
+    by_reason: dict[str | None, list[str]] = {}
+    for part, reason in reasons.items():
+        by_reason.setdefault("`skip_checks` says so" if _CHECKS[part] in skipped else reason, []).append(part)
+    sentences = [f"RLEvalCallback held to training: {', '.join(by_reason.pop(None, ['nothing']))}."]
+    sentences += [f"Not compared: {', '.join(parts)}, since {reason}." for reason, parts in by_reason.items()]
+    if meant:
+        sentences.append(f"Taken as meant: {'; '.join(meant)}.")
+    return " ".join(sentences)

@@ -1,0 +1,94 @@
+"""A refusal's advice, followed as it is written, gives the plain loop's score."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rl_eval_callback import EvalError, evaluate
+from tests.checks.test_same_action import Loop, Scatter, train
+
+THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
+
+
+def plain_loop(act, env):
+    returns = [0.0, 0.0]
+    for episode in range(2):
+        obs = env.reset(seed=1_000_000 + episode)[0]
+        for _ in range(3):
+            obs, reward, *_ = env.step(act(torch.tensor(obs)[None])[0].detach().numpy())
+            returns[episode] += reward
+    return pytest.approx(np.mean(returns), abs=1e-5)
+
+
+def refusal(run, *arguments, **settings):
+    with pytest.raises(EvalError) as raised:
+        run(*arguments, **settings)
+    message = str(raised.value).partition(" If this check is wrong")[0].partition("\n")[0]
+    assert len(message) <= 450
+    return message
+
+
+def test_for_a_mean_and_a_log_std():
+    def explore(loop, obs):
+        return (3 * torch.normal(loop.net(obs), loop.spread(obs).exp()).tanh()).numpy()
+
+    def all_but_the_noise(loop, obs):
+        return 3 * loop.net(obs).tanh()
+
+    message = refusal(train, Loop(explore, lambda loop, obs: (loop.net(obs), loop.spread(obs))))
+    assert "selects it and does all that training does but the noise" in message
+    assert "tanh(), then mul(3)" in refusal(train, Loop(explore, lambda loop, obs: loop.net(obs)))
+    assert train(module := Loop(explore, all_but_the_noise)) == plain_loop(module.act, Scatter())
+
+
+def test_for_a_probability():
+    net, space = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), gym.spaces.Discrete(2)
+    settings = {"env_kwargs": {"space": space}, **THREE_STEPS}
+    assert "compare a probability with 0.5" in refusal(evaluate, net, Scatter, **settings)
+    result = evaluate(lambda obs: net(obs) > 0.5, Scatter, **settings)
+    assert result.metrics["avg_reward"] == plain_loop(lambda obs: net(obs) > 0.5, Scatter(space))
+
+
+def test_for_a_planner_with_a_flag_of_its_own():
+    class Planner:
+        def act(self, obs, eval_mode=False):
+            best = 1 + 1e-3 * torch.randn(len(obs), 2)
+            return best if eval_mode else best + 2
+
+    assert "We do not set `eval_mode`" in refusal(evaluate, Planner(), Scatter, **THREE_STEPS)
+    result = evaluate(lambda obs: Planner().act(obs, eval_mode=True), Scatter, deterministic=False, **THREE_STEPS)
+    assert result.metrics["avg_reward"] == pytest.approx(3, abs=0.02)
+
+
+class Diffusion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.time, self.model = nn.Linear(16, 4), nn.Linear(8, 2)
+
+    def predict_action(self, obs):
+        rows, _, _ = obs.shape
+        return self.model(obs.reshape(rows, -1))
+
+
+def test_for_a_method_that_takes_a_history():
+    policy = Diffusion()
+    assert "add 'predict_action' to its path" in refusal(evaluate, policy, Scatter, **THREE_STEPS)
+    message = refusal(evaluate, policy.predict_action, Scatter, **THREE_STEPS)
+    assert "`n_obs_steps`" in message
+    assert "16" not in message
+    assert evaluate(policy.predict_action, Scatter, n_obs_steps=2, **THREE_STEPS).metrics["avg_length"] == 3
+
+
+def test_advice_that_two_ways_to_act_share_is_given_once():
+    class Sac(nn.Module):
+        def forward(self, obs):
+            return obs[:, :2], obs[:, 2:]
+
+        def get_action(self, obs):
+            return obs[:, :2], obs[:, 2:], obs[:, :2]
+
+    with pytest.raises(EvalError) as raised:
+        evaluate(Sac(), Scatter)
+    assert str(raised.value).count("Write a method") == 1
