@@ -49,7 +49,7 @@ def named_task(*tasks: str | None) -> Iterator[None]:
 
 CHECKS = (
     *("finite", "memory", "row_mixing", "two_ways_to_act"),
-    *("env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),
+    *("cap", "env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),
     *("acts_as_training", "clipping", "loop_actions", "separate_env", "training_task", "unused_normalizer"),
 )
 """The names that `skip_checks` takes. `docs/checks.md` describes each."""
@@ -93,7 +93,10 @@ class Checks:
 
 
 class StartOver(Exception):
-    """Playing has shown that the episodes must be played in another way. Whoever raises it has noted how."""
+    """Playing has shown that the episodes must be played in another way. Whoever raises it has noted how.
+
+    Its message says what was learned. `rollout.retrying` is the one place that catches it.
+    """
 
 
 class RemoteTraceback(Exception):

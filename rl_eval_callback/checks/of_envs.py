@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from rl_eval_callback.checks import env_statistics, same_task
+from rl_eval_callback.checks import env_statistics, same_task, starts
 from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.envs.starts.evidence import GeneratorStates, Meddling
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.rollout.providers import LocalProvider, Request
@@ -32,3 +33,15 @@ class _EnvChecks:
 
     def after_first_play(self, env: Env, checks: Checks) -> None:
         env_statistics.check_other_wrappers(env, checks)
+
+    def rows_in_step(self, checks: Checks) -> None:
+        checks.report("row_tasks", starts.ROWS_IN_STEP)
+
+    def copies(self, evidence: Meddling, checks: Checks) -> None:
+        checks.report("shared_world", starts.copies_share_a_world(evidence))
+
+    def rows(self, evidence: Meddling, checks: Checks) -> None:
+        checks.report("shared_world", starts.rows_share_a_world(evidence))
+
+    def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
+        checks.report("env_generator", starts.has_unseeded_steps(used, new, other))

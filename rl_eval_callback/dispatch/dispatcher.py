@@ -16,8 +16,6 @@ from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings, usable_cores
-from rl_eval_callback.support.libraries import has_single_use_simulator
-from rl_eval_callback.workers.configuration import EnvConfiguration
 from rl_eval_callback.workers.protocol import Runner
 from rl_eval_callback.workers.runners import depends_on_policy, open_runner
 
@@ -35,7 +33,6 @@ class Dispatcher:
         self._told: set[str] = set()
         self._tried_clipping = False
         self._runner: Runner | None = None
-        self._configuration = EnvConfiguration(each for each in self._suite.sources.values() if each.owned)
         if not depends_on_policy(settings):
             self._opened(None)
 
@@ -59,8 +56,6 @@ class Dispatcher:
 
     def advance(self, evaluation: PendingScore, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
-        if not self.settings.workers:  # What our own envs have written is no new configuration.
-            self._configuration.has_changed()
         self._tried_clipping |= evaluation.tried_clipping
         if result is not None and self._would_gain_from_workers(evaluation, result):
             self.tell(
@@ -93,15 +88,12 @@ class Dispatcher:
         return divisible and usable_cores() > evaluation.ranks
 
     def _opened(self, agent: Callable[[], Agent] | None) -> Runner:
-        # Some simulators hang when a second env is built.
-        if self._configuration.has_changed() and self._runner is not None and not has_single_use_simulator():
-            self._runner.reconfigure()
         if self._runner is None:
             known = None
             with suppress(EvalError):  # The evaluation reports it, and on every rank.
                 known = agent() if agent and depends_on_policy(self.settings) else None
             with ExitStack() as stack:
-                self._runner = open_runner(self._suite, self.settings, self._configuration, known, stack)
+                self._runner = open_runner(self._suite, self.settings, known, stack)
                 stack.callback(self._runner.close)
                 # Also when a spawned rank exits on an error: it would wait for its workers forever.
                 self._release = Finalize(self, stack.pop_all().close, exitpriority=100)

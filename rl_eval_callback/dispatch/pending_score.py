@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from rl_eval_callback.errors import EvalError, Failure, blamed_on
+from rl_eval_callback.checks.cap import ended_by_default_cap
+from rl_eval_callback.errors import Checks, EvalError, Failure, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.metrics import summarize
@@ -124,6 +125,8 @@ class PendingScore:
 
     def _result_of(self, outcome: Outcome) -> EvalResult:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]
+        checks = Checks(settings.skip_checks, self._job.checks_refuse, self.notes)
+        checks.report("cap", ended_by_default_cap(episodes, settings))
         summed = [key for key, how in settings.info_keys.items() if how == "sum"]
         metrics = summarize(episodes, summed) | {"duration_s": outcome.duration_s}
         if outcome.out_of_bounds:

@@ -8,10 +8,10 @@ from typing import Any
 
 from gymnasium import wrappers
 
-from rl_eval_callback.envs.layers import all_layers, core_of, layers
+from rl_eval_callback.envs.layers import all_layers, core_of, is_single_use, layers, remote_envs, sub_envs
 from rl_eval_callback.envs.reward import RewardLayers, Transition, WholeEpisodes, play_on_after_lost_lives
 from rl_eval_callback.errors import Checks, EvalError
-from rl_eval_callback.support.foreign import Env, package_of
+from rl_eval_callback.support.foreign import Env, defining_class, package_of
 from rl_eval_callback.support.libraries import integration_of
 from rl_eval_callback.support.trees import Tree
 
@@ -41,7 +41,16 @@ class Adapter(ABC):
 
     @property
     def can_be_built_again(self) -> bool:
-        return not any(integration_of(layer).one_env_per_process for layer in layers(self.env))
+        return not is_single_use(self.env)
+
+    def spaces(self) -> tuple[Any, Any]:
+        """The observation space, where it matters, and the action space of one row. A reset may have made them anew."""
+        return None, self.action_space
+
+    @property
+    def may_couple_rows(self) -> bool:
+        """Whether nothing that we know of the env says that its rows are worlds of their own."""
+        return False
 
     @abstractmethod
     def enter(self, stack: ExitStack, checks: Checks) -> None:
@@ -64,6 +73,13 @@ class BatchAdapter(Adapter):
 
     kind = "one batched env"
 
+    @property
+    def may_couple_rows(self) -> bool:
+        core = core_of(self.env)
+        library = integration_of(core)
+        is_known = package_of(defining_class(type(core), "step")) in library.packages or library.simulates_rows_apart
+        return self.rows > 1 and not is_known and not sub_envs(self.env) and remote_envs(self.env) is None
+
     @abstractmethod
     def render(self, row: int) -> Any: ...
 
@@ -77,12 +93,14 @@ class SingleAdapter(Adapter):
 
     def __init__(self, env: Env, from_id: bool = False, used: bool = False) -> None:
         super().__init__(env, from_id)
-        self.action_space = env.action_space
         self.wears = uses_box2d(env)
         self.reward_layers = RewardLayers(env, from_id)
         self._used = used
         is_bare = all(type(layer) in _BOOKKEEPERS for layer in layers(env)[:-1])
         self.may_draw_globally = not is_bare or package_of(type(self.core)) != "gymnasium"
+
+    def spaces(self) -> tuple[Any, Any]:
+        return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
 
     def enter(self, stack: ExitStack, checks: Checks) -> None:
         play_on_after_lost_lives(self.env, stack)

@@ -10,12 +10,13 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.info import Column, column_of_rows
 from rl_eval_callback.envs.layers import core_of, sub_envs
 from rl_eval_callback.envs.reward import Tap
-from rl_eval_callback.envs.slots import Prepare
-from rl_eval_callback.envs.starts import Starts
+from rl_eval_callback.envs.slots import Prepare, Slots
+from rl_eval_callback.envs.starts import Starter
+from rl_eval_callback.envs.starts.evidence import Judge
+from rl_eval_callback.envs.starts.facts import Starts
 from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.support.foreign import Env
 from rl_eval_callback.support.trees import Array, Tree
@@ -115,33 +116,20 @@ class EnvBatch(ABC):
     def cap_of(self, row: int) -> int:
         return self.cap
 
+    def last_step(self, row: int) -> int:
+        """The length at which this row's episode ends at the latest."""
+        return int(min(self.time_limit(row), self.cap_of(row)))
+
     def locate(self, step: Step, row: int) -> str:
         _, index = self.identify(step.playing[row])
         return f"episode {index} (seed {self.seed + index}), step {step.time[row] + 1}"
 
 
-class JoinedEnvs(EnvBatch):
-    """A batch whose rows belong to other batches: those of several tasks, or of several workers."""
-
-    @abstractmethod
-    def ask_row(self, method: str, row: int) -> Any:
-        """Call that method of the row's own batch, with the row's number there."""
-
-    def render(self, row: int) -> Any:
-        return self.ask_row("render", row)
-
-    def time_next_step(self, row: int) -> None:
-        self.ask_row("time_next_step", row)
-
-    def steps_per_second(self, row: int) -> float:
-        return float(self.ask_row("steps_per_second", row))
-
-
 class LocalEnvs(EnvBatch):
     """Envs in this process."""
 
-    def __init__(self, copies: FreshEnvs, seed: int) -> None:
-        self.copies, self.seed, self.can_build = copies, seed, copies.slots.can_build
+    def __init__(self, slots: Slots, seed: int) -> None:
+        self.starter, self.seed, self.can_build = Starter(slots), seed, slots.can_build
         self._timers: dict[int, tuple[Tap, ExitStack]] = {}
 
     @property
@@ -151,23 +139,30 @@ class LocalEnvs(EnvBatch):
 
     @property
     def is_seeded(self) -> bool:  # type: ignore[override]
-        return self.copies.starts is not Starts.CHANCE
+        return self.starter.facts.starts is not Starts.CHANCE
 
     @contextmanager
-    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
+    def ready(
+        self, prepare: Prepare, checks: Checks, judge: Judge, info_keys: Collection[str], first: int
+    ) -> Iterator[None]:
         """Surrounds one evaluation, in which `info_keys` are read at every step."""
         self.info_keys = info_keys
         with ExitStack() as stack:
             self.enter(prepare, stack)
-            stack.enter_context(self.copies.ready(prepare, checks, first))
+            stack.enter_context(self.starter.ready(prepare, checks, judge, first))
+            self.use_spaces(self.starter.facts.observation_space, self.starter.facts.action_space)
             self._patches = stack
             yield
 
     @abstractmethod
     def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
 
+    def use_spaces(self, observation_space: Any, action_space: Any) -> None:
+        """They are known only once an env has been reset."""
+        self.action_space = action_space
+
     def own_record(self, row: int) -> tuple[float | None, int | None]:
-        return self.copies[row if self.independent else 0].own_record(row)
+        return self.starter[row if self.independent else 0].own_record(row)
 
     def time_next_step(self, row: int) -> None:
         if isinstance(core := self._core(row), gym.Env):
@@ -182,10 +177,10 @@ class LocalEnvs(EnvBatch):
         return float(metadata.get("render_fps") or 30) / frames
 
     def close(self) -> None:
-        self.copies.slots.close()
+        self.starter.slots.close()
 
     def _core(self, row: int) -> Env:
-        env = self.copies[row if self.independent else 0].env
+        env = self.starter[row if self.independent else 0].env
         return core_of(env if self.independent else (sub_envs(env)[row : row + 1] or [env])[0])
 
     def refuse_non_finite_actions(self, step: Step) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
-from rl_eval_callback.envs.fresh import FreshEnvs
-from rl_eval_callback.envs.info import BatchInfo, Column, look_up
+from rl_eval_callback.envs.info import BatchInfo, Column, final_info, look_up
 from rl_eval_callback.envs.layers import core_of, declared_limit, env_name
-from rl_eval_callback.envs.slots import Prepare
+from rl_eval_callback.envs.slots import Prepare, Slots
+from rl_eval_callback.envs.starts.evidence import Judge
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_float64
@@ -30,10 +30,10 @@ class BatchedEnv(LocalEnvs):
 
     independent = False
 
-    def __init__(self, copies: FreshEnvs, seed: int) -> None:
-        super().__init__(copies, seed)
+    def __init__(self, slots: Slots, seed: int) -> None:
+        super().__init__(slots, seed)
         adapter = self._adapter
-        self.rows, self.action_space = adapter.rows, adapter.action_space
+        self.rows = adapter.rows
         self.kind = f"{env_name(adapter.env)} as {adapter.kind}"
         self.step_limit = declared_limit(adapter.env)
         self._library = integration_of(adapter.core)
@@ -43,12 +43,14 @@ class BatchedEnv(LocalEnvs):
         return self._adapter.env
 
     @contextmanager
-    def ready(self, prepare: Prepare, checks: Checks, info_keys: Collection[str], first: int) -> Iterator[None]:
+    def ready(
+        self, prepare: Prepare, checks: Checks, judge: Judge, info_keys: Collection[str], first: int
+    ) -> Iterator[None]:
         def prepare_with_simulator(env: Env, stack: ExitStack) -> None:
             prepare(env, stack)
             self._library.prepare(core_of(env), stack, checks)
 
-        with super().ready(prepare_with_simulator, checks, info_keys, first):
+        with super().ready(prepare_with_simulator, checks, judge, info_keys, first):
             yield
 
     def enter(self, prepare: Prepare, stack: ExitStack) -> None:
@@ -62,7 +64,7 @@ class BatchedEnv(LocalEnvs):
             )
         number = next(iter(episodes.values())) // self.rows
         try:
-            self._observations, step.info, recording = self.copies.start(0, number)
+            self._observations, step.info, recording = self.starter.start(0, number)
         except (EvalError, StartOver):
             raise
         except Exception as error:
@@ -134,7 +136,7 @@ class BatchedEnv(LocalEnvs):
 
     @property
     def _adapter(self) -> BatchAdapter:
-        return cast("BatchAdapter", self.copies[0])
+        return cast("BatchAdapter", self.starter[0])
 
     def _for_the_env(self, actions: Tree) -> Tree:
         if self._device is not None and not has_float64(self._device):
@@ -143,7 +145,7 @@ class BatchedEnv(LocalEnvs):
 
     def _read(self, parts: Iterable[object], info: Any) -> dict[int, Array]:
         """All that this step needs from the device, in one transfer, by the `id` of each tensor."""
-        infos = (info, look_up(info, "final_info")[0])
+        infos = info, final_info(info)
         wanted = [*parts, *(part for each in infos for key in self.info_keys for part in look_up(each, key))]
         tensors = [part for part in wanted if isinstance(part, Tensor) and part.device == self._device]
         dtype = torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32

@@ -28,6 +28,17 @@ def look_up(info: object, key: str) -> tuple[Any, Any]:
     return look_up(info.get(head, None), rest) if dot else (None, None)
 
 
+FINAL_INFO = "final_info"
+
+
+def final_info(info: object) -> Any:
+    """Under same-step autoreset, the info of the rows that have finished; else None.
+
+    The top level of such a row already belongs to its next episode.
+    """
+    return look_up(info, FINAL_INFO)[0]
+
+
 def dotted_keys(info: object) -> Iterator[str]:
     if isinstance(info, Mapping):
         for key, value in info.items():
@@ -57,10 +68,9 @@ class BatchInfo:
         if not isinstance(info, Mapping):
             return column_of_rows(info, key, rows, strict)
         current = self._read(info, key, strict)
-        if "final_info" not in info:
+        if (of_finished := final_info(info)) is None:
             return current
-        # Under same-step autoreset, the top level of a finished row belongs to its next episode.
-        final, silent = self._read(info["final_info"], key, strict), Column(np.zeros(len(done)), False)
+        final, silent = self._read(of_finished, key, strict), Column(np.zeros(len(done)), False)
         if final is None and current is None:
             return None
         return Column(*(np.where(done, *pair) for pair in zip(final or silent, current or silent, strict=True)))

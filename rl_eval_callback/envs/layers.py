@@ -56,6 +56,11 @@ def close_env(env: Env) -> None:
         integration_of(env).close(env)
 
 
+def is_single_use(env: Env) -> bool:
+    """Whether its simulator allows one env in a process, and may hang when the next is built."""
+    return any(integration_of(layer).one_env_per_process for layer in layers(env))
+
+
 def batch_size(env: Env) -> int | None:
     """None for a single env."""
     if integration_of(env).is_single(env):

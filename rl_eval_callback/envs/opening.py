@@ -12,9 +12,9 @@ from gymnasium import vector, wrappers
 from rl_eval_callback.envs.adapter import SingleAdapter, uses_box2d
 from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.batched import BatchedEnv
-from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_envs
 from rl_eval_callback.envs.singles import SingleEnvs
+from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.vector import VectorAdapter
 from rl_eval_callback.envs.wrappers import hiding_depth, is_statistics, keeps_reward, reshapes_reward
@@ -30,10 +30,8 @@ IS_TRAININGS = (
 _STEPS_TO_LISTEN = 200
 
 
-def open_envs(source: EnvSource, checks: Checks) -> LocalEnvs:
-    env = source.build(source.settings.seed)
-    if source.is_trainings(env):
-        checks.fail("separate_env", IS_TRAININGS, always_refuses=True)
+def open_envs(env: Env, source: EnvSource) -> LocalEnvs:
+    """`env` is the first that the source has given."""
     try:
         if isinstance(env, gym.Env) and batch_size(env) is None:
             return _open_singles(env, source)
@@ -46,11 +44,12 @@ def open_envs(source: EnvSource, checks: Checks) -> LocalEnvs:
 def _open_singles(env: Env, source: EnvSource) -> LocalEnvs:
     settings, from_id = source.settings, source.spec is not None
     if not source.owned:
-        return SingleEnvs(FreshEnvs([SingleAdapter(env, used=True)], None, source), 1, settings)
-    rows = source.default_rows(_size(env.observation_space)) if settings.batched else settings.num_envs or 1
+        return SingleEnvs(Slots([SingleAdapter(env, used=True)], None, source), 1, settings)
+    size = _size(getattr(env, "observation_space", None))
+    rows = source.default_rows(size) if settings.batched else settings.num_envs or 1
     adapters = [SingleAdapter(env, from_id), *[None] * (rows - 1)]
     return SingleEnvs(
-        FreshEnvs(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
+        Slots(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
     )
 
 
@@ -66,7 +65,7 @@ def _open_batched(env: Env, source: EnvSource) -> LocalEnvs:
             "This env is reset as a whole, so `reset_options` must be one dict. For options by episode, pass the "
             "factory of one single env as `env`, or give each dict its own entry in `tasks`."
         )
-    return BatchedEnv(FreshEnvs([adapt(env, from_id)], build, source), source.settings.seed)
+    return BatchedEnv(Slots([adapt(env, from_id)], build, source), source.settings.seed)
 
 
 def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
@@ -93,22 +92,22 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     if is_remote:
         split = replace(split, given=None)  # These copies are ours, whoever built the vector env.
         envs = SingleEnvs(
-            FreshEnvs([build(0, 0), *[None] * (core.num_envs - 1)], build, split), core.num_envs, source.settings, env
+            Slots([build(0, 0), *[None] * (core.num_envs - 1)], build, split), core.num_envs, source.settings, env
         )
-        envs.copies.slots.also_close = lambda: source.close(env)
+        envs.starter.slots.also_close = lambda: source.close(env)
         return envs
     # Sub-envs that came from a generator can be built again only by the factory.
     can_build = source.owned and isinstance(core.env_fns, Sequence)
     if source.owned and not can_build and (uses_box2d(core.envs[0]) or source.takes("seed")):
         return None
     adapters = [SingleAdapter(each, used=not source.owned) for each in core.envs]
-    return SingleEnvs(FreshEnvs(adapters, build if can_build else None, split), core.num_envs, source.settings, env)
+    return SingleEnvs(Slots(adapters, build if can_build else None, split), core.num_envs, source.settings, env)
 
 
-def _size(space: gym.Space[object]) -> int:
+def _size(space: gym.Space[object] | None) -> int:
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         return sum(map(_size, space.values() if isinstance(space, gym.spaces.Dict) else space))
-    return math.prod(space.shape or ())
+    return math.prod(getattr(space, "shape", None) or ())
 
 
 def _is_function_of_a_batch(wrapper: Env) -> bool:

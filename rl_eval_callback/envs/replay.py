@@ -6,18 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_eval_callback.envs.adapter import Adapter
-from rl_eval_callback.envs.layers import all_layers, layers
+from rl_eval_callback.envs.description import counters_of
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import Env, has_library_class, is_env
-from rl_eval_callback.support.generators import (
-    Generator,
-    generator_fingerprint,
-    generator_state,
-    is_generator,
-    seed_generators,
-)
+from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.generators import generator_fingerprint, seed_generators
 from rl_eval_callback.support.trees import Tree
+
+Transcript = tuple[int, ...]
+"""A digest of a start, and one of each step after it."""
 
 _STEPS_TO_WATCH_DRAWS = 100
 
@@ -61,17 +58,18 @@ class EnvCopy:
 class Recording:
     """The first episode that a new env played: its actions, and digests of what they led to."""
 
-    number: int
+    slot: int
     seed: int
     built_with: int
     earlier_resets: int
-    start: int
-    counters: list[Any]
+    counters: dict[Path, float]
+    """Just after its reset."""
     longest: int
+    outcomes: list[int]
+    """Its transcript."""
     actions: list[Tree] = field(default_factory=list)
-    outcomes: list[int] = field(default_factory=list)
-    counted: list[int] = field(default_factory=list)
-    """The positions of the counters that a reset of the last replayed env did not bring back."""
+    counted: list[Path] = field(default_factory=list)
+    """The counters that a reset of the last replayed env did not bring back."""
     drew_globally: bool = False
 
     def recorded(self, step: Callable[[Tree], Transition], watches_draws: bool = False) -> Callable[[Tree], Transition]:
@@ -89,49 +87,35 @@ class Recording:
 
         return recording_step
 
-    def transcript(self, copy: EnvCopy, steps: int, between: Callable[[Tree], object] = lambda _: None) -> list[int]:
-        """What the recorded actions lead to on an env that has just been reset."""
-        outcomes = []
-        for action, recorded in zip(self.actions[:steps], self.outcomes, strict=False):
-            between(action)
-            observation, reward, terminated, truncated, _ = copy.step(action)
-            outcomes.append(trees.digest((observation, reward, terminated, truncated)))
-            if outcomes[-1] != recorded and trees.flat_values((terminated, truncated)).any():
-                break
-        return outcomes
+    def expected(self, steps: int | None = None) -> Transcript:
+        return tuple(self.outcomes[: None if steps is None else steps + 1])
+
+    def amend(self, transcript: Transcript) -> None:
+        """New and used envs alike now answer its actions so."""
+        self.outcomes, self.actions = list(transcript), self.actions[: len(transcript) - 1]
+
+    def transcript(
+        self, copy: EnvCopy, steps: int | None = None, between: Callable[[Tree], object] = lambda _: None
+    ) -> Transcript:
+        """Reset the env with the recorded seed, and play the first `steps` of the recorded actions on it."""
+        return copy.start(self.seed), *self._play(copy, steps, between)
 
     def repeats_on(self, copy: EnvCopy, steps: int | None = None) -> bool:
         """Only the first `steps` are played, unless the env has counted something since it was new."""
-        if copy.start(self.seed) != self.start:
+        if copy.start(self.seed) != self.outcomes[0]:
             return False
         counters = counters_of(copy.adapter.env)
-        self.counted = [at for at, (new, now) in enumerate(zip(self.counters, counters, strict=False)) if new != now]
-        if steps is None or counters != self.counters:
-            steps = self.longest
-        return self.transcript(copy, steps) == self.outcomes[:steps]
+        self.counted = [path for path, new in self.counters.items() if counters.get(path, new) != new]
+        steps = steps if counters == self.counters else None
+        return self._play(copy, steps) == self.expected(steps)[1:]
 
-
-def counters_of(env: Env) -> list[Any]:
-    """The numbers and the lengths in the env's attributes, and in those of the objects among them."""
-    values = [
-        value for layer in all_layers(env, rows=1) if not has_library_class(layer) for value in vars(layer).values()
-    ]
-    inner = (value for value in values if not has_library_class(value))
-    values += [each for value in inner for each in getattr(value, "__dict__", {}).values()]
-    values += [each for value in values if isinstance(value, dict) for each in value.values()]
-    return [len(each) if isinstance(each, list | set) else each for each in values if isinstance(each, _COUNTS)]
-
-
-def generators_of(env: Env) -> dict[str, Generator]:
-    """By path, those in the env's attributes, and in the objects and spaces among them."""
-    values = {f"{depth}.{name}": each for depth, layer in enumerate(layers(env)) for name, each in vars(layer).items()}
-    parts = {path: vars(each) for path, each in values.items() if hasattr(each, "__dict__") and not is_env(each)}
-    values |= {f"{path}.{name}": each for path, part in parts.items() for name, each in part.items()}
-    return {path: each for path, each in values.items() if is_generator(each)}
-
-
-def generator_states(env: Env) -> dict[str, bytes]:
-    return {path: generator_state(each) for path, each in generators_of(env).items()}
-
-
-_COUNTS = (int, float, list, set)
+    def _play(self, copy: EnvCopy, steps: int | None, between: Callable[[Tree], object] = lambda _: None) -> Transcript:
+        outcomes = []
+        for action, recorded in zip(self.actions[:steps], self.outcomes[1:], strict=False):
+            between(action)
+            observation, reward, terminated, truncated, _ = copy.step(action)
+            outcomes.append(trees.digest((observation, reward, terminated, truncated)))
+            # An episode that has gone another way may end sooner, and a finished env is never stepped.
+            if outcomes[-1] != recorded and trees.flat_values((terminated, truncated)).any():
+                break
+        return tuple(outcomes)

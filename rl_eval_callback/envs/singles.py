@@ -10,10 +10,9 @@ import numpy as np
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import SingleAdapter
 from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, not_one_reward, stacked_masks
-from rl_eval_callback.envs.fresh import FreshEnvs
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
-from rl_eval_callback.envs.slots import Prepare
+from rl_eval_callback.envs.slots import Prepare, Slots
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.results import Ending
 from rl_eval_callback.settings import Settings
@@ -28,18 +27,14 @@ class SingleEnvs(LocalEnvs):
 
     independent = True
 
-    def __init__(self, copies: FreshEnvs, rows: int, settings: Settings, vector: Env = None) -> None:
-        super().__init__(copies, settings.seed)
+    def __init__(self, slots: Slots, rows: int, settings: Settings, vector: Env = None) -> None:
+        super().__init__(slots, settings.seed)
         first = self._adapter(0)
         self.rows, self.vector, self._stacks = rows, vector, settings.batched
         self.kind = f"{env_name(first.env)} as single envs"
         if first.reward_layers.is_reshaped:
             self.kind += ", raw reward"
-        self.action_space = first.action_space if vector is None else vector.single_action_space
-        self.step_limit = max(
-            filter(None, (declared_limit(copy.adapter.env) for copy in copies.slots.held())), default=None
-        )
-        self.layout = _layout(first.env.observation_space if vector is None else vector.single_observation_space)
+        self.step_limit = max(filter(None, (declared_limit(copy.adapter.env) for copy in slots.held())), default=None)
         wrappers = [] if vector is None else layers(vector)[:-1]
         observers = (each for each in reversed(wrappers) if isinstance(each, gym.vector.VectorObservationWrapper))
         self._observation_transforms = [wrapper.observations for wrapper in observers]
@@ -49,7 +44,12 @@ class SingleEnvs(LocalEnvs):
 
     @property
     def env(self) -> Env:
-        return self.copies.slots.held()[0].adapter.env if self.vector is None else self.vector
+        return self.starter.slots.held()[0].adapter.env if self.vector is None else self.vector
+
+    def use_spaces(self, observation_space: Any, action_space: Any) -> None:
+        vector = self.vector
+        self.action_space = vector.single_action_space if self._action_transforms else action_space
+        self.layout = _layout(vector.single_observation_space if self._observation_transforms else observation_space)
 
     def enter(self, prepare: Prepare, stack: ExitStack) -> None:
         if self.vector is not None:
@@ -61,7 +61,7 @@ class SingleEnvs(LocalEnvs):
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
         for row, index in episodes.items():
             try:
-                observation, info, recording = self.copies.start(row, index)
+                observation, info, recording = self.starter.start(row, index)
             except (EvalError, StartOver):
                 raise
             except Exception as error:
@@ -75,7 +75,9 @@ class SingleEnvs(LocalEnvs):
             if step.info is None:
                 step.info = [info] * self.rows
             self._observations[row], step.info[row] = observation, info
-            env_step = with_own_draws(adapter.fastest_step) if self.copies.draws_globally else adapter.fastest_step
+            env_step = (
+                with_own_draws(adapter.fastest_step) if self.starter.facts.draws_globally else adapter.fastest_step
+            )
             self._steps[row] = recording.recorded(env_step, adapter.may_draw_globally) if recording else env_step
 
     def observe(self) -> Tree:
@@ -91,7 +93,7 @@ class SingleEnvs(LocalEnvs):
     def masks(self, step: Step) -> Array | None:
         masks = {}
         for row in step.playing:
-            masks[row], env = step.info[row].get("action_mask"), self.copies[row].env
+            masks[row], env = step.info[row].get("action_mask"), self.starter[row].env
             if masks[row] is None and env.has_wrapper_attr("action_masks"):
                 masks[row] = env.get_wrapper_attr("action_masks")()
         return stacked_masks([masks.get(row) for row in range(self.rows)])
@@ -128,13 +130,13 @@ class SingleEnvs(LocalEnvs):
             self.refuse_non_finite_rewards(step)
 
     def render(self, row: int) -> Any:
-        return self.copies[row].env.render()
+        return self.starter[row].env.render()
 
     def time_limit(self, row: int) -> float:
         return self._adapter(row).time_limit
 
     def _adapter(self, row: int) -> SingleAdapter:
-        return cast("SingleAdapter", self.copies[row])
+        return cast("SingleAdapter", self.starter[row])
 
 
 def _layout(space: gym.Space[Any]) -> object:
@@ -142,7 +144,7 @@ def _layout(space: gym.Space[Any]) -> object:
         return [
             (key, _layout(each)) for key, each in (space.items() if isinstance(space, Mapping) else enumerate(space))
         ]
-    return type(space).__name__, space.shape, str(space.dtype)
+    return type(space).__name__, getattr(space, "shape", None), str(getattr(space, "dtype", None))
 
 
 def _fits_one_array(observation: object, env: Env) -> bool:

@@ -1,19 +1,26 @@
 """The copies of an env that we hold: one in each slot, built when it is first needed."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from rl_eval_callback.envs import replay_checks
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
 from rl_eval_callback.envs.replay import EnvCopy
-from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.envs.source import EnvSource, Reopen
+from rl_eval_callback.errors import Checks, EvalError, quote
 from rl_eval_callback.support.foreign import Env
 
 Prepare = Callable[[Env, ExitStack], object]
 """Called with each env before it is played. What it puts on the stack is undone after the evaluation."""
 Build = Callable[[int, int], Adapter]
 """Given a slot and a seed."""
+
+ONE_ENV_FOR_EACH_PROCESS = (
+    "Give each env a process of its own: pass `num_envs=1`, with `num_workers=1` or more so that it is not training's."
+)
 
 
 class Slots:
@@ -24,10 +31,16 @@ class Slots:
         first = adapters[0]
         assert first is not None
         self.source, self.seed, self.rows = source, source.settings.seed, first.rows
-        self._build = build if first.can_be_built_again else None
+        self.can_be_built_again, self.always_wears = first.can_be_built_again, first.wears
+        self.stays_fresh = first.stays_fresh
+        self._build = build if self.can_be_built_again else None
         self.can_build, self.is_batch = self._build is not None, isinstance(first, BatchAdapter)
         self.copies = [None if each is None else EnvCopy(each, self.seed, source.reset_arguments) for each in adapters]
         self.start_count = -(-source.settings.num_episodes // self.rows)
+        self.held_out_resets = 0 if source.settings.held_out_from is None else self.start_count
+        """A held-out evaluation goes on in an env's own sequence, after the starts of the usual one."""
+        self.build_s = math.inf
+        """Of the quickest build."""
         self.also_close: Callable[[], object] = lambda: None
 
     def seed_of(self, number: int) -> int:
@@ -73,6 +86,12 @@ class Slots:
             copy.release()
             self.source.close(copy.adapter.env)
 
+    def split_if_possible(self) -> None:
+        """Raises `Reopen` for a vector env whose sub-envs could each walk to a start of their own."""
+        is_vector = self.is_batch and isinstance(self.held()[0].adapter.core, SyncVectorEnv | AsyncVectorEnv)
+        if is_vector and not self.source.must_split:
+            raise Reopen("The rows of the vector env walk through the same starts.", must_split=True, may_split=True)
+
     def close(self) -> None:
         with ExitStack() as stack:
             stack.callback(self.also_close)
@@ -94,11 +113,13 @@ class Slots:
 
     def _new_copy(self, slot: int, seed: int) -> EnvCopy:
         assert self._build is not None
+        started = time.perf_counter()
         try:
             adapter = self._build(slot, seed)
         except Exception as error:
             self._refuse_second_instance(self._build, slot, seed, error)
             raise
+        self.build_s = min(self.build_s, time.perf_counter() - started)
         if any(adapter.core is copy.adapter.core for copy in self.copies[:2] if copy is not None):
             raise EvalError(
                 "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
@@ -114,4 +135,6 @@ class Slots:
         with suppress(Exception):
             self.copies[slot] = EnvCopy(build(slot, seed), seed, self.source.reset_arguments)
         if self.held():
-            raise replay_checks.one_instance(error) from error
+            raise EvalError(
+                f"The env cannot be built while another copy is open. {ONE_ENV_FOR_EACH_PROCESS} ({quote(error)})"
+            ) from error

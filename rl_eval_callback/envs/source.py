@@ -11,14 +11,14 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
-from rl_eval_callback.envs.layers import close_env, cores, layers
+from rl_eval_callback.envs.layers import close_env, cores, is_single_use
 from rl_eval_callback.envs.target import Target, is_target
 from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
 from rl_eval_callback.settings import DEFAULT_ROWS, MAX_EPISODES, Settings
 from rl_eval_callback.support.foreign import Env, is_env, parameters_of
 from rl_eval_callback.support.generators import seed_generators
 from rl_eval_callback.support.lazy_torch import has_torch
-from rl_eval_callback.support.libraries import integration_of, integrations
+from rl_eval_callback.support.libraries import integrations
 
 _OFFERED = ("num_envs", "seed", "render_mode")
 _BESIDE_TRAINING = (
@@ -43,8 +43,6 @@ class EnvSource:
     must_split: bool = False
     """Whether a vector env's sub-envs may, or must, be played one by one."""
     split: bool = False
-    holds_some_rows: bool = False
-    """Whether other processes hold the rest of the batch."""
     configure: Callable[[], bool] = bool
     """In a worker, gives run-time settings to the modules that building has imported. True if that changed any."""
 
@@ -95,7 +93,7 @@ class EnvSource:
         had_torch, env = has_torch(), self._build(seed)
         # It has imported something that we could not configure or seed beforehand.
         is_stale = self.configure() | (had_torch != has_torch())
-        if is_stale and not any(integration_of(layer).one_env_per_process for layer in layers(env)):
+        if is_stale and not is_single_use(env):
             self.close(env)
             return self._build(seed)
         return env
@@ -163,10 +161,11 @@ class EnvSource:
 
 
 class Reopen(StartOver):
-    """The envs have to be built in another way."""
+    """The envs have to be built again, from a source with these changes."""
 
-    def __init__(self, source: EnvSource, **changes: Any) -> None:
-        self.source = replace(source, split=False, **changes)
+    def __init__(self, reason: str, **changes: bool) -> None:
+        super().__init__(reason)
+        self.changes = changes
 
 
 def portable(spec: registration.EnvSpec) -> registration.EnvSpec:

@@ -65,6 +65,9 @@ class VectorAdapter(BatchAdapter):
         self._has_mask_method: bool | None = None
         self._reward_layers = RewardLayers(env, from_id)
 
+    def spaces(self) -> tuple[Any, Any]:
+        return None, row_action_space(self.env, self.rows)
+
     def enter(self, stack: ExitStack, checks: Checks) -> None:
         play_on_after_lost_lives(self.env, stack)
         for layer in layers(self.env)[:-1]:

@@ -23,6 +23,7 @@ _EXIT_SWITCH = "EMBODICHAIN_SIM_EXIT_PROCESS"
 
 class EmbodiChain(Integration):
     packages = ("embodichain",)
+    simulates_rows_apart = True
 
     def adapter(self, env: Env) -> type[BatchAdapter] | None:
         return SimulatedAdapter if hasattr(core_of(env), "sim") else None

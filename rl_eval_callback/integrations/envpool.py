@@ -18,6 +18,7 @@ _NO_LIMIT = 2**31 - 1
 
 class EnvPool(Integration):
     packages = ("envpool",)
+    simulates_rows_apart = True
 
     def adapter(self, env: Env) -> type[BatchAdapter] | None:
         return EnvPoolAdapter if is_a(core_of(env), "EnvPoolMixin") else None

@@ -12,6 +12,7 @@ from rl_eval_callback.support.libraries import Integration
 
 class _IsaacDesign(Integration):
     has_endless_mode = True
+    simulates_rows_apart = True
 
     def actor_group(self, keys: list[str]) -> str | None:
         """The other groups are privileged."""

@@ -11,6 +11,7 @@ from rl_eval_callback.support.libraries import Integration
 
 class ManiSkill(Integration):
     packages = ("mani_skill",)
+    simulates_rows_apart = True
 
     def adapter(self, env: Env) -> type[BatchAdapter] | None:
         return ManiSkillAdapter if hasattr(core_of(env), "reconfiguration_freq") else None

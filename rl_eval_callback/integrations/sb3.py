@@ -1,13 +1,15 @@
 """Stable-Baselines3 and sb3-contrib: models through `predict`, and `VecEnv`s in this process or in others."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.adapter import BatchAdapter
-from rl_eval_callback.envs.layers import SubprocessEnvs, layers, sub_envs
+from rl_eval_callback.envs.layers import SubprocessEnvs, core_of, layers, sub_envs
 from rl_eval_callback.envs.reward import Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.envs.wrappers import ends_at_lost_life, hiding_depth, is_statistics
 from rl_eval_callback.errors import Checks, EvalError
@@ -123,6 +125,10 @@ class VecEnvAdapter(BatchAdapter):
         self._listeners = score_sub_envs(sub_envs(self.env), checks, stack) if self._monitors is None else []
 
     def reset(self, seed: int, **options: Any) -> tuple[Tree, Any]:
+        if (inner := core_of(self.env)) is not self.core and isinstance(inner, VectorEnv):
+            # Such a converter, as SuperSuit's, has no way to pass a seed on.
+            with patched(inner, "reset", partial(inner.reset, seed=seed, **options)):
+                return self.env.reset(), list(self.core.reset_infos)
         self.env.seed(seed)
         if options:
             self.env.set_options(**options)

@@ -81,7 +81,7 @@ class TimeLimits:
             return
         for row in episodes:
             step.time[row] = 0
-            self._limits[row] = limit = int(min(self._envs.time_limit(row), self._envs.cap_of(row)))
+            self._limits[row] = limit = self._envs.last_step(row)
             self._steps_to_next = min(self._steps_to_next, limit)
 
     def tick(self, step: Step) -> None:

@@ -3,12 +3,12 @@
 import math
 import time
 from collections import ChainMap
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
-from rl_eval_callback.errors import Checks, StartOver, blamed_on
+from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
@@ -33,6 +33,7 @@ from rl_eval_callback.rollout.plan import Job, plan
 from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedActor
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
+from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path
 from rl_eval_callback.rollout.video import MAX_FRAMES, VideoRecorder
@@ -112,10 +113,11 @@ class Player:
         return outcome
 
     def _settle(self, attempt: Attempt) -> Outcome:
-        """Each start over has learned something that holds from then on, so there are few."""
-        while True:
-            with suppress(StartOver), starting_over_if_overlooked(), ExitStack() as stack:
+        def try_once() -> Outcome:
+            with starting_over_if_overlooked(), ExitStack() as stack:
                 return self._play(attempt, stack)
+
+        return until_settled(try_once, self._settings.num_episodes)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, (agent, job, checks, isolation, *_) = self._settings, attempt

@@ -1,13 +1,20 @@
 """Keeps one task's envs between evaluations, and makes them ready for each."""
 
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
-from rl_eval_callback.envs.opening import open_envs
+from rl_eval_callback.envs.layers import is_single_use
+from rl_eval_callback.envs.opening import IS_TRAININGS, open_envs
+from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.envs.source import EnvSource, Reopen
+from rl_eval_callback.envs.starts.evidence import Judge
+from rl_eval_callback.envs.starts.inputs import Inputs
+from rl_eval_callback.envs.starts.witness import Witness
 from rl_eval_callback.envs.task import Task, Training
 from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.normalizers.protocol import Normalizer
@@ -38,7 +45,7 @@ class EnvProvider(Protocol):
     """Owns the envs of a `Player`: in this process, in workers, or shared with other tasks."""
 
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        """Until the stack closes."""
+        """Until the stack closes. Raises `StartOver` if the envs have to be built in another way."""
 
     def finish(self, steps: int, checks: Checks) -> None:
         """After so many steps have been scored. Raises `StartOver` if the envs turn out to have been worn."""
@@ -49,7 +56,7 @@ class EnvProvider(Protocol):
         """After an error, when the envs may be unusable."""
 
 
-class EnvChecks(Protocol):
+class EnvChecks(Judge, Protocol):
     """Looks at one task's envs, and reports to `checks`."""
 
     def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
@@ -65,25 +72,53 @@ class LocalProvider:
 
     def __init__(self, source: EnvSource, env_checks: EnvChecks) -> None:
         self._source, self._env_checks = source, env_checks
+        self._changes: dict[str, Any] = {}
+        """To the source, which the envs have asked for."""
         self._envs: LocalEnvs | None = None
+        self._witness: Witness | None = None
         self._task: Task | None = None
-        self._is_checked = self.has_started = False
+        self._unfollowed: str | None = None
+        """What has changed, although the envs cannot be built again."""
+        self._is_checked = self._must_reopen = self.has_started = False
 
     def build(self, checks: Checks, off_limits: frozenset[int] = frozenset()) -> LocalEnvs:
-        self._envs = self._envs or open_envs(replace(self._source, off_limits=off_limits), checks)
-        self.has_started = True
+        if self._envs is None:
+            source, inputs = replace(self._source, off_limits=off_limits, **self._changes), Inputs()
+            started = time.perf_counter()
+            with inputs.noted():
+                env = source.build(source.settings.seed)
+            if source.is_trainings(env):
+                checks.fail("separate_env", IS_TRAININGS, always_refuses=True)
+            self._witness = Witness(source, env, inputs, time.perf_counter() - started) if source.owned else None
+            self._envs, self.has_started = open_envs(env, source), True
         return self._envs
 
+    def outdate(self, source: EnvSource, is_certain: bool) -> None:
+        """Something that the envs' code names has changed, and `source` builds them as they should now be."""
+        self._source, witness = source, self._witness
+        if witness is not None and (is_certain or witness.env_holds_module):
+            self._close_stale("a value that its code names")
+        elif witness is not None:
+            witness.source = replace(source, off_limits=witness.source.off_limits, **self._changes)
+            witness.is_suspect = True
+
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        while True:
-            try:
-                with ExitStack() as attempt:
-                    ready = self._open(request, checks, attempt)
-                    stack.enter_context(attempt.pop_all())
-                    return ready
-            except Reopen as reopen:
-                self.close()
-                self._source = reopen.source
+        if self._must_reopen:
+            self.close()
+        self._examine(request, checks)
+        self._opened_at = time.perf_counter()
+        envs, is_new = self.build(checks, request.training.cores), self._task is None
+        task = self._task = self._task or evaluation_task(envs.env, self._source)
+        install = _installer(request.normalizer, envs.env)
+        self._env_checks.before_play(envs.env, task, request, install is not None, checks)
+        first = request.first_episode if envs.independent else 0
+        # An env may read its files only at its first reset.
+        noted = self._witness.inputs.noted() if is_new and self._witness else nullcontext()
+        with self._noting_reopen(), noted, blamed_on("The env's first reset"):
+            stack.enter_context(envs.ready(install or _as_it_is, checks, self._env_checks, request.info_keys, first))
+        if is_new:
+            self._env_checks.after_first_reset(envs, checks)
+        return Ready(envs, task, install is not None)
 
     def finish(self, steps: int, checks: Checks) -> None:
         envs = self._envs
@@ -91,11 +126,14 @@ class LocalProvider:
         if not self._is_checked:
             self._env_checks.after_first_play(envs.env, checks)
         self._is_checked = True
-        envs.copies.prove_reuse(steps // (1 if envs.independent else envs.rows))
-        envs.copies.compare_held_out_starts()
+        with self._noting_reopen():
+            envs.starter.finish(steps // (1 if envs.independent else envs.rows))
+        if self._witness is not None:
+            self._witness.after_evaluation(time.perf_counter() - self._opened_at)
 
     def close(self) -> None:
-        envs, self._envs, self._task, self._is_checked = self._envs, None, None, False
+        envs, self._envs, self._witness, self._task, self._unfollowed = self._envs, None, None, None, None
+        self._is_checked = self._must_reopen = False
         if envs is not None:
             with kept_generators():
                 envs.close()
@@ -104,19 +142,44 @@ class LocalProvider:
         with suppress(Exception):
             self.close()
 
-    def _open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        envs, normalizer, is_new = self.build(checks, request.training.cores), request.normalizer, self._task is None
-        task = self._task = self._task or evaluation_task(envs.env, self._source)
-        with ExitStack() as trial:
-            is_installed = normalizer is not None and normalizer.install(envs.env, trial)
-        self._env_checks.before_play(envs.env, task, request, is_installed, checks)
-        install = normalizer.install if normalizer is not None and is_installed else lambda env, stack: None
-        first = request.first_episode if envs.independent else 0
-        with blamed_on("The env's first reset"):
-            stack.enter_context(envs.ready(install, checks, request.info_keys, first))
-        if is_new:
-            self._env_checks.after_first_reset(envs, checks)
-        return Ready(envs, task, is_installed)
+    def _examine(self, request: Request, checks: Checks) -> None:
+        """Close the kept envs if they are stale."""
+        if self._envs is not None and self._witness is not None and self._task is not None:
+            install = _installer(request.normalizer, self._envs.env) or _as_it_is
+            if (changed := self._witness.examine(self._envs, install, checks)) is not None:
+                self._close_stale(changed)
+        if self._unfollowed is not None:
+            checks.note(
+                f"The env's simulator allows one env in a process, so it is not built again, although "
+                f"{self._unfollowed} has changed. What it read as it was built stays as it was. To score the change, "
+                "start a new process, as a new `Evaluator` with `num_workers=1` does."
+            )
+
+    def _close_stale(self, changed: str) -> None:
+        if self._envs is not None and is_single_use(self._envs.env):
+            self._unfollowed = changed
+        else:
+            self.close()
+
+    @contextmanager
+    def _noting_reopen(self) -> Iterator[None]:
+        """The envs are closed at the next try, once this one has let go of them."""
+        try:
+            yield
+        except Reopen as reopen:
+            self._changes |= reopen.changes
+            self._must_reopen = True
+            raise
+
+
+def _installer(normalizer: Normalizer | None, env: Env) -> Prepare | None:
+    """None unless a wrapper of the env can apply the normalizer's statistics."""
+    with ExitStack() as trial:
+        return normalizer.install if normalizer is not None and normalizer.install(env, trial) else None
+
+
+def _as_it_is(env: Env, stack: ExitStack) -> None:
+    """A `Prepare` that does nothing."""
 
 
 def evaluation_task(env: Env, source: EnvSource) -> Task:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, EnvBatch, JoinedEnvs, stacked_masks
+from rl_eval_callback.envs.batch import Actions, EnvBatch, stacked_masks
+from rl_eval_callback.envs.joined import JoinedEnvs
 from rl_eval_callback.errors import Checks, named_task
 from rl_eval_callback.rollout.providers import EnvProvider, Ready, Request
 from rl_eval_callback.settings import Settings
@@ -108,17 +109,17 @@ class SharedBatch(JoinedEnvs):
             if _may_name_its_task(envs.observe()):
                 self.require_one_task()
         # The rows of the other members repeat the first row in play.
-        starts = dict(zip(self._started, np.cumsum([0, *(len(each.rows) for each in self._started)]), strict=False))
-        self._order = [0] * self.rows
-        for member, start in starts.items():
-            self._order[member.rows.start : member.rows.stop] = range(start, start + len(member.rows))
-        step.task = [
-            self.identify(row if self._members.get(row) in starts else min(episodes))[0] for row in range(self.rows)
-        ]
-        step.info = self._joined([self._steps[member].info for member in self._started])
+        in_play = {row for member in self._started for row in member.rows}
+        step.task = [self.identify(row if row in in_play else min(episodes))[0] for row in range(self.rows)]
+        step.info = None
+        for member in self._started:
+            step.info = self.joined(step.info, self._steps[member].info, member.rows)
 
     def observe(self) -> Tree:
-        return self._joined([self._parts[member].observe() for member in self._started])
+        batch = None
+        for member in self._started:
+            batch = self.joined(batch, self._parts[member].observe(), member.rows)
+        return batch
 
     def masks(self, step: Step) -> Array | None:
         masks: dict[int, Array] = {}
@@ -134,14 +135,13 @@ class SharedBatch(JoinedEnvs):
         return False
 
     def step(self, actions: Actions, step: Step) -> None:
-        step.action, step.unclipped = trees.map_leaves(trees.to_numpy, actions[:2])
-        step.reward, step.ended = np.zeros(self.rows), {}
+        self.begin_step(actions, step)
         for member, own, part in self._sent:
             with named_task(member.name):
                 self._parts[member].step(part, own)
             rows = slice(member.rows.start, member.rows.stop)
             step.reward[rows], step.info[rows] = own.reward, own.info
-            step.ended |= {member.rows[row]: how for row, how in own.ended.items()}
+            self.join_endings(step, own.ended, member.rows)
 
     def time_limit(self, row: int) -> float:
         return self.ask_row("time_limit", row)  # type: ignore[no-any-return]
@@ -160,9 +160,6 @@ class SharedBatch(JoinedEnvs):
             own.playing, own.time = _own_rows(member, step.playing), step.time[member.rows.start : member.rows.stop]
             if own.playing:
                 yield member, own
-
-    def _joined(self, parts: list[Tree]) -> Tree:
-        return trees.take(trees.concatenate(parts), self._order)
 
 
 def _spaces(ready: Ready) -> tuple[object, ...]:

@@ -38,6 +38,8 @@ class Integration:
     clip_attribute: str | None = None
     """The attribute that holds the bound to which that wrapper clips."""
     one_env_per_process = False
+    simulates_rows_apart = False
+    """Whether the rows of its batched envs are worlds of their own, whoever wrote the task."""
     has_endless_mode = False
     """Whether its envs can be set to a limit that no episode ever reaches."""
 

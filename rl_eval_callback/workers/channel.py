@@ -14,11 +14,7 @@ CLOSE_PATIENCE_S, START_PATIENCE_S, POLL_INTERVAL_S = 5, 120, 0.2
 
 
 class WorkerDied(Exception):
-    def for_the_second_time(self) -> EvalError:
-        return EvalError(
-            "A worker died twice on the same episodes, so the env or the policy crashes it or memory runs out. "
-            f"Evaluate in-process to see the crash. ({self})"
-        )
+    """Its message says how."""
 
 
 class WorkerStuck(EvalError):

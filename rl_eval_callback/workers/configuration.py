@@ -2,25 +2,28 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import EnumType
+from functools import partial
 from types import FunctionType, ModuleType
+from typing import Any
 
 import gymnasium as gym
 import torch
 from torch import nn
 
 from rl_eval_callback.envs.source import EnvSource
-from rl_eval_callback.support.foreign import has_library_class, is_a, is_config, is_env, is_users, is_users_function
+from rl_eval_callback.support.entries import Entries, Path, Watch
+from rl_eval_callback.support.foreign import is_a, is_config, is_users, is_users_function
 from rl_eval_callback.support.trees import ARRAYS
-from rl_eval_callback.support.walking.code import DEFAULTS, mentioned_in, texts_in
+from rl_eval_callback.support.walking.code import DEFAULTS, mentioned_in, names_in, texts_in
 from rl_eval_callback.support.walking.holders import View
 from rl_eval_callback.support.walking.pruning import is_light
 from rl_eval_callback.support.walking.reach import Reach, Variable
-from rl_eval_callback.workers.bytecode import attributes_stored_in, written_in
-from rl_eval_callback.workers.contents import Comparer
-from rl_eval_callback.workers.environment import changed_variables
-from rl_eval_callback.workers.globals import Globals, Home, code_digest, function_in
+from rl_eval_callback.workers.environment import changed_variables, variables_named_in
+from rl_eval_callback.workers.globals import Globals, Home, code_digest, function_in, value_at
+from rl_eval_callback.workers.reading import Reader
+from rl_eval_callback.workers.watched import CLOSURE, Change, Watched, arguments_of, variable_of
 
 _ENV_METHODS = (
     *("__init__", "__post_init__", "reset", "step", "render", "close", "action_masks"),
@@ -37,7 +40,9 @@ def policy_globals(reach: Reach) -> Globals:
                 values[home] = value
         elif is_users(variable.module) or _may_be_set_by_the_user(value):
             code[home] = value
-    found = Globals(values, variables=changed_variables(reach.functions), late_imports=_users_modules(values | code))
+    names = variables_named_in(reach.functions, [each.read() for each in reach.variables()])
+    variables = {name: text for name, text in changed_variables().items() if name in names} if names else {}
+    found = Globals(values, variables=variables, late_imports=_users_modules(values | code))
     found.add_settings(code)
     return found
 
@@ -48,68 +53,95 @@ def _is_state(variable: Variable, value: object) -> bool:
         return True
     if not is_users(variable.module):
         return False
-    return not isinstance(variable.owner, type) or Comparer().contents(value) is not None
+    return not isinstance(variable.owner, type) or Reader().is_plain(value)
 
 
 class EnvConfiguration:
-    """What the envs' code reads and does not write. A simulator's "already started" is no part of it."""
+    """What the envs' code names, and whether it has changed. What the envs themselves write there is no setting."""
 
     def __init__(self, sources: Iterable[EnvSource]) -> None:
         self._sources = list(sources)
         self._survey()
-        self._last = self._fingerprint()
+        self.entries = self._read()
+        self._watch = Watch(self.entries)
+
+    def update(self) -> Change:
+        """Take in what has changed since the last call, and say what that means for kept envs."""
+        entries = self._read()
+        change = Change.of(self._watch.foreign(self._watch.changed(entries)))
+        if change is not Change.NONE:
+            self._survey()  # A new value may lead to other code.
+            entries = self._read()
+        self.entries = entries
+        self._watch.restart(entries)
+        return change
+
+    def note_own_changes(self) -> None:
+        """After envs have played in this process."""
+        self._watch.note_own(self._read())
 
     def current(self) -> Globals:
         values = {
             home: value
-            for variable, home, value in _at_home(filter(self._is_setting, self._variables))
+            for variable, home, value in _at_home(self._variables)
             if is_users(variable.module) or _may_be_set_by_the_user(value)
         }
-        variables = changed_variables(self.reach.functions)
-        found = Globals(variables=variables, late_imports=_users_modules(values), comparer=self._comparer)
+        reader = Reader(self.reach.names)
+        found = Globals(variables=changed_variables(), late_imports=_users_modules(values), reader=reader)
         found.add_settings(values)
         return found
 
-    def has_changed(self) -> bool:
-        """Since this was last asked."""
-        if self._fingerprint() == self._last:
-            return False
-        self._survey()  # A new value may lead to other code.
-        self._last = self._fingerprint()
-        return True
+    def watched_in_worker(self) -> Watched:
+        """A variable is found there at its home, or in the class or the function with which it travels."""
+        travellers = [each for each in self.reach.functions if _travels_whole(each)]
+        getters: dict[Path, Callable[[], object]] = {}
+        for root, (owner, name, _) in self._watched.items():
+            namers = (each for each in travellers if each.__globals__ is owner and name in names_in(each.__code__))
+            carrier = next(namers, None) if isinstance(owner, dict) else owner
+            if carrier is not None and _travels_whole(carrier):
+                getters[root] = partial(variable_of, carrier, name)
+            elif isinstance(root[0], tuple):
+                getters[root] = partial(value_at, root[0])
+        return Watched(getters, self._reader)
 
     def _survey(self) -> None:
         factories = Reach({"": [(source.factory, source.settings.env_kwargs) for source in self._sources]}, ())
         texts = _texts_of(factories, self._sources)
         self._ids = sorted({text.rpartition(":")[2] for text in texts} & gym.registry.keys())
         specs = [*(source.spec for source in self._sources), *map(gym.registry.get, self._ids)]
-        roots = self._arguments(), [_entry_point(spec) for spec in specs if spec is not None]
-        self.reach = Reach({"": roots}, _ENV_METHODS)
-        self._written = {write for function in self.reach.functions for write in written_in(function.__code__)}
+        entry_points = [_entry_point(spec) for spec in specs if spec is not None]
+        self.reach = Reach({"": (arguments_of(self._sources), entry_points)}, _ENV_METHODS)
         self._variables = self.reach.variables()
-        for variable in self._variables:
-            self._written |= {("entry", name) for name in _set_by_its_methods(variable.read(), self.reach)}
-        self._read = factories.names | _read_from_others(self.reach)
-        self._watched = list(filter(_is_worth_watching, self._variables))
-        self._comparer = Comparer(frozenset(name for kind, name in self._written if kind == "entry"), self.reach.names)
+        watched = [each for each in self._variables if _is_worth_watching(each)]
+        self._watched = {_root_of(each, watched): each for each in watched}
+        self._variable_names = variables_named_in(self.reach.functions)
+        named = _named_by_env_code(self.reach)
+        self._reader = Reader(factories.names | named, enters_machinery=True, namesakes=named - factories.names)
 
-    def _arguments(self) -> list[object]:
-        return [(each.factory, each.settings.env_kwargs, each.settings.reset_options) for each in self._sources]
+    def _read(self) -> Entries:
+        getters = {root: variable.read for root, variable in self._watched.items()}
+        found = Watched(getters, self._reader).entries(self._sources)
+        found |= self._reader.entries([gym.registry.get(name) for name in self._ids], ("ids",))
+        found |= {("code", *root): code_digest(get()) for root, get in getters.items()}
+        found |= {("variable", name): os.environ.get(name) for name in self._variable_names}
+        return found | {("folder",): os.getcwd()}
 
-    def _is_setting(self, variable: Variable) -> bool:
-        kinds = ("entry", "container") if isinstance(variable.owner, type) else ("variable",)
-        is_written = any((kind, variable.name) in self._written for kind in kinds)
-        return not is_written or _is_plain_config(variable.read())  # One that is made at its first use counts too.
 
-    def _fingerprint(self) -> object:
-        comparer = Comparer({name for _, name in self._written}, self._read, enters_machinery=True)
-        values = [each.read() for each in self._watched if self._is_setting(each)]
-        return (
-            comparer.contents([self._arguments(), values, [gym.registry.get(name) for name in self._ids]]),
-            list(map(code_digest, values)),
-            changed_variables(self.reach.functions),
-            os.getcwd(),
-        )
+def _root_of(variable: Variable, among: list[Variable]) -> Path:
+    """The path of its entries. Closures of one function are told apart by their order."""
+    owner, name, _ = variable
+    if (home := _home(variable)) is not None or isinstance(owner, dict):
+        return (home,) if home is not None else (variable.module, name)
+    alike = [
+        each for each in among if each.name == name and getattr(each.owner, "__qualname__", 0) == owner.__qualname__
+    ]
+    place = next(at for at, each in enumerate(alike) if each is variable)
+    return CLOSURE if isinstance(owner, FunctionType) else variable.module, owner.__qualname__, place, name
+
+
+def _travels_whole(definition: Any) -> bool:
+    """Whether a worker gets a copy of this function or class, since it could not import it."""
+    return definition.__module__ == "__main__" or ("<" in definition.__qualname__ and is_users(definition.__module__))
 
 
 def _users_modules(homes: Iterable[Home]) -> set[str]:
@@ -132,26 +164,12 @@ def _home(variable: Variable) -> Home | None:
     return None if "<locals>" in path else (variable.module, *path, name)
 
 
-def _read_from_others(reach: Reach) -> set[str]:
-    """The attributes that the user's env may read in a module that it holds. Its own `self.model` is not one."""
+def _named_by_env_code(reach: Reach) -> set[str]:
+    """The attributes that the user's env may read in a module that it holds."""
     modules = (type(each) for each in reach.modules if is_a(each, "LightningModule"))
     methods = {id(member) for cls in modules for base in cls.__mro__ for member in vars(base).values()}
     functions = [each for each in reach.functions if id(each) not in methods]
-    named = {name for each in functions if is_users_function(each) for name in mentioned_in(each.__code__)}
-    return named.difference(*(attributes_stored_in(each.__code__) for each in functions))
-
-
-def _set_by_its_methods(value: object, reach: Reach) -> set[str]:
-    """As `ready` is, where the env calls `SIMULATOR.start()`."""
-    if has_library_class(value) or is_env(value) or is_a(value, "Module"):
-        return set()
-    members = (member for base in type(value).__mro__ for member in vars(base).items())
-    called = (each for name, each in members if type(each) is FunctionType and each in reach and "init__" not in name)
-    return {name for method in called for name in attributes_stored_in(method.__code__)}
-
-
-def _is_plain_config(value: object) -> bool:
-    return is_config(value) and Comparer().contents(value) is not None
+    return {name for each in functions if is_users_function(each) for name in mentioned_in(each.__code__)}
 
 
 def _may_be_set_by_the_user(value: object) -> bool:

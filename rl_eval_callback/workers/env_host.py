@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.of_envs import checked_provider
 from rl_eval_callback.envs.batch import Actions, LocalEnvs
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks
@@ -56,7 +54,6 @@ class HostedEnvs:
         envs, task, normalizes = self._provider.open(request, checks, self._stack)
         assert isinstance(envs, LocalEnvs)
         self._envs, self._step = envs, Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None)
-        self._time_limits: dict[int, float] = {}
         facts = {name: getattr(envs, name) for name in FACTS}
         return Opened(facts, task, normalizes, getattr(envs, "vector", envs) is not None)
 
@@ -65,18 +62,16 @@ class HostedEnvs:
         self._envs.reset(episodes, self._step)
         self._step.playing, self._step.ended = episodes, {}
         self._step.time[list(episodes)] = 0
-        self._time_limits |= {row: self._envs.time_limit(row) for row in episodes}
-        return self._frame(masks, []), {row: self._time_limits[row] for row in episodes}
+        return self._frame(masks, []), {row: self._envs.time_limit(row) for row in episodes}
 
-    def step(self, playing: dict[int, int], chunk: list[Actions], cap: int, masks: bool) -> list[Frame]:
-        """One frame for each of the actions, until no row is playing."""
+    def step(self, playing: dict[int, int], chunk: list[Actions], left: dict[int, int], masks: bool) -> list[Frame]:
+        """One frame for each of the actions, until no row is playing. `left` gives the steps to each row's limit."""
         step, frames = self._step, []
         step.playing = playing
-        for actions in chunk:
+        for taken, actions in enumerate(chunk, 1):
             self._envs.step(actions, step)
             step.time[list(playing)] += 1
-            times, limits = step.time.tolist(), self._time_limits
-            over = [row for row in playing if row in step.ended or times[row] >= limits[row] or times[row] >= cap]
+            over = [row for row in playing if row in step.ended or taken >= left[row]]
             frames.append(self._frame(masks, over))
             if actions is not chunk[-1]:  # The env may write into it at its next step.
                 frames[-1] = frames[-1]._replace(
@@ -119,10 +114,7 @@ class EnvHost(Host):
 
     def use(self, sources: Sources) -> None:
         heartbeat = Progress(self.heartbeat).heartbeat
-        self._tasks = {
-            name: HostedEnvs(checked_provider(replace(source, holds_some_rows=True)), heartbeat)
-            for name, source in sources.items()
-        }
+        self._tasks = {name: HostedEnvs(provider, heartbeat) for name, provider in self.providers.items()}
 
     def call(self, task: str | None, method: str, *arguments: object) -> Any:
         return getattr(self._tasks[task], method)(*arguments)

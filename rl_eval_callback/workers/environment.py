@@ -1,4 +1,4 @@
-"""The environment variables that some code reads and that this program has changed.
+"""The environment variables that this program has changed, on their way to a worker.
 
 The others stay as each process has them, since they may be secrets, or belong to another node.
 """
@@ -17,12 +17,19 @@ _changed: set[str] = set()
 """One that is changed back must reach the workers too."""
 
 
-def changed_variables(functions: Iterable[FunctionType]) -> dict[str, str | None]:
+def changed_variables() -> dict[str, str | None]:
+    """All of them, since code may compute the name that it reads."""
+    _changed.update(name for name, _ in _AT_IMPORT.items() ^ dict(os.environ).items())
+    return {name: os.environ.get(name) for name in sorted(_changed) if not _OF_EACH_PROCESS.search(name)}
+
+
+def variables_named_in(functions: Iterable[FunctionType], values: Iterable[object] = ()) -> set[str]:
+    """The texts in the code that reads the environment and, if there is such code, among the values that it names."""
     codes = (function.__code__ for function in functions)
     readers = [code for code in codes if not mentioned_in(code).isdisjoint(("environ", "getenv"))]
-    names = {text for code in readers for text in texts_in(code) if text.isidentifier()}
-    _changed.update(name for name in names if os.environ.get(name) != _AT_IMPORT.get(name))
-    return {name: os.environ.get(name) for name in sorted(names & _changed) if not _OF_EACH_PROCESS.search(name)}
+    texts = {text for code in readers for text in texts_in(code)}
+    texts |= {each for each in values if readers and type(each) is str}
+    return {text for text in texts if text.isidentifier() and not _OF_EACH_PROCESS.search(text)}
 
 
 def set_variables(variables: Mapping[str, str | None], stack: ExitStack) -> None:

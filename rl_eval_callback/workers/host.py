@@ -1,80 +1,86 @@
-"""What runs inside a worker, and answers its owner's requests."""
+"""A worker that holds envs. It builds them from a blueprint, and keeps them until a later one says otherwise."""
 
-import os
-import pickle
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
 
-from rl_eval_callback.errors import EvalError, Failure, StartOver
-from rl_eval_callback.workers.blueprint import Sources, sources_in
-from rl_eval_callback.workers.channel import Heartbeat
+from rl_eval_callback.checks.of_envs import checked_provider
+from rl_eval_callback.rollout.providers import LocalProvider
+from rl_eval_callback.support.entries import Entries, Path, Watch, differing
+from rl_eval_callback.support.libraries import has_single_use_simulator
+from rl_eval_callback.workers import scout
+from rl_eval_callback.workers.blueprint import Blueprint, Sources
+from rl_eval_callback.workers.environment import set_variables
+from rl_eval_callback.workers.globals import import_what_works
+from rl_eval_callback.workers.serving import Server
+from rl_eval_callback.workers.watched import Change
 
-_IS_WORKER = "RL_EVAL_CALLBACK_WORKER"
 
-
-class Host(ABC):
-    """A request names one of its methods."""
-
+class Host(Server, ABC):
     def __init__(self, send: Callable[[bytes], object]) -> None:
-        os.environ[_IS_WORKER] = "1"
-        self._send = send
+        super().__init__(send)
+        self.providers: dict[str | None, LocalProvider] = {}
+        self._blueprint: Blueprint | None = None
+        self._pickled = b""
         self._settings = ExitStack()
+        """Holds the trainer's settings in this process."""
+        self._watch = Watch({})
+        self._scouted: set[Path] | None = None
 
-    def answer(self, request: bytes) -> None:
-        try:
-            method, arguments, folders = pickle.loads(request)
-            sys.path += [folder for folder in folders if folder not in sys.path]
-            answer = getattr(self, method)(*arguments)
-        except StartOver:
-            answer = StartOver()
-        except Exception as error:
-            answer = Failure.of(error)
-        try:
-            message = pickle.dumps(answer)
-        except Exception:  # An info may hold a simulator's own objects.
-            message = pickle.dumps(_picklable(answer))
-        self._send(message)
+    @abstractmethod
+    def use(self, sources: Sources) -> None:
+        """Called once, when the providers are there."""
 
-    def heartbeat(self, finished: int, step: int) -> None:
-        self._send(pickle.dumps(Heartbeat(finished, step)))
-
-    def ping(self) -> None:  # noqa: B027 (its answer says that the worker has started)
-        pass
-
-    def load(self, blueprint: bytes) -> None:
-        """From now on, build envs from this."""
-        self.close()
+    def load(self, pickled: bytes) -> None:
+        """From now on, build envs from this blueprint."""
+        if (old := self._blueprint) is not None:  # First, since unpickling a script's class again sets its attributes.
+            self._watch.note_own(self._entries(old))
+        new = Blueprint.opened(pickled)
+        change = Change.CERTAIN if old is None else Change.of(self._watch.foreign(differing(old.entries, new.entries)))
+        if old is not None and change is Change.NONE:
+            set_variables(new.globals.variables, self._settings)  # The witness sees whether they matter.
+            self._watch.restart(self._entries(old))
+            return
+        sources = {name: replace(each, configure=self._configure) for name, each in new.sources.items()}
+        for name, provider in self.providers.items():
+            provider.outdate(sources[name], is_certain=change is Change.CERTAIN)
         self._settings.close()  # One that is no longer made must not stay.
-        self.use(sources_in(blueprint, self._settings))
+        self._blueprint, self._pickled = None, pickled
+        new.globals.apply_to_process(self._settings)
+        new.globals.apply_to_modules(self._settings, self._own_entries)
+        self._blueprint = new
+        self._watch.restart(self._entries(new))
+        if not self.providers:
+            self.providers = {name: checked_provider(source) for name, source in sources.items()}
+            self.use(sources)
 
-    @abstractmethod
-    def use(self, sources: Sources) -> None: ...
+    def can_build_again(self) -> bool:
+        """A simulator that allows one env in a process may hang when the next is built."""
+        return not has_single_use_simulator()
 
-    @abstractmethod
     def close(self) -> None:
-        """Close the envs."""
+        with ExitStack() as stack:
+            for provider in self.providers.values():
+                stack.callback(provider.close)
 
+    def _configure(self) -> bool:
+        """After a build, for the modules that could not be imported before it. True if that changed any."""
+        blueprint = self._blueprint
+        assert blueprint is not None
+        import_what_works(blueprint.globals.late_imports)
+        if not blueprint.globals.can_be_applied():
+            return False
+        self._watch.note_own(self._entries(blueprint))
+        has_changed = blueprint.globals.apply_to_modules(self._settings, self._own_entries)
+        self._watch.restart(self._entries(blueprint))
+        return has_changed
 
-def refuse_workers_of_workers() -> None:
-    if os.environ.get(_IS_WORKER):
-        raise EvalError(
-            "A worker imported a module of yours that evaluates with workers as it is imported. Put that code under "
-            '`if __name__ == "__main__":`.'
-        )
+    def _own_entries(self) -> set[Path]:
+        """Asked for only if one of this worker's globals differs from the trainer's."""
+        if self._scouted is None:
+            self._scouted = scout.own_entries(self._pickled)
+        return self._scouted
 
-
-def _picklable(value: Any) -> Any:
-    """With None in place of what is not."""
-    if isinstance(value, Mapping):
-        return {key: _picklable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = map(_picklable, value)
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    try:
-        pickle.dumps(value)
-    except Exception:
-        return None
-    return value
+    def _entries(self, blueprint: Blueprint) -> Entries:
+        return blueprint.watched.entries(blueprint.sources.values())

@@ -24,7 +24,7 @@ class LocalChannel:
     """Implements `Channel`. A bare pipe, since an executor's round trip takes longer than most env steps."""
 
     def __init__(self, host: str, uses_torch: bool) -> None:
-        """`host` is the import path of a `Host`."""
+        """`host` is the import path of a `Server`."""
         self._pipe, theirs = multiprocessing.Pipe()
         start_method = multiprocessing.get_start_method(allow_none=True)
         arguments = theirs, host, _first_imported() if uses_torch else "numpy", os.getpid(), start_method
@@ -67,7 +67,7 @@ def _serve(pipe: Connection, host: str, first_import: str, parent: int, start_me
     answer = resolve_name(host)(pipe.send_bytes).answer
     with pipe, suppress(EOFError, ConnectionError):
         while True:
-            answer(pipe.recv_bytes())
+            pipe.send_bytes(answer(pipe.recv_bytes()))
 
 
 def _exit_with(parent: int) -> None:

@@ -3,34 +3,36 @@
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.rollout.observers import PROGRESS_INTERVAL_S, OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
 from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.settings import Settings
-from rl_eval_callback.workers.channel import Channel, Heartbeat, Worker, WorkerDied, close_all
+from rl_eval_callback.workers.channel import Channel, Heartbeat, Worker, close_all
 from rl_eval_callback.workers.protocol import Payload
 from rl_eval_callback.workers.snapshot import snapshot
+from rl_eval_callback.workers.supervisor import Supervisor
 
 
-class Supervisor:
-    """A worker, and the thread that watches it, replaces it, and feeds it one job at a time."""
+class Lane:
+    """A worker, and the thread that feeds it one job at a time."""
 
     def __init__(self, connect: Callable[[], Channel], timeout: float) -> None:
-        self._connect, self._timeout = connect, timeout
-        self._worker: Worker | None = None
-        self._blueprint: bytes | None = None
+        self._supervisor = Supervisor(1, connect, timeout)
+        self._supervisor.while_waiting = self._refuse_if_closed
         self._closing = threading.Event()
+        self._finished: Heartbeat | None = None
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="rl-eval")
-        self._thread.submit(self._started)
+        self._thread.submit(self._supervisor.start)
 
     @property
     def progress(self) -> Heartbeat:
-        return Heartbeat() if (worker := self._worker) is None else worker.progress
+        return self._finished or self._supervisor.progress
 
     def submit(self, blueprint: bytes, snapshot: bytes, job: Job) -> futures.Future[Outcome]:
         return self._thread.submit(self._play, blueprint, snapshot, job)
@@ -38,49 +40,26 @@ class Supervisor:
     def give_up(self) -> None:
         self._closing.set()
 
-    def release(self) -> Worker | None:
+    def release(self) -> list[Worker]:
         """After `give_up`: end the thread, and hand over its worker."""
         self._thread.shutdown()
-        return self._worker
-
-    def _started(self) -> Worker:
-        if self._worker is None:
-            self._worker, self._blueprint = Worker(self._connect(), self._timeout, self._refuse_if_closed), None
-            # Sending it anything large would block until it has done its imports.
-            self._worker.ask("ping", may_import=True)()
-        return self._worker
+        return self._supervisor.release()
 
     def _play(self, blueprint: bytes, snapshot: bytes, job: Job) -> Outcome:
-        with suppress(WorkerDied):
-            return self._attempt(blueprint, snapshot, job)
-        try:
-            return self._attempt(blueprint, snapshot, job)  # The same seeds and rows, so the same bits.
-        except WorkerDied as death:
-            raise death.for_the_second_time() from None
+        def attempt() -> Outcome:
+            self._refuse_if_closed()
+            return cast("Outcome", self._supervisor.ask(0, "play", snapshot, job, may_import=True)())
 
-    def _attempt(self, blueprint: bytes, snapshot: bytes, job: Job) -> Outcome:
         self._refuse_if_closed()
+        self._supervisor.begin_evaluation(blueprint)
+        self._finished = None
         try:
-            worker = self._started()
-            worker.progress = Heartbeat()
-            if blueprint is not self._blueprint:
-                worker.ask("load", blueprint, may_import=True)()
-                self._blueprint = blueprint
-            outcome: Outcome = worker.ask("play", snapshot, job, may_import=True)()
+            outcome = until_settled(attempt)
         except Exception:
-            self._kill_unless_usable()
+            self._supervisor.kill_unless_usable()
             raise
-        worker.progress = Heartbeat(len(outcome.episodes))
+        self._finished = Heartbeat(len(outcome.episodes))
         return outcome
-
-    def _kill_unless_usable(self) -> None:
-        if (worker := self._worker) is None:
-            return
-        with suppress(Exception):
-            if worker.is_idle and worker.ask("can_build_again")():
-                return
-        self._worker = None
-        worker.kill()
 
     def _refuse_if_closed(self) -> None:
         if self._closing.is_set() or not threading.main_thread().is_alive():
@@ -90,8 +69,8 @@ class Supervisor:
 class Replies:
     """Implements `Pending`."""
 
-    def __init__(self, supervisors: list[Supervisor], parts: list[futures.Future[Outcome]]) -> None:
-        self._supervisors = supervisors
+    def __init__(self, lanes: list[Lane], parts: list[futures.Future[Outcome]]) -> None:
+        self._lanes = lanes
         self._parts = parts
 
     def done(self) -> bool:
@@ -104,7 +83,7 @@ class Replies:
             for part in done:
                 part.result()  # A failure does not wait for the other workers.
             if waiting and on_progress is not None:
-                finished, steps = zip(*(supervisor.progress for supervisor in self._supervisors), strict=True)
+                finished, steps = zip(*(lane.progress for lane in self._lanes), strict=True)
                 on_progress(sum(finished), max(steps))
         return merge([part.result() for part in self._parts])
 
@@ -115,11 +94,8 @@ class Pool:
     plays_meanwhile = True
 
     def __init__(self, blueprint: Callable[[], bytes], settings: Settings, connect: Callable[[], Channel]) -> None:
-        self._current_blueprint, self._blueprint = blueprint, blueprint()
-        self._supervisors = [Supervisor(connect, settings.worker_timeout) for _ in range(settings.workers)]
-
-    def reconfigure(self) -> None:
-        self._blueprint = self._current_blueprint()
+        self._blueprint = blueprint
+        self._lanes = [Lane(connect, settings.worker_timeout) for _ in range(settings.workers)]
 
     def take(self, agent: Agent) -> Payload:
         return snapshot(agent)
@@ -128,21 +104,18 @@ class Pool:
         assert isinstance(payload, bytes)
         if on_step is not None:
             raise EvalError("`on_step` runs in this process only. Pass `policy_in_workers=False`, or `num_workers=0`.")
-        count, replay = len(self._supervisors), list(job.replay.items())
+        blueprint, count, replay = self._blueprint(), len(self._lanes), list(job.replay.items())
         if replay:
             jobs = [replace(job, replay=dict(replay[position::count])) for position in range(min(count, len(replay)))]
         else:
             jobs = [replace(job, shard=job.shard.part(position, count)) for position in range(count)]
         return Replies(
-            self._supervisors,
-            [
-                supervisor.submit(self._blueprint, payload, part)
-                for supervisor, part in zip(self._supervisors, jobs, strict=False)
-            ],
+            self._lanes,
+            [lane.submit(blueprint, payload, part) for lane, part in zip(self._lanes, jobs, strict=False)],
         )
 
     def close(self) -> None:
-        supervisors, self._supervisors = self._supervisors, []
-        for supervisor in supervisors:
-            supervisor.give_up()
-        close_all(filter(None, (supervisor.release() for supervisor in supervisors)))
+        lanes, self._lanes = self._lanes, []
+        for lane in lanes:
+            lane.give_up()
+        close_all([worker for lane in lanes for worker in lane.release()])

@@ -29,10 +29,8 @@ class Runner(Protocol):
     def take(self, agent: Agent) -> Payload:
         """What `submit` needs of the agent as it is now."""
 
-    def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Pending: ...
-
-    def reconfigure(self) -> None:
-        """Values that the envs read have changed, so later jobs get new envs."""
+    def submit(self, payload: Payload, job: Job, on_step: OnStep | None = None) -> Pending:
+        """Its envs follow the settings that their code names."""
 
     def close(self) -> None:
         """Ends promptly, whatever is being played."""

@@ -6,13 +6,12 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from queue import SimpleQueue
 from typing import Any
 from unittest import mock
+from uuid import uuid4
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.workers.channel import WorkerDied
@@ -63,47 +62,54 @@ def _connect() -> None:
 
 
 class _Actor:
-    """The host works on a thread of its own, so that its heartbeats can be streamed meanwhile."""
+    """It answers on its process's main thread, the only one that may set a signal handler, as Isaac Lab's app does.
 
-    def __init__(self, host: str) -> None:
-        self._messages: SimpleQueue[bytes | None] = SimpleQueue()
-        self._host = resolve_name(host)(self._messages.put)
-        self._thread = ThreadPoolExecutor(1)  # Always the same, since a GL context works only where it was made.
+    That thread cannot also stream heartbeats, so they go through Ray's key-value store.
+    """
 
-    def answer(self, request: bytes) -> Iterator[bytes]:
-        answered = self._thread.submit(self._host.answer, request)
-        answered.add_done_callback(lambda _: self._messages.put(None))
-        while (message := self._messages.get()) is not None:
-            yield message
-        answered.result()
+    def __init__(self, host: str, key: bytes) -> None:
+        from ray.experimental.internal_kv import _internal_kv_put
+
+        self._host = resolve_name(host)(lambda heartbeat: _internal_kv_put(key, heartbeat, overwrite=True))
+
+    def answer(self, request: bytes) -> bytes:
+        return bytes(self._host.answer(request))
 
 
 class RayChannel:
     """Implements `Channel`."""
 
     def __init__(self, host: str) -> None:
+        self._key = f"rl_eval_callback/{uuid4()}".encode()
         # No CPU is reserved: beside a training job that holds them all, the actor would wait forever.
-        self._actor = _running_ray().remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor).remote(host)
-        self._streams: deque[Any] = deque()
+        self._actor = _running_ray().remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor).remote(host, self._key)
+        self._answers: deque[Any] = deque()
 
     def send(self, message: bytes) -> None:
         _running_ray()
-        self._streams.append(self._actor.answer.remote(message))
+        self._answers.append(self._actor.answer.remote(message))
 
     def receive(self, timeout: float) -> bytes | None:
         ray = _running_ray()
         try:
-            while ray.wait([self._streams[0]], timeout=timeout)[0]:
-                if (reference := next(self._streams[0], None)) is not None:
-                    return bytes(ray.get(reference))
-                self._streams.popleft()
+            if ray.wait([self._answers[0]], timeout=timeout)[0]:
+                return bytes(ray.get(self._answers.popleft()))
         except ray.exceptions.RayActorError as error:
             raise WorkerDied(" ".join(str(error).split())) from None
-        return None
+        return self._take_heartbeat()
 
     def kill(self) -> None:
         with suppress(EvalError):
             _running_ray().kill(self._actor)
+            self._take_heartbeat()
+
+    def _take_heartbeat(self) -> bytes | None:
+        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
+
+        heartbeat: bytes | None = _internal_kv_get(self._key)
+        if heartbeat is not None:
+            _internal_kv_del(self._key)
+        return heartbeat
 
 
 def _running_ray() -> Any:

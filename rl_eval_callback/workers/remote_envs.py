@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.batch import Actions, JoinedEnvs, stacked_masks
+from rl_eval_callback.envs.batch import Actions, stacked_masks
 from rl_eval_callback.envs.info import BatchInfo, Column
+from rl_eval_callback.envs.joined import JoinedEnvs
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.normalizers.protocol import AppliedElsewhere, EnvStatistics
@@ -19,13 +20,13 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 from rl_eval_callback.workers.channel import Reply
 from rl_eval_callback.workers.env_host import Frame, Opened
-from rl_eval_callback.workers.env_workers import EnvWorkers
+from rl_eval_callback.workers.supervisor import Supervisor
 
 
 class RemoteProvider:
     """Implements `EnvProvider`."""
 
-    def __init__(self, pool: EnvWorkers, task: str | None) -> None:
+    def __init__(self, pool: Supervisor, task: str | None) -> None:
         self._pool, self._task = pool, task
         self._workers = 1
 
@@ -34,13 +35,14 @@ class RemoteProvider:
         normalizer = normalizer if isinstance(normalizer, EnvStatistics | None) else AppliedElsewhere()
         request = request._replace(normalizer=normalizer, training=Training(request.training.tasks))
         pool.while_waiting, own_checks = checks.heartbeat, Checks(checks.skipped, checks.refuses)
-        stack.callback(lambda: self._tell_all("release") if pool.is_running else None)
+        stack.callback(lambda: self._tell_all("release") if pool.is_ready else None)
         replies = self._tell_all("open", request, own_checks)
         opened: Opened = replies[0]()
         # A batched env is one piece.
         self._workers = min(pool.size, opened.facts["rows"]) if opened.facts["independent"] else 1
         replies += [
-            pool.ask(each, self._task, "open", request, own_checks) for each in range(len(replies), self._workers)
+            pool.ask(each, "call", self._task, "open", request, own_checks)
+            for each in range(len(replies), self._workers)
         ]
         for reply in replies:
             reply()
@@ -54,7 +56,7 @@ class RemoteProvider:
             self._envs.is_seeded &= is_seeded
 
     def close(self) -> None:
-        if self._pool.is_running:
+        if self._pool.is_ready:
             for reply in self._tell_all("close"):
                 reply()
 
@@ -62,13 +64,13 @@ class RemoteProvider:
         self._pool.kill()
 
     def _tell_all(self, method: str, *arguments: object) -> list[Reply]:
-        return [self._pool.ask(worker, self._task, method, *arguments) for worker in range(self._workers)]
+        return [self._pool.ask(worker, "call", self._task, method, *arguments) for worker in range(self._workers)]
 
 
 class RemoteEnvs(JoinedEnvs):
     can_build = is_seeded = True
 
-    def __init__(self, pool: EnvWorkers, task: str | None, workers: int, opened: Opened) -> None:
+    def __init__(self, pool: Supervisor, task: str | None, workers: int, opened: Opened) -> None:
         vars(self).update(opened.facts)
         self._pool, self._task = pool, task
         self._homes = [
@@ -110,10 +112,12 @@ class RemoteEnvs(JoinedEnvs):
         chunk = [
             trees.map_leaves(trees.to_numpy, each[:2]) for each in (actions, *(() if self.films else actions.ahead))
         ]
-        self._sent[id(step)] = []
+        self._sent[id(step)], times = [], step.time.tolist()
         for worker, playing in self._by_worker(step.playing).items():
-            own = [Actions(*trees.take(each, self._rows_of[worker])) for each in chunk]
-            self._sent[id(step)].append((worker, self._ask(worker, "step", playing, own, self.cap, self.wants_masks)))
+            rows = self._rows_of[worker]
+            own = [Actions(*trees.take(each, rows)) for each in chunk]
+            left = {number: self.last_step(rows[number]) - times[rows[number]] for number in playing}
+            self._sent[id(step)].append((worker, self._ask(worker, "step", playing, own, left, self.wants_masks)))
         return True
 
     def step(self, actions: Actions, step: Step) -> None:
@@ -121,15 +125,14 @@ class RemoteEnvs(JoinedEnvs):
             started = time.perf_counter()
             self._arrived[id(step)] = [(worker, deque(reply())) for worker, reply in self._sent.pop(id(step))]
             self.waited_s += time.perf_counter() - started
-        step.action, step.unclipped = trees.map_leaves(trees.to_numpy, actions[:2])
-        step.reward, step.ended = np.zeros(self.rows), {}
+        self.begin_step(actions, step)
         for worker, frames in self._arrived[id(step)]:
             if frames:
                 frame, rows = frames.popleft(), self._rows_of[worker]
                 self._take(worker, frame, step)
                 step.reward[[rows[row] for row in frame.rows]] = frame.rewards
                 self._done = np.isin(range(self.rows), list(frame.ended)) if not self.independent else self._done
-                step.ended |= {rows[row]: how for row, how in frame.ended.items()}
+                self.join_endings(step, frame.ended, rows)
                 self._records |= {rows[row]: record for row, record in frame.records.items()}
 
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
@@ -144,7 +147,7 @@ class RemoteEnvs(JoinedEnvs):
         return self._records[row]
 
     def _ask(self, worker: int, method: str, *arguments: object) -> Reply:
-        return self._pool.ask(worker, self._task, method, *arguments)
+        return self._pool.ask(worker, "call", self._task, method, *arguments)
 
     def ask_row(self, method: str, row: int) -> Any:
         worker, number = self._homes[row]
@@ -162,25 +165,10 @@ class RemoteEnvs(JoinedEnvs):
             self._observations, step.info, self._masks = frame[:3]
             return
         rows = [self._rows_of[worker][row] for row in frame.rows]
-        self._observations = self._merged(self._observations, frame.observations, rows)
-        step.info = self._merged(step.info, frame.infos, rows)
+        self._observations = self.joined(self._observations, frame.observations, rows)
+        step.info = self.joined(step.info, frame.infos, rows)
         if self.wants_masks:
-            self._masks = self._merged(self._masks, [None] * len(rows) if frame.masks is None else frame.masks, rows)
-
-    def _merged(self, batch: Tree, values: Tree, rows: list[int]) -> Tree:
-        """Idle rows repeat a real value, so that the policy never sees an impossible one."""
-
-        def put(whole: Array, part: Array) -> Array:
-            if isinstance(whole, list):
-                for row, value in zip(rows, part, strict=True):
-                    whole[row] = value
-                return whole
-            if isinstance(whole, np.ndarray) and whole.dtype != part.dtype:  # It may reset to integers.
-                whole = whole.astype(np.result_type(whole, part))
-            whole[rows] = part
-            return whole
-
-        return trees.map_together(put, trees.take(values, [0] * self.rows) if batch is None else batch, values)
+            self._masks = self.joined(self._masks, [None] * len(rows) if frame.masks is None else frame.masks, rows)
 
 
 def _home(row: int, workers: int) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rl_eval_callback import EvalError, Evaluator
@@ -159,7 +159,9 @@ def repeats_no_marker(layers):
 def test_the_plain_loops_score_or_a_refusal(starts, wear, period, layers, form, rows, episodes):
     core = partial(Generated, starts, wear, period)
     walks = starts not in ("seed", "fixed")
-    expected = expected_records(core, layers, walks, episodes)
+    # What resets alone change is a sequence. In a batch that cannot be parted, a round is one reset.
+    assume(wear != "resets" or form != "opaque" or rows == 1 or walks)
+    expected = expected_records(core, layers, walks or wear == "resets", episodes)
     env = FORMS[form](partial(wrapped, core, layers), rows)
     try:
         with Evaluator(env, num_episodes=episodes, num_envs=rows) as evaluator:

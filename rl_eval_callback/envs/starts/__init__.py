@@ -1,0 +1,115 @@
+"""Start each episode where a plain loop would, on an env that is as good as new.
+
+The `probe` gives frozen `facts` about the env. They choose one of three `strategies`. The `audit` tests them as
+episodes are played, and may revise them. Between evaluations, the `witness` says whether the kept envs are stale.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rl_eval_callback.envs.adapter import Adapter
+from rl_eval_callback.envs.replay import Recording
+from rl_eval_callback.envs.slots import Prepare, Slots
+from rl_eval_callback.envs.starts.audit import Audit
+from rl_eval_callback.envs.starts.evidence import Judge
+from rl_eval_callback.envs.starts.facts import Facts, Starts
+from rl_eval_callback.envs.starts.probe import probe
+from rl_eval_callback.envs.starts.strategies import ByBuilding, BySeed, BySequence, Started, Strategy
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.support.trees import Tree
+
+_HELD_OUT_STARTS_TO_COMPARE = 6
+_NOT_HELD_OUT = (
+    "of the fit's evaluations, so this score is not held out. Give the env or `reset_options` others for it."
+)
+
+
+class Starter:
+    """Starts the episodes of one task, on the envs in its slots."""
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+        self._audit: Audit | None = None
+        self._strategy: Strategy | None = None
+        self._numbers: set[int] = set()
+        """Of the starts in this evaluation."""
+        self._early: dict[tuple[int, int], Started] = {}
+        """By slot and number, a start that was made before it was asked for."""
+
+    def __getitem__(self, slot: int) -> Adapter:
+        copy = self.slots.copies[slot]
+        assert copy is not None
+        return copy.adapter
+
+    @property
+    def audit(self) -> Audit:
+        assert self._audit is not None
+        return self._audit
+
+    @property
+    def facts(self) -> Facts:
+        return self.audit.facts
+
+    @contextmanager
+    def ready(self, prepare: Prepare, checks: Checks, judge: Judge, first: int) -> Iterator[None]:
+        """Surrounds one evaluation, which begins with start number `first`."""
+        self._numbers, self._early = set(), {}
+        with self.slots.in_use(prepare, checks):
+            self._audit = self._audit or Audit(self.slots, self._probe(judge, first), judge)
+            self._audit.before_play()
+            yield
+
+    def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
+        """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
+        audit, started = self.audit, self._early.pop((slot, number), None)
+        while started is None and (started := self._current_strategy().start(slot, number)) is None:
+            audit.give_up_shortcut()
+        copy, observation, info = started
+        copy.plays += 1
+        self._numbers.add(number)
+        if audit.recording is not None:
+            return observation, info, None
+        recording = audit.record(slot, self.slots.seed_of(number), copy, observation)
+        return observation, info, recording if self.slots.can_build and not self.slots.stays_fresh else None
+
+    def finish(self, steps: int) -> None:
+        """After so many steps have been scored. Raises `StartOver` if a plain loop may have played others."""
+        self.audit.after_play(steps, self._numbers)
+        if (usual_seed := self.slots.source.settings.held_out_from) is not None:
+            self._compare_held_out_starts(usual_seed)
+
+    def _probe(self, judge: Judge, first: int) -> Facts:
+        slots = self.slots
+        facts = probe(slots, slots.seed_of(first), judge)
+        if slots.can_build or slots.is_batch:
+            return facts
+        # It may make its spaces as it resets, and cannot be rewound. So its first episode starts now.
+        copy = slots.ready(slot := first % len(slots.copies))
+        self._early[slot, first] = Started(copy, *copy.reset(slots.seed_of(first)))
+        observation_space, action_space = copy.adapter.spaces()
+        return replace(facts, observation_space=observation_space, action_space=action_space)
+
+    def _current_strategy(self) -> Strategy:
+        slots, audit, facts = self.slots, self.audit, self.audit.facts
+        if self._strategy is None or self._strategy.facts is not facts:
+            if audit.sequence is not None:
+                self._strategy = BySequence(slots, facts, audit.sequence, lambda: audit.recording is None)
+            elif facts.starts is Starts.FACTORY_SEED or (facts.starts is Starts.RESET_SEED and facts.wears):
+                self._strategy = ByBuilding(slots, facts)
+            else:
+                self._strategy = BySeed(slots, facts, audit.admit)
+        return self._strategy
+
+    def _compare_held_out_starts(self, usual_seed: int) -> None:
+        """After the episodes, so that its resets shift nothing."""
+        slots, audit = self.slots, self.audit
+        if audit.sequence is not None:
+            seen, count = audit.sequence.seen_before()
+            if seen:
+                slots.checks.note(f"{seen} of the {count} held-out starts are also those {_NOT_HELD_OUT}")
+        elif audit.facts.starts is Starts.RESET_SEED and audit.recording is not None:
+            copy = slots.ready(audit.recording.slot)
+            seeds = map(slots.seed_of, range(min(slots.start_count, _HELD_OUT_STARTS_TO_COMPARE)))
+            if all(copy.start(seed) == copy.start(seed - slots.seed + usual_seed) for seed in seeds):
+                slots.checks.note(f"The held-out seeds give the same starts as those {_NOT_HELD_OUT}")

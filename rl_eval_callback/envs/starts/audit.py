@@ -1,0 +1,267 @@
+"""Hold used envs to an episode that was recorded on a new one, and revise the facts where they fail.
+
+Building an env for every episode is always right, but slow. So an env is reused for as long as it can replay the
+recording: a few times before it is trusted, and briefly after each evaluation.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rl_eval_callback.envs.description import counters_of
+from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
+from rl_eval_callback.envs.slots import Slots
+from rl_eval_callback.envs.source import Reopen
+from rl_eval_callback.envs.starts import evidence
+from rl_eval_callback.envs.starts.facts import Facts, Starts
+from rl_eval_callback.envs.starts.probe import UNSEEDED
+from rl_eval_callback.envs.starts.sequence import OwnSequence
+from rl_eval_callback.errors import StartOver
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.trees import Tree
+
+REPLAYS_BEFORE_TRUST = 3
+LONGEST_RECORDING, LONGEST_RECORDING_OF_A_BATCH = 1000, 64
+SHORTEST_REPLAY, REPLAYED_SHARE = 4, 0.002
+
+
+class Audit:
+    """Keeps the facts about one env, and the recording that tests them."""
+
+    def __init__(self, slots: Slots, facts: Facts, judge: evidence.Judge) -> None:
+        self._slots, self.facts, self._judge = slots, facts, judge
+        self.recording: Recording | None = None
+        self.sequence: OwnSequence | None = None
+        self._proofs = 0
+        self._has_passed = False
+        """Whether an evaluation has been audited to its end with this recording."""
+        self._harmless: set[int] = {0}
+        """The numbers of resets that have been seen not to change an episode."""
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether a replay says anything about the env."""
+        slots = self._slots
+        is_repeatable = self.facts.starts is not Starts.CHANCE and not self.facts.is_noisy
+        return slots.can_build and is_repeatable and not slots.stays_fresh
+
+    def before_play(self) -> None:
+        slots = self._slots
+        if self.recording is not None and not self._has_passed and slots.can_build:
+            # The first try was given up, perhaps before its first step, so its recording may prove nothing.
+            self.recording, self._proofs = None, 0
+            for slot, copy in enumerate(slots.copies):
+                if copy is not None and copy.plays:
+                    slots.renew(slot, copy.built_with)
+        if self.facts.starts is Starts.SEQUENCE and self.sequence is None:
+            self.sequence = OwnSequence(slots, self.facts)
+
+    def record(self, slot: int, seed: int, copy: EnvCopy, observation: Tree) -> Recording:
+        """The first episode, which has just started."""
+        longest = LONGEST_RECORDING_OF_A_BATCH if self._slots.is_batch else LONGEST_RECORDING
+        counters, start = counters_of(copy.adapter.env), trees.digest(observation)
+        self.recording = Recording(slot, seed, copy.built_with, copy.resets - 1, counters, longest, [start])
+        return self.recording
+
+    def admit(self, slot: int, seed: int) -> bool:
+        """Try whether the slot's env may play the episode with this seed. Until it is trusted, that takes a replay."""
+        slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
+        assert copy is not None
+        if not slots.can_build or self.facts.starts is Starts.CHANCE:
+            return True
+        seed_matters = slots.source.takes("seed") and not slots.is_batch
+        built_for_it = not seed_matters or copy.built_with == seed
+        if recording is None or not copy.resets:
+            return built_for_it
+        if self._proofs >= REPLAYS_BEFORE_TRUST or not self.can_replay:
+            return True
+        if seed_matters and not self._has_another_seed(copy, recording):
+            return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
+        self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
+        self._heed_global_draws(recording)
+        if recording.repeats_on(slots.ready(slot)):
+            return True
+        if self._has_another_seed(copy, recording):
+            self._revise(None, wears=True)
+        elif not self._has_passed:
+            self._explain_failure(slot, recording)
+        return slots.is_batch and self.facts.is_noisy
+
+    def give_up_shortcut(self) -> None:
+        """A used env did not start as a new one does at that place of its sequence."""
+        assert self.sequence is not None
+        if self.sequence.jumps(self.facts):
+            self._revise("A used env cannot jump back in its sequence.", hides_its_place=True)
+        self._revise(None, wears=True)  # Its steps move the sequence on, or are counted.
+
+    def after_play(self, steps: int, numbers: Collection[int]) -> None:
+        """These starts were scored, in so many steps. Raises `StartOver` if a plain loop may have played others."""
+        slots, recording = self._slots, self.recording
+        if recording is None:
+            return
+        self._heed_global_draws(recording)
+        briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
+        if not self._has_passed:
+            self._look_once(recording)
+        if self.sequence is not None:
+            self._hold_to_sequence(self.sequence, recording, briefly)
+        if self.facts.starts is Starts.RESET_SEED and self.can_replay and not self.facts.wears:
+            self._hold_most_used(recording, briefly)
+        if self.facts.starts is Starts.RESET_SEED and self.can_replay and self.facts.counts_resets:
+            self._look_for_sequence(recording, {slots.held_out_resets + number for number in numbers})
+        self._has_passed = True
+
+    def before_recording(self, new: EnvCopy, recording: Recording) -> EnvCopy:
+        """Bring a new env to where the recorded one stood before its episode."""
+        if self.sequence is not None:
+            return self.sequence.walk(new, recording.slot, recording.earlier_resets)
+        while new.resets < recording.earlier_resets:
+            new.reset(self._slots.seed)
+        return new
+
+    def replay_on_kept(self, recording: Recording, steps: int) -> Transcript | None:
+        """None if the kept env is not one that plays again."""
+        if self.sequence is not None and self.sequence.jumps(self.facts):
+            return recording.transcript(self.sequence.jump(recording.slot, recording.earlier_resets), steps)
+        is_reused = self.facts.starts is Starts.RESET_SEED and not self.facts.wears
+        return recording.transcript(self._slots.ready(recording.slot), steps) if is_reused else None
+
+    def _revise(self, spoiled_by: str | None, **changes: Any) -> None:
+        """The one place where facts change. `spoiled_by` says why the episodes so far cannot stand, if they cannot."""
+        revised = replace(self.facts, **changes)
+        assert any(getattr(self.facts, name) != value for name, value in changes.items()), "it would never end"
+        self.facts = revised
+        if spoiled_by is not None:
+            raise StartOver(spoiled_by)
+
+    def _heed_global_draws(self, recording: Recording) -> None:
+        if recording.drew_globally and not self.facts.draws_globally:
+            self._revise("The env draws from a global generator.", draws_globally=True)
+
+    def _look_once(self, recording: Recording) -> None:
+        """After the first episodes, so that its resets shift none of them."""
+        slots, sequence, copy = self._slots, self.sequence, self._slots.ready(recording.slot)
+        is_taken_as_seeded = not slots.can_build and self.facts.starts is Starts.RESET_SEED
+        if is_taken_as_seeded and copy.start(recording.seed) != recording.outcomes[0]:
+            self._revise(None, starts=Starts.CHANCE)
+            slots.checks.note(UNSEEDED)
+        if slots.is_batch and slots.checks.wants("shared_world") and copy.adapter.may_couple_rows:
+            meddling = None
+            with suppress(Exception):  # It need not bear random actions.
+                meddling = evidence.meddle_with_row(copy, recording.seed)
+            if meddling is not None:
+                self._judge.rows(meddling, slots.checks)
+        # Otherwise a replay on its own, of what was recorded beside other copies, shows that they share no world.
+        is_unreplayed = sequence is not None and not sequence.jumps(self.facts)
+        if slots.can_build and (is_unreplayed or (len(slots.copies) == 1 and slots.source.off_limits)):
+            self._look_for_shared_world(recording, recording.slot)
+
+    def _hold_most_used(self, recording: Recording, steps: int) -> None:
+        slots, trusted = self._slots, self._proofs >= REPLAYS_BEFORE_TRUST
+        used = {slot: copy for slot, copy in enumerate(slots.copies) if copy and copy.plays}
+        alike = [slot for slot, copy in used.items() if trusted or not self._has_another_seed(copy, recording)]
+        if not alike:
+            return
+        most_reset = max(reversed(alike), key=lambda slot: used[slot].resets)
+        if not recording.repeats_on(slots.ready(most_reset), steps):
+            self._explain_failure(most_reset, recording)
+            return
+        # Wear may follow anything that the env counts, so the copy that leads each count is held to it as well.
+        leaders = self._leaders({slot: used[slot] for slot in alike}, recording)
+        for slot in sorted(leaders - {most_reset}):
+            if not recording.repeats_on(slots.ready(slot)):
+                self._explain_failure(slot, recording)
+                return
+
+    def _leaders(self, used: dict[int, EnvCopy], recording: Recording) -> set[int]:
+        counted = recording.counted
+        counters = {slot: counters_of(copy.adapter.env) for slot, copy in used.items()} if counted else {}
+        return {max(counters, key=lambda slot: counters[slot].get(path, 0)) for path in counted}
+
+    def _explain_failure(self, slot: int, recording: Recording) -> None:
+        """The slot's env does not repeat the recording. A new one tells wear from noise, and from a change of both."""
+        slots, used = self._slots, self._slots.ready(slot)
+        resets = used.resets - 1
+        draws = evidence.generators_after_reset(used, recording.seed)
+        on_used = recording.transcript(used) if self._has_passed else None
+        on_new = recording.transcript(self._as_recorded(slot, recording))
+        if on_new == recording.expected():
+            if not slots.source.takes("seed") and slots.checks.wants("env_generator"):
+                new = (evidence.generators_after_reset(slots.renew(slot, slots.seed), recording.seed) for _ in range(2))
+                self._judge.generators(draws, next(new), next(new), slots.checks)
+            if not self.facts.counts_resets:  # Where we cannot see, it may count them all the same.
+                self._look_for_sequence(recording, {min(resets, slots.held_out_resets + slots.start_count - 1)})
+            self._revise("The env changes as it is used.", wears=True)
+        elif on_new == on_used:  # As when it borrows training's statistics.
+            recording.amend(on_new)
+        elif self._has_passed:
+            raise Reopen("A new env no longer plays as the kept ones do.")
+        else:
+            self._look_for_shared_world(recording, slot)
+            self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)
+
+    def _look_for_sequence(self, recording: Recording, positions: set[int]) -> None:
+        """Whether the recorded episode goes otherwise after so many resets, with no step among them."""
+        slots, walker, has_worn = self._slots, None, False
+
+        def repeats(copy: EnvCopy, position: int) -> bool:
+            while copy.resets < position:
+                copy.reset(slots.seed_of(copy.resets))
+            return recording.repeats_on(copy)
+
+        for position in sorted(positions - self._harmless):
+            # One env serves them all, unless its own replays have changed it.
+            if walker is None or self.facts.wears or not repeats(walker, position):
+                has_worn |= walker is not None
+                if not repeats(walker := slots.renew(recording.slot, recording.built_with), position):
+                    self._take_for_sequence(recording)
+                    return
+            self._harmless.add(position)
+        if has_worn and not self.facts.wears:
+            self._revise("The env changes as it is used.", wears=True)
+
+    def _take_for_sequence(self, recording: Recording) -> None:
+        slots = self._slots
+        if not recording.repeats_on(self._as_recorded(recording.slot, recording)):
+            self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)
+            return
+        slots.split_if_possible()
+        self._has_passed = False
+        # What was taken for wear may have been the sequence. A sequence is held to its own tests of wear.
+        self._revise("Resets alone change the env.", starts=Starts.SEQUENCE, wears=slots.always_wears)
+
+    def _hold_to_sequence(self, sequence: OwnSequence, recording: Recording, briefly: int) -> None:
+        slots, slot = self._slots, sequence.most_played_like(recording.slot)
+        if sequence.jumps(self.facts):
+            with suppress(Exception):  # It need not bear a state that we have pieced together.
+                lengths = [briefly] if self._has_passed else [None] * REPLAYS_BEFORE_TRUST
+                if all(recording.repeats_on(sequence.jump(slot, recording.earlier_resets), each) for each in lengths):
+                    return
+            self.give_up_shortcut()
+        elif not self.facts.wears and (used := slots.ready(slot)).plays > 1:
+            # It has walked on, and cannot go back. So it and a new env play the recorded actions one place further.
+            position, on_used = used.resets, _attempt(recording, used)
+            if on_used != _attempt(recording, sequence.walk(slots.renew(slot, slots.seed), slot, position)):
+                self._revise("The env changes as it is used.", wears=True)
+
+    def _look_for_shared_world(self, recording: Recording, slot: int) -> None:
+        slots = self._slots
+        if not slots.is_batch and slots.checks.wants("shared_world"):
+            with slots.spare(slot) as other:
+                if other is not None:
+                    meddling = evidence.meddle_with_copy(recording, lambda: self._as_recorded(slot, recording), other)
+                    self._judge.copies(meddling, slots.checks)
+
+    def _as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
+        return self.before_recording(self._slots.renew(slot, recording.built_with), recording)
+
+    def _has_another_seed(self, copy: EnvCopy, recording: Recording) -> bool:
+        return self._slots.source.takes("seed") and copy.built_with != recording.built_with
+
+
+def _attempt(recording: Recording, copy: EnvCopy) -> Transcript:
+    """Empty if the env refuses the actions, which were chosen for another start."""
+    with suppress(Exception):
+        return recording.transcript(copy)
+    return ()

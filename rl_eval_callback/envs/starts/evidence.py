@@ -1,0 +1,89 @@
+"""Experiments for the checks of an env. Each gives evidence, and a `Judge` says what it means."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rl_eval_callback.envs.description import generator_states
+from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.generators import generator_fingerprint, kept_generators
+from rl_eval_callback.support.trees import Tree
+
+GeneratorStates = dict[Path, bytes]
+_STEPS = 32
+
+
+class Meddling(NamedTuple):
+    """What an env does twice on its own, and what it does while another is played otherwise."""
+
+    alone: Transcript
+    again: Transcript
+    meddled: Transcript
+
+
+class Judge(Protocol):
+    """The checks that the probe and the audit report to."""
+
+    def rows_in_step(self, checks: Checks) -> None:
+        """All rows of a batch walk through the same starts together."""
+
+    def copies(self, evidence: Meddling, checks: Checks) -> None: ...
+
+    def rows(self, evidence: Meddling, checks: Checks) -> None: ...
+
+    def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
+        """Of a used env that no longer repeats an episode, and of two new ones."""
+
+
+def generators_after_reset(copy: EnvCopy, seed: int) -> GeneratorStates:
+    copy.reset(seed)
+    return generator_states(copy.adapter.env)
+
+
+def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy) -> Meddling:
+    """Another copy is reset and stepped before each step of a replay."""
+
+    def meddle(action: Tree) -> None:
+        with kept_generators():
+            other.reset(recording.seed + 1)
+            other.step(action)
+
+    alone, again = (recording.transcript(new_copy(), _STEPS) for _ in range(2))
+    return Meddling(alone, again, recording.transcript(new_copy(), _STEPS, meddle) if alone == again else ())
+
+
+def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
+    """The first row of a batch takes other random actions, and the other rows are watched. None if nothing shows."""
+    space, rows = deepcopy(batch.adapter.action_space), batch.adapter.rows
+    space.seed(0)
+    # The others repeat one action, since a large batch would take long to sample.
+    samples = [[space.sample() for _ in range(3)] for _ in range(_STEPS)]
+    usual, other = ([trees.stack([each[at], *[each[2]] * (rows - 1)]) for each in samples] for at in (0, 1))
+    pairs = zip(_other_rows(batch, seed, usual), _other_rows(batch, seed, other), strict=False)
+    steps = next((at for at, (one, two) in enumerate(pairs) if one != two), None)
+    if steps is None:
+        return None
+    transcripts, draws = [], []
+    for actions in (usual, other, usual):
+        transcripts.append(_other_rows(batch, seed, actions[:steps]))
+        draws.append((generator_states(batch.adapter.env), generator_fingerprint()))
+    # Rows that only share a generator get other luck, and are still episodes of their own.
+    return Meddling(transcripts[0], transcripts[2], transcripts[1]) if draws[0] == draws[1] else None
+
+
+def _other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
+    """Until a row finishes, since its reset may move the others."""
+    others = slice(1, None)
+    outcomes = [trees.digest(trees.take(batch.reset(seed)[0], others))]
+    for action in actions:
+        observations, rewards, terminated, truncated, _ = batch.step(action)
+        has_ended = np.any(terminated) or np.any(truncated)
+        outcomes.append(trees.digest(trees.take(rewards if has_ended else (observations, rewards), others)))
+        if has_ended:
+            break
+    return tuple(outcomes)

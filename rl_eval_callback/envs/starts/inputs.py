@@ -1,0 +1,106 @@
+"""The files and the environment variables that building an env has read.
+
+Seeing whether they have changed takes microseconds. So an env that is slow to build follows them too.
+"""
+
+import builtins
+import io
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from rl_eval_callback.support.entries import Entries, Watch
+
+
+def environment() -> dict[Any, Any]:
+    """All its variables, for comparing. Decoding them would take a hundred times as long."""
+    return dict(getattr(os.environ, "_data", os.environ))
+
+
+class Inputs:
+    """Each as it was when it was first read."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, object] = {}
+        self._written: set[str] = set()
+        self._variables: dict[str, str | None] = {}
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Listen to what this thread reads through Python."""
+        thread, variables = threading.get_ident(), type(os.environ)
+        get_variable = variables.__getitem__
+
+        def on_open(open_file: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **keywords: Any) -> Any:
+            if threading.get_ident() == thread:
+                self._note_file(file, mode)
+            return open_file(file, mode, *rest, **keywords)
+
+        def on_get(table: Any, name: Any) -> Any:
+            if threading.get_ident() == thread and table is os.environ and name not in self._variables:
+                self._variables[name] = None
+                with suppress(KeyError):
+                    self._variables[name] = get_variable(table, name)
+            return get_variable(table, name)
+
+        with ExitStack() as stack:
+            # A partial, since a function would become a method of any class that keeps `open` as an attribute.
+            listeners = [(owner, "open", partial(on_open, owner.open)) for owner in (builtins, io)]
+            for owner, name, listener in [*listeners, (variables, "__getitem__", on_get)]:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, listener)
+            try:
+                yield
+            finally:
+                thread = -1  # A module that was imported meanwhile may keep our listener.
+        # What the build itself has set is no news.
+        self._variables = {name: os.environ.get(name) for name in self._variables}
+
+    def changed(self) -> str | None:
+        """The name of one that has."""
+        variables = (name for name, value in self._variables.items() if os.environ.get(name) != value)
+        files = (path for path, stamp in self._files.items() if path not in self._written and _stamp(path) != stamp)
+        return next(variables, None) or next(files, None)
+
+    def _note_file(self, file: Any, mode: str) -> None:
+        with suppress(TypeError, OSError):  # It is a descriptor, or the working folder is gone.
+            path = os.path.abspath(os.fsdecode(file))
+            if set(mode) & set("wax+"):
+                self._written.add(path)
+            elif path not in self._files:
+                self._files[path] = _stamp(path)
+
+
+class NamedFiles:
+    """Those whose paths are among an env's attributes. A simulator may have read them without Python."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        texts = {str(each) for each in values if issubclass(type(each), str | os.PathLike)}
+        self._paths = [text for text in texts if "." in text and _stamp(text) is not None]
+        self._watch = Watch(self._stamps())
+
+    def have_changed(self) -> bool:
+        return bool(self._watch.foreign(self._watch.changed(self._stamps())))
+
+    def accept(self) -> None:
+        self._watch.restart(self._stamps())
+
+    def note_own_changes(self) -> None:
+        """After the env has run, since one may be its log."""
+        self._watch.note_own(self._stamps())
+
+    def _stamps(self) -> Entries:
+        return {(path,): _stamp(path) for path in self._paths}
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    """None for what is no file with contents, such as a device or an entry of /proc."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size:
+            return status.st_mtime_ns, status.st_size
+    return None

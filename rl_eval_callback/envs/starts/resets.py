@@ -1,0 +1,79 @@
+"""Reset a new env again and again with one seed, and note what changes."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from rl_eval_callback.envs.adapter import SingleAdapter
+from rl_eval_callback.envs.description import StateHistory, generator_states
+from rl_eval_callback.envs.replay import EnvCopy
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.trees import Tree
+
+_START: Path = ("start",)
+
+
+class Resets:
+    """The first two are made at once, and `go_on` makes more."""
+
+    def __init__(self, copy: EnvCopy, seed: int) -> None:
+        self.copy, self.seed = copy, seed
+        self.observations: list[int] = []
+        self.infos: list[int] = []
+        self.history = StateHistory(copy.adapter.env)
+        first = self._reset()
+        before = generator_states(copy.adapter.env) if isinstance(copy.adapter, SingleAdapter) else {}
+        second = self._reset()
+        after = generator_states(copy.adapter.env) if before else {}
+        self.draws = {path: state for path, state in before.items() if after.get(path) != state}
+        """The generators that a reset moves on, whatever its seed. Two draws of a few goals often agree by chance."""
+        self.leave_a_trace = self.history.has_moved
+        self._values = [trees.flat_values(first), trees.flat_values(second)]
+        self._leaves = [[trees.to_numpy(leaf) for _, leaf in trees.leaves(each)] for each in (first, second)]
+
+    def go_on(self, count: int) -> None:
+        """Until there have been so many."""
+        while len(self.observations) < count:
+            self._reset()
+
+    @property
+    def look_alike(self) -> bool:
+        """Of the first two."""
+        return self.observations[0] == self.observations[1] and self.infos[0] == self.infos[1]
+
+    def turns(self) -> dict[Path, Hashable]:
+        """The course of all that changes otherwise than a tally does, and of the starts if they change at all."""
+        starts = {
+            (*_START, name): tuple(course)
+            for name, course in (("observation", self.observations), ("info", self.infos))
+            if len(set(course)) > 1
+        }
+        return {**self.history.turns(), **starts}
+
+    def walk_in_step_with(self, other: "Resets") -> bool:
+        """Whether some value changes at the second reset, and alike in both envs."""
+        ours, theirs = self._values, other._values
+        if len({each.shape for each in (*ours, *theirs)}) > 1:
+            return self.observations == other.observations
+        if self.observations[0] == self.observations[1]:
+            return self.infos == other.infos and (not self.look_alike or self.draws.items() <= other.draws.items())
+        return bool(((ours[0] != ours[1]) & (ours[0] == theirs[0]) & (ours[1] == theirs[1])).any())
+
+    def rows_walk_in_step(self) -> bool:
+        """Whether some value changes at the second reset, and by as much in all rows of a batch."""
+        changes = (
+            (trees.flat_values(second) - trees.flat_values(first)).reshape(len(first), -1)
+            for first, second in zip(*self._leaves, strict=True)
+            if first.ndim and len(first) > 1 and first.shape == second.shape
+        )
+        return any(np.any((each[0] != 0) & np.isclose(each, each[0], 1e-6, 0).all(0)) for each in changes)
+
+    def _reset(self) -> Tree:
+        observation, info = trees.copied(self.copy.reset(self.seed))
+        self.observations.append(trees.digest(observation))
+        # A goal or a task may show only there. A batch's info may be left over from its last step.
+        self.infos.append(trees.digest(info) if self.copy.adapter.rows == 1 else 0)
+        if not self.copy.adapter.stays_fresh:
+            self.history.read()
+        return observation

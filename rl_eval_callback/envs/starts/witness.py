@@ -1,0 +1,125 @@
+"""Kept envs are stale when a new one is no longer built as they were.
+
+The witness is such a new env. It is held to the description of the first one, and to the start of the recording. That
+sees a change whatever way it took into the env. Where a look would cost too much, it is taken only on suspicion.
+"""
+
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from rl_eval_callback.envs.batch import LocalEnvs
+from rl_eval_callback.envs.description import REPLAY, Description, describe, held_by, is_shared
+from rl_eval_callback.envs.layers import all_layers, sub_envs
+from rl_eval_callback.envs.opening import open_envs
+from rl_eval_callback.envs.replay import Recording
+from rl_eval_callback.envs.slots import Prepare
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.envs.starts.audit import SHORTEST_REPLAY
+from rl_eval_callback.envs.starts.inputs import Inputs, NamedFiles, environment
+from rl_eval_callback.errors import Checks
+from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.foreign import Env, has_library_class, is_a
+
+QUICK_S = 0.003
+"""A look that takes no longer is always taken, where the user's own code builds the env."""
+AFFORDABLE_SHARE = 0.02
+"""So is one that takes no more than this share of an evaluation."""
+
+
+class Witness:
+    """Looks after the envs that came from one build."""
+
+    def __init__(self, source: EnvSource, env: Env, inputs: Inputs, build_s: float) -> None:
+        """`env` is new, and took `build_s` to build from those `inputs`."""
+        self.source, self.inputs, self._build_s = source, inputs, build_s
+        self._as_built, held = describe(env), list(held_by(env))
+        self._named_files, self._environment = NamedFiles(held), environment()
+        self.env_holds_module = any(is_a(each, "LightningModule") for each in held)
+        self._is_users = source.factory is not None or not all(map(has_library_class, all_layers(env)))
+        self._noise: set[Path] = set()
+        """Where two new envs differ."""
+        self._look_s: list[float] = []
+        self._evaluation_s: float | None = None
+        self._allows_another = True
+        self.is_suspect = False
+        """Whether something has changed that the env may have read."""
+
+    def after_evaluation(self, seconds: float) -> None:
+        self._evaluation_s = seconds
+        self._named_files.note_own_changes()
+
+    def examine(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> str | None:
+        """Before an evaluation. Says what has changed, if the kept envs are stale."""
+        if (name := self.inputs.changed()) is not None:
+            return name
+        is_suspect = self.is_suspect or self._named_files.have_changed()
+        before, self._environment, self.is_suspect = self._environment, environment(), False
+        self._named_files.accept()
+        if self._may_look(kept) and (is_suspect or before != self._environment or self._is_affordable(kept)):
+            started = time.perf_counter()
+            try:
+                differs = self._differs(kept, prepare, checks)
+            except Exception:  # Beside one env, it may be a simulator that allows no second.
+                self._allows_another, differs = False, is_suspect or _are_several(kept)
+            self._look_s = sorted([*self._look_s, time.perf_counter() - started])[:2]
+            return "a new env differs" if differs else None
+        return "a value that it may have read" if is_suspect else None
+
+    def _may_look(self, kept: LocalEnvs) -> bool:
+        """A simulator may hang at a second instance. One that is built at once is no such thing."""
+        is_safe = _are_several(kept) or self._cost_s(kept) <= QUICK_S
+        has_room = self._allows_another and self.source.settings.keep_envs
+        return has_room and kept.starter.slots.can_be_built_again and is_safe
+
+    def _is_affordable(self, kept: LocalEnvs) -> bool:
+        if self._evaluation_s is None:  # The first is starting over.
+            return False
+        return self._cost_s(kept) <= max(QUICK_S * self._is_users, AFFORDABLE_SHARE * self._evaluation_s)
+
+    def _cost_s(self, kept: LocalEnvs) -> float:
+        """The least that has been measured, so that one slow moment does not decide."""
+        if len(self._look_s) > 1:
+            return self._look_s[0]
+        slots = kept.starter.slots
+        return self._build_s if slots.source.split else min(self._build_s, slots.build_s)
+
+    def _differs(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> bool:
+        audit = kept.starter.audit
+        recording = audit.recording if audit.can_replay else None
+        expected = replace(self._as_built, replay=recording.expected(SHORTEST_REPLAY) if recording else ())
+        with ExitStack() as stack:
+            new, found = self._new(kept, recording, prepare, checks, stack)
+            paths = {path for path in found.differences(expected) - self._noise if not is_shared(path, new, kept.env)}
+        if paths - {REPLAY}:
+            with ExitStack() as stack:
+                self._noise |= found.differences(self._new(kept, recording, prepare, checks, stack)[1])
+            paths -= self._noise
+        # The kept envs may follow a change by themselves. And closing the new one may have ended a shared world.
+        if recording is not None and (paths == {REPLAY} or not (paths or _are_several(kept))):
+            with suppress(Exception), kept.starter.slots.in_use(prepare, checks):
+                on_kept = audit.replay_on_kept(recording, SHORTEST_REPLAY)
+                return bool(paths) if on_kept is None else on_kept != found.replay and REPLAY not in self._noise
+            return True
+        return bool(paths)
+
+    def _new(
+        self, kept: LocalEnvs, recording: Recording | None, prepare: Prepare, checks: Checks, stack: ExitStack
+    ) -> tuple[Env, Description]:
+        """It is open until the stack closes."""
+        env = self.source.build(self.source.settings.seed)
+        description = describe(env)
+        slots = open_envs(env, self.source).starter.slots
+        stack.callback(slots.close)
+        if recording is None:
+            return env, description
+        stack.enter_context(slots.in_use(prepare, Checks(refuses=False, heartbeat=checks.heartbeat)))
+        slot = recording.slot if slots.source.split else 0
+        has_its_seed = recording.built_with == slots.seed or not slots.source.takes("seed")
+        copy = slots.ready(slot) if has_its_seed else slots.renew(slot, recording.built_with)
+        kept.starter.audit.before_recording(copy, recording)
+        return env, replace(description, replay=recording.transcript(copy, SHORTEST_REPLAY))
+
+
+def _are_several(kept: LocalEnvs) -> bool:
+    return len(kept.starter.slots.held()) > 1 or len(sub_envs(kept.env)) > 1
