@@ -4,9 +4,12 @@ from pathlib import Path
 
 from tests.processes import PATIENCE_S
 
+WITNESSING = ("envs.slots", "envs.starts.witness", "rollout.providers")
+"""The modules that time a build, a look and an evaluation, to choose whether to look."""
 CHOOSING = (
     *("rollout.speed", "rollout.speed.batching", "rollout.speed.threads", "rollout.player", "rollout.observers"),
     *("workers.remote_envs", "reporting.terminal", "reporting.wandb_run", "lightning.schedule", "lightning.session"),
+    *WITNESSING,
 )
 """The modules in which a duration decides what is done or said."""
 WAITING = ("workers.channel", "lightning.backlog", "lightning.ranks")

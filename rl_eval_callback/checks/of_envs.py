@@ -35,13 +35,13 @@ class _EnvChecks:
         env_statistics.check_other_wrappers(env, checks)
 
     def rows_in_step(self, checks: Checks) -> None:
-        checks.report("row_tasks", starts.ROWS_IN_STEP)
+        checks.report(starts.ROWS_IN_STEP)
 
     def copies(self, evidence: Meddling, checks: Checks) -> None:
-        checks.report("shared_world", starts.copies_share_a_world(evidence))
+        checks.report(starts.copies_share_a_world(evidence))
 
     def rows(self, evidence: Meddling, checks: Checks) -> None:
-        checks.report("shared_world", starts.rows_share_a_world(evidence))
+        checks.report(starts.rows_share_a_world(evidence))
 
     def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
-        checks.report("env_generator", starts.has_unseeded_steps(used, new, other))
+        checks.report(starts.has_unseeded_steps(used, new, other))

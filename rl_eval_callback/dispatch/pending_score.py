@@ -126,7 +126,7 @@ class PendingScore:
     def _result_of(self, outcome: Outcome) -> EvalResult:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]
         checks = Checks(settings.skip_checks, self._job.checks_refuse, self.notes)
-        checks.report("cap", ended_by_default_cap(episodes, settings))
+        checks.report(ended_by_default_cap(episodes, settings))
         summed = [key for key, how in settings.info_keys.items() if how == "sum"]
         metrics = summarize(episodes, summed) | {"duration_s": outcome.duration_s}
         if outcome.out_of_bounds:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
-from rl_eval_callback.envs.info import Column, dotted_keys, look_up
+from rl_eval_callback.envs.info import FINAL_INFO, Column, dotted_keys, final_info, look_up
 from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import Episode
@@ -59,7 +59,7 @@ class InfoValues(Observer):
         self._success_once: Total | None = None
         self._last_infos: list[Any] = []
         keys = keys_of_every_step(settings, agent)
-        self._heads = {*keys, *(key.partition(".")[0] for key in keys), "final_info"}
+        self._heads = {*keys, *(key.partition(".")[0] for key in keys), FINAL_INFO}
 
     def begin(self, step: Step, rows: Collection[int]) -> None:
         for total in filter(None, (self._success_once, *self._totals.values())):
@@ -86,7 +86,7 @@ class InfoValues(Observer):
         if self._named_success and self._success_once is None:
             unreported.add(self._named_success)
         infos = (each for info in self._last_infos for each in (info if isinstance(info, list) else [info]))
-        present = {key.removeprefix("final_info.") for info in infos if unreported for key in dotted_keys(info)}
+        present = {key.removeprefix(f"{FINAL_INFO}.") for info in infos if unreported for key in dotted_keys(info)}
         for key in sorted(unreported - present):
             if hint := did_you_mean(key, present - self._info_keys.keys(), cutoff=0.85):
                 setting = "success" if key == self._named_success else "info_keys"
@@ -146,5 +146,5 @@ def _value(column: Column | None, row: int) -> float | None:
 def _metric_names(info: object) -> set[str]:
     if isinstance(info, list | tuple | np.ndarray):
         return {name for each in info for name in _metric_names(each)}
-    final, metrics = look_up(info, "final_info")[0], look_up(info, "metrics")[0]
+    final, metrics = final_info(info), look_up(info, "metrics")[0]
     return set(dotted_keys(metrics)) | (set() if final is None else _metric_names(final))

@@ -92,12 +92,15 @@ class PlannedActor:
             raise EvalError(f"The policy's `reset` raised {quote(error)}") from error
         copy.journal.newly_written()
 
-    def finish(self, had_on_step: bool) -> None:
+    def finish(self) -> None:
         """After the scored episodes."""
-        assert self._evidence is not None
         self._late_memory.finish()
         self._plan.copy.hand_over_logs()
-        if had_on_step and self._judges.checks.wants("memory"):
+
+    def after_on_step(self) -> None:
+        """Our copy has not followed what `on_step` did to the original, so that must not matter."""
+        assert self._evidence is not None
+        if self._judges.checks.wants("memory"):
             with ExitStack() as stack:
                 afterwards = self._try_out(stack)
                 self._judges.checks.report(self._judges.policy_checks.of_on_step(self._evidence, afterwards))

@@ -19,6 +19,7 @@ from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
+    Hearing,
     Observer,
     OnProgress,
     OnStep,
@@ -37,7 +38,7 @@ from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path
 from rl_eval_callback.rollout.video import MAX_FRAMES, VideoRecorder
-from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
@@ -50,7 +51,7 @@ class Attempt(NamedTuple):
     job: Job
     checks: Checks
     isolation: Isolation
-    on_step: OnStep | None
+    hearing: Hearing | None
     progress: Progress | None
     is_recheck: bool = False
     """Whether it replays scored episodes for a check."""
@@ -95,7 +96,7 @@ class Player:
         if progress is not None:
             checks.heartbeat = progress.heartbeat
         with Isolation(agent.module, agent.replacements) as isolation, blamed_on("The evaluation"):
-            attempt = Attempt(agent, job, checks, isolation, on_step, progress)
+            attempt = Attempt(agent, job, checks, isolation, Hearing(on_step) if on_step else None, progress)
             try:
                 outcome = self._settle(attempt)
                 left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
@@ -117,7 +118,7 @@ class Player:
             with starting_over_if_overlooked(), ExitStack() as stack:
                 return self._play(attempt, stack)
 
-        return until_settled(try_once, self._settings.num_episodes)
+        return until_settled(try_once, envs=self._settings.num_envs or DEFAULT_ROWS)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, (agent, job, checks, isolation, *_) = self._settings, attempt
@@ -130,11 +131,16 @@ class Player:
         actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, stack)
         cap = settings.step_cap(envs.step_limit)
         envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, agent.may_take_mask
+        if attempt.hearing is not None:
+            attempt.hearing.begin_try(waits=envs.can_build)
         outcome = self._roll_out(envs, actor, attempt, stack)
         if not outcome.episodes or job.replay:
             return outcome
-        actor.finish(had_on_step=attempt.on_step is not None)
+        actor.finish()
         self._provider.finish(outcome.steps, checks)
+        if attempt.hearing is not None:
+            attempt.hearing.tell_what_waits()
+            actor.after_on_step()
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
         outcome.setup = SetupSummary(*descriptions, envs.rows, envs.step_limit, task)
@@ -166,12 +172,14 @@ class Player:
         observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
         if attempt.agent.has_functions and not job.replay and not job.only_checks:
             # An env that we were handed cannot be rewound, so nothing may be left to a second try.
-            read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
+            read = self._read_by_functions if envs.can_build else None
             copy = stack.enter_context(
                 copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
             )
             observers.all.append(EpisodeFunctions(copy, observers.scores.episodes, read))
-        observers.all += filter(None, (recorder, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
+        observers.all += filter(
+            None, (recorder, attempt.hearing and StepHook(envs, attempt.hearing.hear), attempt.progress)
+        )
         return observers
 
     def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
@@ -192,7 +200,7 @@ class Player:
 
         def repeats(clips: bool) -> bool:
             job = replace(attempt.job, replay={at: each.length for at, each in worst.items()}, clips=clips)
-            again = self._settle(attempt._replace(job=job, on_step=None, is_recheck=True)).episodes
+            again = self._settle(attempt._replace(job=job, hearing=None, is_recheck=True)).episodes
             return all(
                 math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.info import final_info
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 
@@ -55,13 +56,13 @@ def entries_of(name: str, batch: Tree, step: Step) -> Iterator[Entry]:
 
 
 def info_entries(step: Step) -> Iterator[Entry]:
-    """Under same-step autoreset, a finished row's own info is in `final_info`."""
-    info = step.info
-    if not isinstance(info, Mapping) or "final_info" not in info:
+    """Each row's own, also if it has finished."""
+    info, of_finished = step.info, final_info(step.info)
+    if of_finished is None:
         yield from entries_of("info", list(info) if isinstance(info, tuple) else info, step)
         return
     current = {key: value for key, value in info.items() if "final_" not in key}
-    for part, has_ended in ((current, False), (info["final_info"], True)):
+    for part, has_ended in ((current, False), (of_finished, True)):
         playing = {row: index for row, index in step.playing.items() if (row in step.ended) == has_ended}
         rows = Step(None, None, None, step.time, None, playing=playing)
         yield from entries_of("info", part if isinstance(part, Mapping) else list(part), rows)

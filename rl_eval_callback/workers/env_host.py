@@ -48,8 +48,10 @@ class HostedEnvs:
 
     def __init__(self, provider: LocalProvider, heartbeat: Callable[[], None]) -> None:
         self._provider, self._heartbeat, self._stack = provider, heartbeat, ExitStack()
+        self._checks = Checks()
 
     def open(self, request: Request, checks: Checks) -> Opened:
+        checks.notes |= self._checks.notes  # Those of a try that was given up have yet to be told.
         self._checks, checks.heartbeat = checks, self._heartbeat
         envs, task, normalizes = self._provider.open(request, checks, self._stack)
         assert isinstance(envs, LocalEnvs)

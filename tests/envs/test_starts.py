@@ -173,7 +173,7 @@ def test_a_used_env_jumps_back_in_the_sequence_of_one_of_its_spaces():
     with Evaluator(lambda: built(1) or TwoGoals(0, "space", True), num_episodes=8, num_envs=2) as evaluator:
         first = evaluator.evaluate(zeros)
         built.seen.clear()
-        assert (evaluator.evaluate(zeros).episodes, built.seen) == (first.episodes, [])
+        assert (evaluator.evaluate(zeros).episodes, len(built.seen)) == (first.episodes, 1)  # The witness.
 
 
 def test_an_unseeded_generator_that_no_start_shows_changes_nothing(recwarn):
@@ -214,7 +214,7 @@ def test_rows_with_different_sequences_are_kept_and_reset_once_for_each_episode(
         evaluator.evaluate(zeros)
         calls.clear()
         evaluator.evaluate(zeros)
-    assert (calls.count("build"), calls.count("reset")) == (0, 50 + 1)  # One replay.
+    assert (calls.count("build"), calls.count("reset")) == (5, 50 + 1 + 1)  # One replay, and the witness.
 
 
 def test_workers_play_their_own_part_of_the_sequence():
@@ -331,4 +331,4 @@ def test_a_used_env_jumps_back_in_its_sequence_unless_some_of_that_is_hidden(goa
         built.seen.clear()
         second = evaluator.evaluate(lambda obs: obs)
     np.testing.assert_allclose([first.returns, second.returns], [expected] * 2, rtol=1e-6)
-    assert (not built.seen) == is_reused
+    assert (len(built.seen) == 1) == is_reused  # One is the witness.

@@ -14,6 +14,7 @@ import torch
 from rl_eval_callback import EvalError, Evaluator, evaluate
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers import runners
+from rl_eval_callback.workers.supervisor import Supervisor
 from tests.fakes import Spy, mlp, zeros
 from tests.plain_envs import Hallway, whole
 from tests.training import Climber, callback, diagonal, fit
@@ -101,10 +102,8 @@ def test_nothing_of_the_policy_is_sent_and_the_workers_never_import_torch():
 
 
 def test_a_chunk_is_one_message_and_no_finished_env_is_stepped(monkeypatch):
-    from rl_eval_callback.workers.env_workers import EnvWorkers
-
-    asked, ask = [], EnvWorkers.ask
-    monkeypatch.setattr(EnvWorkers, "ask", lambda self, *given: asked.append(given[2]) or ask(self, *given))
+    asked, ask = [], Supervisor.ask
+    monkeypatch.setattr(Supervisor, "ask", lambda self, *given: asked.append(given[3]) or ask(self, *given))
     chunks = partial(evaluate, lambda obs: torch.zeros(len(obs), 4, dtype=torch.int64), Hallway, n_action_steps=4)
     assert chunks(num_episodes=1, seed=4, **REMOTE).lengths.tolist() == [6]
     assert asked.count("step") == 2

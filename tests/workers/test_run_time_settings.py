@@ -186,12 +186,12 @@ def test_what_trainings_env_counts_in_a_shared_object_is_no_setting():
             self.profile.steps += 1
             return super().step(action)
 
-    with Evaluator(Counts, env_kwargs={"profile": (profile := Namespace(steps=0))}, num_episodes=1) as evaluator:
+    with Evaluator(Counts, env_kwargs={"profile": (profile := Namespace(steps=0))}, num_episodes=4) as evaluator:
         evaluator.evaluate(identity)
         built.seen.clear()
         profile.steps += 100
         evaluator.evaluate(identity)
-    assert not built.seen
+    assert len(built.seen) == 1  # The witness.
 
 
 def test_a_variable_that_the_program_has_not_set_is_not_sent():
@@ -205,12 +205,12 @@ CONFIGS = [Namespace(level=1, folder=Path("runs")), OmegaConf.create({"level": 1
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_config_that_the_factory_closes_over_may_change_and_envs_are_kept_while_it_does_not(config):
     built, config.level = Spy(), 1
-    with Evaluator(lambda: built(1) or Echo(config.level), num_episodes=1) as evaluator:
+    with Evaluator(lambda: built(1) or Echo(config.level), num_episodes=3) as evaluator:
         evaluator.evaluate(identity)
         built.seen.clear()
-        assert (evaluator.evaluate(identity).returns.tolist(), built.seen) == ([1], [])
+        assert (evaluator.evaluate(identity).returns.tolist(), len(built.seen)) == ([1] * 3, 1)  # The witness.
         config.level = 5
-        assert evaluator.evaluate(identity).returns.tolist() == [5]
+        assert evaluator.evaluate(identity).returns.tolist() == [5] * 3
 
 
 class Curriculum(Climber):
@@ -247,7 +247,7 @@ def test_the_modules_other_attributes_are_no_settings_although_the_env_has_names
         built.seen.clear()
         fit(module := Builds(), callback(module.make_env, every_n_steps=1), max_steps=steps)
         counts.append(len(built.seen))
-    assert counts[0] == counts[1]
+    assert counts[1] - counts[0] == 3  # A witness for each further evaluation, and neither of its two envs.
 
 
 def test_a_patch_that_is_taken_back_leaves_the_worker_too(lab, monkeypatch):
