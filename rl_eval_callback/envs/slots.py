@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
 from rl_eval_callback.envs.replay import EnvCopy
-from rl_eval_callback.envs.source import EnvSource, Reopen
-from rl_eval_callback.errors import Checks, EvalError, quote
+from rl_eval_callback.envs.source import EnvSource
+from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
 from rl_eval_callback.support.foreign import Env
 
 Prepare = Callable[[Env, ExitStack], object]
@@ -41,6 +42,8 @@ class Slots:
         """A held-out evaluation goes on in an env's own sequence, after the starts of the usual one."""
         self.build_s = math.inf
         """Of the quickest build."""
+        self.changes_asked_for: dict[str, bool] | None = None
+        """By `reopen`. Whoever keeps the envs then closes them."""
         self.also_close: Callable[[], object] = lambda: None
 
     def seed_of(self, number: int) -> int:
@@ -86,11 +89,16 @@ class Slots:
             copy.release()
             self.source.close(copy.adapter.env)
 
+    def reopen(self, reason: str, **changes: bool) -> NoReturn:
+        """Start over on other envs, from a source with these changes."""
+        self.changes_asked_for = changes
+        raise StartOver(reason)
+
     def split_if_possible(self) -> None:
-        """Raises `Reopen` for a vector env whose sub-envs could each walk to a start of their own."""
+        """Raises `StartOver` for a vector env whose sub-envs could each walk to a start of their own."""
         is_vector = self.is_batch and isinstance(self.held()[0].adapter.core, SyncVectorEnv | AsyncVectorEnv)
         if is_vector and not self.source.must_split:
-            raise Reopen("The rows of the vector env walk through the same starts.", must_split=True, may_split=True)
+            self.reopen("The rows of the vector env walk through the same starts.", must_split=True, may_split=True)
 
     def close(self) -> None:
         with ExitStack() as stack:

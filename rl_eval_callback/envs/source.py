@@ -13,7 +13,7 @@ from gymnasium.envs import registration
 
 from rl_eval_callback.envs.layers import close_env, cores, is_single_use
 from rl_eval_callback.envs.target import Target, is_target
-from rl_eval_callback.errors import EvalError, StartOver, blamed_on, did_you_mean, quote
+from rl_eval_callback.errors import EvalError, blamed_on, did_you_mean, quote
 from rl_eval_callback.settings import DEFAULT_ROWS, MAX_EPISODES, Settings
 from rl_eval_callback.support.foreign import Env, is_env, parameters_of
 from rl_eval_callback.support.generators import seed_generators
@@ -158,14 +158,6 @@ class EnvSource:
         env = self.factory(**offered, **self.settings.env_kwargs)
         # CleanRL's `make_env` returns a function that builds the env.
         return env() if inspect.isfunction(env) or isinstance(env, partial) else env
-
-
-class Reopen(StartOver):
-    """The envs have to be built again, from a source with these changes."""
-
-    def __init__(self, reason: str, **changes: bool) -> None:
-        super().__init__(reason)
-        self.changes = changes
 
 
 def portable(spec: registration.EnvSpec) -> registration.EnvSpec:

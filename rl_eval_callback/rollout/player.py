@@ -177,9 +177,8 @@ class Player:
                 copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
             )
             observers.all.append(EpisodeFunctions(copy, observers.scores.episodes, read))
-        observers.all += filter(
-            None, (recorder, attempt.hearing and StepHook(envs, attempt.hearing.hear), attempt.progress)
-        )
+        hook = StepHook(envs, attempt.hearing.hear) if attempt.hearing else None
+        observers.all += filter(None, (recorder, hook, attempt.progress))
         return observers
 
     def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:

@@ -1,8 +1,7 @@
 """Keeps one task's envs between evaluations, and makes them ready for each."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +10,7 @@ from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
 from rl_eval_callback.envs.layers import is_single_use
 from rl_eval_callback.envs.opening import IS_TRAININGS, open_envs
 from rl_eval_callback.envs.slots import Prepare
-from rl_eval_callback.envs.source import EnvSource, Reopen
+from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.starts.evidence import Judge
 from rl_eval_callback.envs.starts.inputs import Inputs
 from rl_eval_callback.envs.starts.witness import Witness
@@ -79,7 +78,7 @@ class LocalProvider:
         self._task: Task | None = None
         self._unfollowed: str | None = None
         """What has changed, although the envs cannot be built again."""
-        self._is_checked = self._must_reopen = self.has_started = False
+        self._is_checked = self.has_started = False
 
     def build(self, checks: Checks, off_limits: frozenset[int] = frozenset()) -> LocalEnvs:
         if self._envs is None:
@@ -103,7 +102,8 @@ class LocalProvider:
             witness.is_suspect = True
 
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        if self._must_reopen:
+        if self._envs is not None and (changes := self._envs.starter.slots.changes_asked_for) is not None:
+            self._changes |= changes
             self.close()
         self._examine(request, checks)
         self._opened_at = time.perf_counter()
@@ -114,7 +114,7 @@ class LocalProvider:
         first = request.first_episode if envs.independent else 0
         # An env may read its files only at its first reset.
         noted = self._witness.inputs.noted() if is_new and self._witness else nullcontext()
-        with self._noting_reopen(), noted, blamed_on("The env's first reset"):
+        with noted, blamed_on("The env's first reset"):
             stack.enter_context(envs.ready(install or _as_it_is, checks, self._env_checks, request.info_keys, first))
         if is_new:
             self._env_checks.after_first_reset(envs, checks)
@@ -126,14 +126,13 @@ class LocalProvider:
         if not self._is_checked:
             self._env_checks.after_first_play(envs.env, checks)
         self._is_checked = True
-        with self._noting_reopen():
-            envs.starter.finish(steps // (1 if envs.independent else envs.rows))
+        envs.starter.finish(steps // (1 if envs.independent else envs.rows))
         if self._witness is not None:
             self._witness.after_evaluation(time.perf_counter() - self._opened_at)
 
     def close(self) -> None:
         envs, self._envs, self._witness, self._task, self._unfollowed = self._envs, None, None, None, None
-        self._is_checked = self._must_reopen = False
+        self._is_checked = False
         if envs is not None:
             with kept_generators():
                 envs.close()
@@ -160,16 +159,6 @@ class LocalProvider:
             self._unfollowed = changed
         else:
             self.close()
-
-    @contextmanager
-    def _noting_reopen(self) -> Iterator[None]:
-        """The envs are closed at the next try, once this one has let go of them."""
-        try:
-            yield
-        except Reopen as reopen:
-            self._changes |= reopen.changes
-            self._must_reopen = True
-            raise
 
 
 def _installer(normalizer: Normalizer | None, env: Env) -> Prepare | None:

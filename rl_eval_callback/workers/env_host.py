@@ -59,8 +59,9 @@ class HostedEnvs:
         facts = {name: getattr(envs, name) for name in FACTS}
         return Opened(facts, task, normalizes, getattr(envs, "vector", envs) is not None)
 
-    def reset(self, episodes: dict[int, int], masks: bool) -> tuple[Frame, dict[int, float]]:
+    def reset(self, episodes: dict[int, int], cap: int, masks: bool) -> tuple[Frame, dict[int, float]]:
         """Also gives each row's time limit."""
+        self._envs.cap = cap
         self._envs.reset(episodes, self._step)
         self._step.playing, self._step.ended = episodes, {}
         self._step.time[list(episodes)] = 0

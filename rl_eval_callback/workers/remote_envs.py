@@ -92,7 +92,9 @@ class RemoteEnvs(JoinedEnvs):
 
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
         parts = self._by_worker(episodes).items()
-        for worker, reply in [(each, self._ask(each, "reset", part, self.wants_masks)) for each, part in parts]:
+        for worker, reply in [
+            (each, self._ask(each, "reset", part, self.cap, self.wants_masks)) for each, part in parts
+        ]:
             frame, limits = reply()
             self._take(worker, frame, step)
             self._time_limits |= {self._rows_of[worker][row]: limit for row, limit in limits.items()}

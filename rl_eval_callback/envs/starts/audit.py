@@ -12,7 +12,6 @@ from typing import Any
 from rl_eval_callback.envs.description import counters_of
 from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
 from rl_eval_callback.envs.slots import Slots
-from rl_eval_callback.envs.source import Reopen
 from rl_eval_callback.envs.starts import evidence
 from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.probe import UNSEEDED
@@ -84,7 +83,7 @@ class Audit:
             return True
         if self._has_another_seed(copy, recording):
             self._revise(None, wears=True)
-        elif not self._has_passed:
+        else:
             self._explain_failure(slot, recording)
         return slots.is_batch and self.facts.is_noisy
 
@@ -98,18 +97,19 @@ class Audit:
     def after_play(self, steps: int, numbers: Collection[int]) -> None:
         """These starts were scored, in so many steps. Raises `StartOver` if a plain loop may have played others."""
         slots, recording = self._slots, self.recording
-        if recording is None:
+        if recording is None or not numbers:
             return
         self._heed_global_draws(recording)
         briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
-        if not self._has_passed:
-            self._look_once(recording)
         if self.sequence is not None:
             self._hold_to_sequence(self.sequence, recording, briefly)
         if self.facts.starts is Starts.RESET_SEED and self.can_replay and not self.facts.wears:
             self._hold_most_used(recording, briefly)
         if self.facts.starts is Starts.RESET_SEED and self.can_replay and self.facts.counts_resets:
-            self._look_for_sequence(recording, {slots.held_out_resets + number for number in numbers})
+            # One more than was played, so that no level of a slower cycle fits between two later audits.
+            self._look_for_sequence(recording, {slots.held_out_resets + each for each in (*numbers, max(numbers) + 1)})
+        if not self._has_passed:
+            self._look_once(recording)
         self._has_passed = True
 
     def before_recording(self, new: EnvCopy, recording: Recording) -> EnvCopy:
@@ -196,7 +196,7 @@ class Audit:
         elif on_new == on_used:  # As when it borrows training's statistics.
             recording.amend(on_new)
         elif self._has_passed:
-            raise Reopen("A new env no longer plays as the kept ones do.")
+            slots.reopen("A new env no longer plays as the kept ones do.")
         else:
             self._look_for_shared_world(recording, slot)
             self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)

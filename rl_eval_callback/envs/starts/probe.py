@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from rl_eval_callback.envs.layers import remote_envs
 from rl_eval_callback.envs.slots import Slots
-from rl_eval_callback.envs.source import Reopen
 from rl_eval_callback.envs.starts.evidence import Judge
 from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.resets import Resets
@@ -20,7 +19,7 @@ SEED_IS_FIXED = (
 
 
 def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
-    """`seed` is for its resets. Raises `Reopen` if the envs have to be built in another way."""
+    """`seed` is for its resets. Raises `StartOver` if the envs have to be built in another way."""
     source, adapter = slots.source, slots.ready(0).adapter
     if not slots.can_build:  # It cannot be rewound, so no trial reset may come before its episodes.
         return Facts(Starts.RESET_SEED, *adapter.spaces())
@@ -30,7 +29,7 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
     facts = Facts(Starts.RESET_SEED, *adapter.spaces(), wears=adapter.wears)
     follows_seed = first.look_alike and not first.draws and not adapter.ignores_seed
     if source.leaves_seed_alone(follows_seed) and slots.renew(0, slots.seed).start(seed) != first.observations[0]:
-        raise Reopen("The factory's default seed builds another env each time.", overrides_seed=True)
+        slots.reopen("The factory's default seed builds another env each time.", overrides_seed=True)
     if not follows_seed:
         facts = _compared_with_another(first, slots, facts)
         _require_own_starts_for_rows(first, slots, facts, judge)
@@ -69,7 +68,7 @@ def _require_own_starts_for_rows(first: Resets, slots: Slots, facts: Facts, judg
         slots.split_if_possible()
         judge.rows_in_step(slots.checks)
     elif facts.starts is not Starts.RESET_SEED and source.takes("seed") and source.split and not source.must_split:
-        raise Reopen("Only the factory can seed the env, a whole round at a time.", may_split=False)
+        slots.reopen("Only the factory can seed the env, a whole round at a time.", may_split=False)
 
 
 def _has_late_sequence(first: Resets, slots: Slots) -> bool:

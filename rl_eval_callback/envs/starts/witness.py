@@ -96,7 +96,8 @@ class Witness:
                 self._noise |= found.differences(self._new(kept, recording, prepare, checks, stack)[1])
             paths -= self._noise
         # The kept envs may follow a change by themselves. And closing the new one may have ended a shared world.
-        if recording is not None and (paths == {REPLAY} or not (paths or _are_several(kept))):
+        may_be_harmed = not (paths or _are_several(kept) or self._look_s)
+        if recording is not None and (paths == {REPLAY} or may_be_harmed):
             with suppress(Exception), kept.starter.slots.in_use(prepare, checks):
                 on_kept = audit.replay_on_kept(recording, SHORTEST_REPLAY)
                 return bool(paths) if on_kept is None else on_kept != found.replay and REPLAY not in self._noise
