@@ -7,19 +7,20 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 
 
 def main():
-    from benchmarks import copying, costly, overheads, peers, soak, untuned
+    from benchmarks import copying, costly, overheads, peers, soak, untuned, witness
 
     sections = {
         "peers": peers.run,
         "costly": costly.run,
         "overheads": overheads.run,
         "copying": copying.run,
+        "witness": witness.run,
         "untuned": untuned.run,
         "soak": soak.run,
     }
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument(
-        "sections", nargs="*", default=["peers", "costly", "overheads", "copying"], help=", ".join(sections)
+        "sections", nargs="*", default=["peers", "costly", "overheads", "copying", "witness"], help=", ".join(sections)
     )
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()

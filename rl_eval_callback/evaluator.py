@@ -51,7 +51,7 @@ class Evaluator:
         self._dispatcher = Dispatcher(env, self.settings)
 
     def evaluate(self, policy: Policy, normalizer: object = None, on_step: OnStep | None = None) -> EvalResult:
-        """Play every episode. `on_step` is called with the `info` of each `env.step`. Raises `EvalError`."""
+        """Play every episode. `on_step` gets the `info` of each scored `env.step`, once. Raises `EvalError`."""
         return self._dispatcher.run(lambda: Agent.of(policy, normalizer), on_step)
 
     def close(self) -> None:

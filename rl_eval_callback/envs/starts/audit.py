@@ -112,14 +112,6 @@ class Audit:
             self._look_once(recording)
         self._has_passed = True
 
-    def before_recording(self, new: EnvCopy, recording: Recording) -> EnvCopy:
-        """Bring a new env to where the recorded one stood before its episode."""
-        if self.sequence is not None:
-            return self.sequence.walk(new, recording.slot, recording.earlier_resets)
-        while new.resets < recording.earlier_resets:
-            new.reset(self._slots.seed)
-        return new
-
     def replay_on_kept(self, recording: Recording, steps: int) -> Transcript | None:
         """None if the kept env is not one that plays again."""
         if self.sequence is not None and self.sequence.jumps(self.facts):
@@ -254,7 +246,13 @@ class Audit:
                     self._judge.copies(meddling, slots.checks)
 
     def _as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
-        return self.before_recording(self._slots.renew(slot, recording.built_with), recording)
+        """A new env, where the recorded one stood before its episode."""
+        new = self._slots.renew(slot, recording.built_with)
+        if self.sequence is not None:
+            return self.sequence.walk(new, slot, recording.earlier_resets)
+        while new.resets < recording.earlier_resets:
+            new.reset(self._slots.seed)
+        return new
 
     def _has_another_seed(self, copy: EnvCopy, recording: Recording) -> bool:
         return self._slots.source.takes("seed") and copy.built_with != recording.built_with

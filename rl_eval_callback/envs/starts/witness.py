@@ -7,6 +7,9 @@ sees a change whatever way it took into the env. Where a look would cost too muc
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+
+import gymnasium as gym
 
 from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.description import REPLAY, Description, describe, held_by, is_shared
@@ -36,7 +39,9 @@ class Witness:
         self._as_built, held = describe(env), list(held_by(env))
         self._named_files, self._environment = NamedFiles(held), environment()
         self.env_holds_module = any(is_a(each, "LightningModule") for each in held)
-        self._is_users = source.factory is not None or not all(map(has_library_class, all_layers(env)))
+        factory = source.factory.func if isinstance(source.factory, partial) else source.factory
+        is_made_by_id = factory in (None, gym.make, gym.make_vec)
+        self._is_users = not is_made_by_id or not all(map(has_library_class, all_layers(env)))
         self._noise: set[Path] = set()
         """Where two new envs differ."""
         self._look_s: list[float] = []
@@ -118,7 +123,8 @@ class Witness:
         slot = recording.slot if slots.source.split else 0
         has_its_seed = recording.built_with == slots.seed or not slots.source.takes("seed")
         copy = slots.ready(slot) if has_its_seed else slots.renew(slot, recording.built_with)
-        kept.starter.audit.before_recording(copy, recording)
+        if (sequence := kept.starter.audit.sequence) is not None:
+            sequence.walk(copy, recording.slot, recording.earlier_resets)
         return env, replace(description, replay=recording.transcript(copy, SHORTEST_REPLAY))
 
 
