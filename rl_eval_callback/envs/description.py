@@ -5,6 +5,7 @@ counted from the outermost wrapper.
 """
 
 import pickle
+import weakref
 import zlib
 from collections.abc import Hashable, Iterator, Sized
 from contextlib import suppress
@@ -43,6 +44,10 @@ class Description:
         return entries.differing(self.attributes, other.attributes) | (
             {REPLAY} if self.replay != other.replay else set()
         )
+
+    def attribute_of(self, path: Path) -> Path:
+        """The attribute that the path leads into. The entries of a dict, such as a config, each count as one."""
+        return path[: 3 if self.attributes.get(path[:2]) == ("dict", None) else 2]
 
 
 def describe(env: Env) -> Description:
@@ -84,16 +89,17 @@ class StateHistory:
         self._changes: dict[Path, dict[int, Hashable]] = {}
         """By the number of the read that showed them."""
         self._unreadable: dict[Path, tuple[object, int]] = {}
-        self._holds_iterator = False
 
     def read(self) -> None:
         state: Entries = {}
         for node in _nodes(self._env):
             state[node.path] = self._replacements(node) if (digest := _digest(node)) is None else digest
-            self._holds_iterator |= digest is None and hasattr(type(node.value), "__next__")
         if not self._reads:
             self._first = state
-        for path in entries.differing(self._last, state) if self._reads else ():
+        changed = entries.differing(self._last, state) if self._reads else set()
+        if len(state) >= _MOST_NODES:  # The walk may have stopped elsewhere.
+            changed &= state.keys() & self._last.keys()
+        for path in changed:
             self._changes.setdefault(path, {})[self._reads] = state.get(path)
         self._last, self._reads = state, self._reads + 1
 
@@ -102,9 +108,19 @@ class StateHistory:
         self._changes = {path: each for path, each in self._changes.items() if not is_shared(path, self._env, other)}
 
     @property
-    def has_moved(self) -> bool:
-        """An iterator may have, since its place cannot be read. A handle that was merely made anew has not."""
-        return self._holds_iterator or any(path not in self._unreadable for path in self._changes)
+    def holds_iterator(self) -> bool:
+        """One that outlasts a reset. It may have moved, since its place cannot be read."""
+        kinds = {type(value) for path, (value, times) in self._unreadable.items() if path in self._first and not times}
+        return any(hasattr(kind, "__next__") for kind in kinds.difference(weakref.ProxyTypes))
+
+    def traces(self) -> Entries:
+        """What the second read found changed. A handle that was made anew is no trace, nor is an equal copy of a value."""
+        return {
+            path: changes[1]
+            for path, changes in self._changes.items()
+            if 1 in changes and path not in self._unreadable
+            if isinstance(changes[1], entries.MetBefore) == isinstance(self._first.get(path), entries.MetBefore)
+        }
 
     def turns(self) -> Entries:
         """The course of each entry that is no mere tally: it rests and then changes, or comes back to an old value."""
@@ -117,7 +133,7 @@ class StateHistory:
 
     def hides_a_turn(self) -> bool:
         """Whether something that cannot be read is replaced only now and then, or perhaps by an iterator."""
-        return any(path in self._unreadable for path in (self._changes if self._holds_iterator else self.turns()))
+        return any(path in self._unreadable for path in (self._changes if self.holds_iterator else self.turns()))
 
     def moving_states(self) -> list[Entries]:
         """At each read, the entries that have ever changed and can be read."""

@@ -21,6 +21,16 @@ def configured(**config):
     return env
 
 
+class Closes(gym.ObservationWrapper):
+    closed = False
+
+    def observation(self, observation):
+        return observation
+
+    def close(self):
+        self.closed = True
+
+
 def driver(outputs):
     return nn.Sequential(nn.Flatten(), nn.Linear(25, outputs), nn.Tanh())
 
@@ -36,13 +46,14 @@ def test_envs_are_kept_until_the_file_that_configures_them_changes():
     built, policy = Spy(), driver(5)
 
     def make():
-        built(1)
-        return configured(**json.loads(Path("road.json").read_text()))
+        built(env := Closes(configured(**json.loads(Path("road.json").read_text()))))
+        return env
 
     with Evaluator(make, num_episodes=4) as evaluator:
         for duration in (2, 10):
             Path("road.json").write_text(json.dumps({"duration": duration}))
             expected = plain_loop(make, lambda observation: int(policy(torch.tensor(observation)[None]).argmax()), 4)
             assert records(evaluator.evaluate(policy)) == expected
-            built.seen.clear()
-            assert (records(evaluator.evaluate(policy)), len(built.seen)) == (expected, 1)  # The witness.
+            kept = [env for env in built.seen if not env.closed]
+            assert records(evaluator.evaluate(policy)) == expected
+            assert (len(kept), [env for env in built.seen if not env.closed]) == (4, kept)

@@ -10,6 +10,7 @@ from metaworld.evaluation import evaluation
 from metaworld.policies import ENV_POLICY_MAP
 
 from rl_eval_callback import Actor, Evaluator, evaluate
+from tests.clocks import WITNESSING, Clock, use_clock
 from tests.fakes import Spy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Constant", "ignore:.*WARN")
@@ -80,11 +81,13 @@ def test_a_task_by_its_id_plays_on_and_its_own_success_is_success_once():
     assert [(each.reward, each.success, each.success_once) for each in result.episodes] == expected
 
 
-def test_a_second_evaluation_builds_no_env_and_repeats_the_first():
+def test_a_second_evaluation_builds_no_env_and_repeats_the_first(monkeypatch):
     built = Spy()
+    built.clock = use_clock(monkeypatch, Clock(), *WITNESSING)
 
     def make():
         built(1)
+        built.clock.now += 0.5  # As long as it really takes.
         return gym.make("Meta-World/MT1", env_name="push-v3", seed=0, max_episode_steps=5)
 
     with Evaluator(make, num_episodes=4, num_envs=2) as evaluator:

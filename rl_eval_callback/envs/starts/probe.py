@@ -30,27 +30,30 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
     follows_seed = first.look_alike and not first.draws and not adapter.ignores_seed
     if source.leaves_seed_alone(follows_seed) and slots.renew(0, slots.seed).start(seed) != first.observations[0]:
         slots.reopen("The factory's default seed builds another env each time.", overrides_seed=True)
+    resets = first
+    if not follows_seed or first.leave_a_trace:
+        resets = Resets(slots.renew(0, slots.seed), seed)
+        facts = replace(facts, counts_resets=first.leave_a_trace and first.leave_the_trace_of(resets))
     if not follows_seed:
-        facts = _compared_with_another(first, slots, facts)
+        facts = _compared(first, resets, slots, facts)
         _require_own_starts_for_rows(first, slots, facts, judge)
-    if facts.starts is Starts.RESET_SEED and _has_late_sequence(first, slots):
+    may_count = facts.counts_resets or remote_envs(adapter.env) is not None  # There we see no attributes.
+    if facts.starts is Starts.RESET_SEED and may_count and _has_late_sequence(resets, slots):
         slots.split_if_possible()
         facts = replace(facts, starts=Starts.SEQUENCE)
     if facts.starts is Starts.CHANCE or adapter.ignores_seed:
         slots.checks.note(UNSEEDED if facts.starts is Starts.CHANCE else SEED_IS_FIXED)
     # The first episode is recorded on an env that is as good as new. A sequence builds its own.
-    is_spent = first.leave_a_trace or not follows_seed or slots.copies[0] is not first.copy
-    if is_spent and facts.starts is not Starts.SEQUENCE:
+    if slots.copies[0] is not first.copy and facts.starts is not Starts.SEQUENCE:
         slots.renew(0, slots.seed)
-    return replace(facts, counts_resets=first.leave_a_trace)
+    return facts
 
 
-def _compared_with_another(first: Resets, slots: Slots, facts: Facts) -> Facts:
+def _compared(first: Resets, again: Resets, slots: Slots, facts: Facts) -> Facts:
     """For an env whose two starts differ. Whatever a second new env repeats is no chance."""
-    again = Resets(slots.renew(0, slots.seed), first.seed)
     had_draws, first.draws = bool(first.draws), dict(first.draws.items() & again.draws.items())
-    if had_draws and not first.draws and first.look_alike and first.observations == again.observations:
-        starts = Starts.RESET_SEED  # Its unseeded generator does not show in its starts.
+    if had_draws and not first.draws and len({*first.observations, *again.observations}) == 1:
+        starts = Starts.RESET_SEED  # Its unseeded generator does not show in its observations.
     elif first.observations[0] == first.observations[1] and first.infos != again.infos and not first.draws:
         starts = Starts.RESET_SEED  # Its info only tells the time.
     elif first.observations[0] != again.observations[0]:
@@ -71,16 +74,15 @@ def _require_own_starts_for_rows(first: Resets, slots: Slots, facts: Facts, judg
         slots.reopen("Only the factory can seed the env, a whole round at a time.", may_split=False)
 
 
-def _has_late_sequence(first: Resets, slots: Slots) -> bool:
+def _has_late_sequence(resets: Resets, slots: Slots) -> bool:
     """Whether as many resets as there are episodes change an env whose first two starts agree."""
-    if not first.leave_a_trace and remote_envs(first.copy.adapter.env) is None:  # There we see no attributes.
-        return False
+    if slots.copies[0] is not resets.copy:
+        resets = Resets(slots.renew(0, slots.seed), resets.seed)
     count = slots.held_out_resets + slots.start_count
-    resets = first if slots.copies[0] is first.copy else Resets(slots.renew(0, slots.seed), first.seed)
     resets.go_on(count)
     if not (turns := resets.turns()):
         return False
     # What follows the factory's seed is a matter for that seed.
-    again = Resets(slots.renew(0, slots.seed + slots.source.takes("seed")), first.seed)
+    again = Resets(slots.renew(0, slots.seed + slots.source.takes("seed")), resets.seed)
     again.go_on(count)
     return not turns.items().isdisjoint(again.turns().items())

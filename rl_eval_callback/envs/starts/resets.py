@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.description import StateHistory, generator_states
+from rl_eval_callback.envs.description import StateHistory, counters_of, generator_states
 from rl_eval_callback.envs.replay import EnvCopy
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
@@ -22,13 +22,14 @@ class Resets:
         self.observations: list[int] = []
         self.infos: list[int] = []
         self.history = StateHistory(copy.adapter.env)
-        first = self._reset()
+        first, counters = self._reset(), counters_of(copy.adapter.env)
         before = generator_states(copy.adapter.env) if isinstance(copy.adapter, SingleAdapter) else {}
         second = self._reset()
         after = generator_states(copy.adapter.env) if before else {}
         self.draws = {path: state for path, state in before.items() if after.get(path) != state}
         """The generators that a reset moves on, whatever its seed. Two draws of a few goals often agree by chance."""
-        self.leave_a_trace = self.history.has_moved
+        self._traces = self.history.traces() | dict(counters_of(copy.adapter.env).items() - counters.items())
+        self.leave_a_trace = not copy.adapter.stays_fresh and (bool(self._traces) or self.history.holds_iterator)
         self._values = [trees.flat_values(first), trees.flat_values(second)]
         self._leaves = [[trees.to_numpy(leaf) for _, leaf in trees.leaves(each)] for each in (first, second)]
 
@@ -41,6 +42,10 @@ class Resets:
     def look_alike(self) -> bool:
         """Of the first two."""
         return self.observations[0] == self.observations[1] and self.infos[0] == self.infos[1]
+
+    def leave_the_trace_of(self, other: "Resets") -> bool:
+        """Whether both envs count their resets alike. A clock or an unseeded generator differs between them."""
+        return self.history.holds_iterator or not self._traces.items().isdisjoint(other._traces.items())
 
     def turns(self) -> dict[Path, Hashable]:
         """The course of all that changes otherwise than a tally does, and of the starts if they change at all."""

@@ -21,13 +21,15 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.starts.audit import SHORTEST_REPLAY
 from rl_eval_callback.envs.starts.inputs import Inputs, NamedFiles, environment
 from rl_eval_callback.errors import Checks
-from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.entries import Path, is_under
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a
 
 QUICK_S = 0.003
 """A look that takes no longer is always taken, where the user's own code builds the env."""
 AFFORDABLE_SHARE = 0.02
 """So is one that takes no more than this share of an evaluation."""
+_SECOND_OPINIONS = 3
+"""More new envs must agree with the witness, since one that tosses a coin as it is built may agree by chance."""
 
 
 class Witness:
@@ -43,7 +45,7 @@ class Witness:
         is_made_by_id = factory in (None, gym.make, gym.make_vec)
         self._is_users = not is_made_by_id or not all(map(has_library_class, all_layers(env)))
         self._noise: set[Path] = set()
-        """Where two new envs differ."""
+        """The attributes in which two new envs differ."""
         self._look_s: list[float] = []
         self._evaluation_s: float | None = None
         self._allows_another = True
@@ -51,7 +53,8 @@ class Witness:
         """Whether something has changed that the env may have read."""
 
     def after_evaluation(self, seconds: float) -> None:
-        self._evaluation_s = seconds
+        """What the envs have changed meanwhile is their own doing."""
+        self._evaluation_s, self._environment = seconds, environment()
         self._named_files.note_own_changes()
 
     def examine(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> str | None:
@@ -95,11 +98,13 @@ class Witness:
         expected = replace(self._as_built, replay=recording.expected(SHORTEST_REPLAY) if recording else ())
         with ExitStack() as stack:
             new, found = self._new(kept, recording, prepare, checks, stack)
-            paths = {path for path in found.differences(expected) - self._noise if not is_shared(path, new, kept.env)}
-        if paths - {REPLAY}:
-            with ExitStack() as stack:
-                self._noise |= found.differences(self._new(kept, recording, prepare, checks, stack)[1])
-            paths -= self._noise
+            paths = {path for path in self._beyond_noise(found, expected) if not is_shared(path, new, kept.env)}
+        for _ in range(_SECOND_OPINIONS):
+            if paths - {REPLAY}:
+                with ExitStack() as stack:
+                    another = self._new(kept, recording, prepare, checks, stack)[1]
+                self._noise |= set(map(found.attribute_of, found.differences(another)))
+                paths &= self._beyond_noise(found, expected)
         # The kept envs may follow a change by themselves. And closing the new one may have ended a shared world.
         may_be_harmed = not (paths or _are_several(kept) or self._look_s)
         if recording is not None and (paths == {REPLAY} or may_be_harmed):
@@ -108,6 +113,9 @@ class Witness:
                 return bool(paths) if on_kept is None else on_kept != found.replay and REPLAY not in self._noise
             return True
         return bool(paths)
+
+    def _beyond_noise(self, found: Description, expected: Description) -> set[Path]:
+        return {path for path in found.differences(expected) if not is_under(path, self._noise)}
 
     def _new(
         self, kept: LocalEnvs, recording: Recording | None, prepare: Prepare, checks: Checks, stack: ExitStack
