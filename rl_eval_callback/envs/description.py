@@ -114,7 +114,7 @@ class StateHistory:
         return any(hasattr(kind, "__next__") for kind in kinds.difference(weakref.ProxyTypes))
 
     def traces(self) -> Entries:
-        """What the second read found changed. A handle that was made anew is no trace, nor is an equal copy of a value."""
+        """What the second read found changed. A handle that was made anew is no trace, nor is an equal copy."""
         return {
             path: changes[1]
             for path, changes in self._changes.items()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rl_eval_callback import Evaluator, evaluate
+from tests.clocks import WITNESSING, Clock, use_clock
 from tests.fakes import SEED, records
 
 if not os.environ.get("VK_ICD_FILENAMES"):
@@ -83,7 +84,8 @@ def test_a_success_that_is_lost_counts_once_but_not_at_the_end():
 
 
 @pytest.mark.parametrize(("choice", "reconfigures"), [({}, True), ({"reconfiguration_freq": 0}, False)])
-def test_a_choice_not_to_reconfigure_stands(choice, reconfigures):
+def test_a_choice_not_to_reconfigure_stands(choice, reconfigures, monkeypatch):
+    use_clock(monkeypatch, Clock(tick=1), *WITNESSING)  # A scene is slow to build.
     built = []
 
     def factory():

@@ -184,7 +184,8 @@ class Audit:
                 self._judge.generators(draws, next(new), next(new), slots.checks)
             if not self.facts.counts_resets:  # Where we cannot see, it may count them all the same.
                 self._look_for_sequence(recording, {min(resets, slots.held_out_resets + slots.start_count - 1)})
-            self._revise("The env changes as it is used.", wears=True)
+            if not self.facts.wears:  # That look may have found noise, which has the same cure.
+                self._revise("The env changes as it is used.", wears=True)
         elif on_new == on_used:  # As when it borrows training's statistics.
             recording.amend(on_new)
         elif self._has_passed:
