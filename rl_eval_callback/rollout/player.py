@@ -1,5 +1,6 @@
 """Plays jobs on envs that it keeps. Each process that evaluates has one player for each task."""
 
+import itertools
 import math
 import time
 from collections import ChainMap
@@ -42,6 +43,8 @@ from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
+_NUMBERS = itertools.count()
+"""One for each job, of whichever player, since the players of a suite share their providers."""
 
 
 class Attempt(NamedTuple):
@@ -53,6 +56,7 @@ class Attempt(NamedTuple):
     isolation: Isolation
     hearing: Hearing | None
     progress: Progress | None
+    number: int
     is_recheck: bool = False
     """Whether it replays scored episodes for a check."""
 
@@ -96,7 +100,9 @@ class Player:
         if progress is not None:
             checks.heartbeat = progress.heartbeat
         with Isolation(agent.module, agent.replacements) as isolation, blamed_on("The evaluation"):
-            attempt = Attempt(agent, job, checks, isolation, Hearing(on_step) if on_step else None, progress)
+            attempt = Attempt(
+                agent, job, checks, isolation, Hearing(on_step) if on_step else None, progress, next(_NUMBERS)
+            )
             try:
                 outcome = self._settle(attempt)
                 left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
@@ -123,7 +129,7 @@ class Player:
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, (agent, job, checks, isolation, *_) = self._settings, attempt
         first = job.shard.of(settings.num_episodes).start
-        request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first)
+        request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first, attempt.number)
         envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)

@@ -29,6 +29,8 @@ class Request(NamedTuple):
     info_keys: list[str]
     """Those that are read at every step."""
     first_episode: int
+    number: int
+    """The same for all tries at one job."""
 
 
 class Ready(NamedTuple):
@@ -78,6 +80,7 @@ class LocalProvider:
         self._task: Task | None = None
         self._unfollowed: str | None = None
         """What has changed, although the envs cannot be built again."""
+        self._examined_for: int | None = None
         self._is_checked = self.has_started = False
 
     def build(self, checks: Checks, off_limits: frozenset[int] = frozenset()) -> LocalEnvs:
@@ -105,7 +108,9 @@ class LocalProvider:
         if self._envs is not None and (changes := self._envs.starter.slots.changes_asked_for) is not None:
             self._changes |= changes
             self.close()
-        self._examine(request, checks)
+        if request.number != self._examined_for:  # Once, or an env that writes to what it reads would never settle.
+            self._examined_for = request.number
+            self._examine(request, checks)
         self._opened_at = time.perf_counter()
         envs, is_new = self.build(checks, request.training.cores), self._task is None
         task = self._task = self._task or evaluation_task(envs.env, self._source)

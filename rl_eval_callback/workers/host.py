@@ -79,7 +79,7 @@ class Host(Server, ABC):
     def _own_entries(self) -> set[Path]:
         """Asked for only if one of this worker's globals differs from the trainer's."""
         if self._scouted is None:
-            self._scouted = scout.own_entries(self._pickled)
+            self._scouted = scout.own_entries(self._pickled, self.heartbeat)
         return self._scouted
 
     def _entries(self, blueprint: Blueprint) -> Entries:

@@ -15,19 +15,25 @@ from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.support.entries import Entries, Path, differing
 from rl_eval_callback.workers.blueprint import Blueprint
-from rl_eval_callback.workers.channel import Worker, WorkerDied
+from rl_eval_callback.workers.channel import Heartbeat, Worker, WorkerDied
 from rl_eval_callback.workers.globals import value_at
 from rl_eval_callback.workers.local import LocalChannel
 from rl_eval_callback.workers.serving import Server
 
 _STEPS = 4
 _PATIENCE_S = 3600
-"""Its worker sends no heartbeat meanwhile, so the limit that counts is that worker's."""
+"""Its worker sends a heartbeat only when it does, so the limit that counts is that worker's."""
 
 
-def own_entries(blueprint: bytes) -> set[Path]:
+def own_entries(blueprint: bytes, heartbeat: Callable[[], object]) -> set[Path]:
     """Empty if the scout fails. The worker's own build then shows the error."""
-    scout = Worker(LocalChannel(f"{__name__}:Scout", uses_torch=False), _PATIENCE_S, lambda: None)
+
+    def pass_on_progress() -> None:
+        if scout.progress.finished:
+            scout.progress = Heartbeat()
+            heartbeat()
+
+    scout: Worker = Worker(LocalChannel(f"{__name__}:Scout", uses_torch=False), _PATIENCE_S, pass_on_progress)
     try:
         scout.ask("ping", may_import=True)()
         return set(scout.ask("own_entries", blueprint, may_import=True)())
@@ -53,7 +59,11 @@ class Scout(Server):
             return {path: digest for entries in found for path, digest in entries.items()}
 
         def try_all() -> bool:
-            return all(_try(source, read, own) for source in blueprint.sources.values())
+            for source in blueprint.sources.values():
+                if not _try(source, read, own):
+                    return False
+                self.heartbeat(finished=1)
+            return True
 
         if try_all():
             # An env may need a setting to start its simulator at all. A flag may say that it has, so flags stay out.

@@ -269,3 +269,26 @@ def test_looking_leaves_the_process_as_it_was():
         torch.get_rng_state().tolist(),
         np.random.get_state()[1].tolist(),
     )
+
+
+@pytest.mark.parametrize("make", [Echo, lambda: sync(Echo), lambda: Opaque(sync(Echo))])
+def test_a_factory_that_hands_out_one_env_does_not_get_it_closed_by_a_look(make):
+    env = make()
+    with Evaluator(lambda: env, num_episodes=2, num_envs=1) as evaluator:
+        assert scores(evaluator, bool, range(3)) == [1] * 3
+        assert not env.closed
+
+
+def test_an_env_that_appends_to_a_file_that_it_reads_can_start_over():
+    class Journals(Echo):
+        def __init__(self):
+            super().__init__()
+            self.has_history = Path("journal").read_text() is not None
+
+        def step(self, action):
+            with Path("journal").open("a") as journal:
+                print(np.random.rand(), file=journal)
+            return super().step(action)
+
+    Path("journal").write_text("start")
+    assert evaluate(identity, Journals, num_episodes=2).returns.tolist() == [1, 1]

@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from rl_eval_callback.envs.batch import LocalEnvs
 from rl_eval_callback.envs.description import REPLAY, Description, describe, held_by, is_shared
-from rl_eval_callback.envs.layers import all_layers, sub_envs
+from rl_eval_callback.envs.layers import all_layers, cores, sub_envs
 from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.replay import Recording
 from rl_eval_callback.envs.slots import Prepare
@@ -32,6 +32,10 @@ _SECOND_OPINIONS = 3
 """More new envs must agree with the witness, since one that tosses a coin as it is built may agree by chance."""
 
 
+class _OnlyOne(Exception):
+    """The factory gives the same env each time."""
+
+
 class Witness:
     """Looks after the envs that came from one build."""
 
@@ -47,7 +51,7 @@ class Witness:
         self._noise: set[Path] = set()
         """The attributes in which two new envs differ."""
         self._look_s: list[float] = []
-        self._evaluation_s: float | None = None
+        self._evaluation_s = 0.0
         self._allows_another = True
         self.is_suspect = False
         """Whether something has changed that the env may have read."""
@@ -68,6 +72,8 @@ class Witness:
             started = time.perf_counter()
             try:
                 differs = self._differs(kept, prepare, checks)
+            except _OnlyOne:
+                self._allows_another, differs = False, is_suspect
             except Exception:  # Beside one env, it may be a simulator that allows no second.
                 self._allows_another, differs = False, is_suspect or _are_several(kept)
             self._look_s = sorted([*self._look_s, time.perf_counter() - started])[:2]
@@ -81,8 +87,6 @@ class Witness:
         return has_room and kept.starter.slots.can_be_built_again and is_safe
 
     def _is_affordable(self, kept: LocalEnvs) -> bool:
-        if self._evaluation_s is None:  # The first is starting over.
-            return False
         return self._cost_s(kept) <= max(QUICK_S * self._is_users, AFFORDABLE_SHARE * self._evaluation_s)
 
     def _cost_s(self, kept: LocalEnvs) -> float:
@@ -122,6 +126,8 @@ class Witness:
     ) -> tuple[Env, Description]:
         """It is open until the stack closes."""
         env = self.source.build(self.source.settings.seed)
+        if cores(env) & cores(kept.env):
+            raise _OnlyOne
         description = describe(env)
         slots = open_envs(env, self.source).starter.slots
         stack.callback(slots.close)
