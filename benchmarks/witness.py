@@ -4,6 +4,7 @@
 """
 
 import statistics
+import subprocess
 import sys
 import time
 import warnings
@@ -84,4 +85,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     run(rounds=5)
     for folder in sys.argv[1:]:
-        versions.main(folder, *SHARED)
+        # In a process that has yet to import the package.
+        subprocess.run([sys.executable, "-m", versions.__name__, folder, *SHARED], check=True)

@@ -117,7 +117,7 @@ def test_the_table_is_in_step_order_and_pairs_episodes_to_tell_the_best(command)
     rows = [(line[0], line[1:].split()[0]) for line in table.splitlines()[1:11]]
     assert rows == [({8: "~", 10: "*"}.get(step, " "), str(step)) for step in range(1, 11)]
     assert " to " in table
-    assert Luck.built == 14
+    assert Luck.built == 14 + 9  # One for each episode, and a witness for each later checkpoint.
     assert Path("out/curve.png").read_bytes().startswith(b"\x89PNG")
 
 
