@@ -1,14 +1,15 @@
 """Plays jobs on envs that it keeps. Each process that evaluates has one player for each task."""
 
+import itertools
 import math
 import time
 from collections import ChainMap
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from rl_eval_callback.envs.batch import EnvBatch, LocalEnvs
-from rl_eval_callback.errors import Checks, StartOver, blamed_on
+from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
@@ -19,6 +20,7 @@ from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
+    Hearing,
     Observer,
     OnProgress,
     OnStep,
@@ -33,13 +35,16 @@ from rl_eval_callback.rollout.plan import Job, plan
 from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedActor
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
+from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path
 from rl_eval_callback.rollout.video import MAX_FRAMES, VideoRecorder
-from rl_eval_callback.settings import Settings
+from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
+_NUMBERS = itertools.count()
+"""One for each job, of whichever player, since the players of a suite share their providers."""
 
 
 class Attempt(NamedTuple):
@@ -49,8 +54,9 @@ class Attempt(NamedTuple):
     job: Job
     checks: Checks
     isolation: Isolation
-    on_step: OnStep | None
+    hearing: Hearing | None
     progress: Progress | None
+    number: int
     is_recheck: bool = False
     """Whether it replays scored episodes for a check."""
 
@@ -94,7 +100,9 @@ class Player:
         if progress is not None:
             checks.heartbeat = progress.heartbeat
         with Isolation(agent.module, agent.replacements) as isolation, blamed_on("The evaluation"):
-            attempt = Attempt(agent, job, checks, isolation, on_step, progress)
+            attempt = Attempt(
+                agent, job, checks, isolation, Hearing(on_step) if on_step else None, progress, next(_NUMBERS)
+            )
             try:
                 outcome = self._settle(attempt)
                 left_bounds = any(count for count, _ in outcome.out_of_bounds.values())
@@ -112,15 +120,16 @@ class Player:
         return outcome
 
     def _settle(self, attempt: Attempt) -> Outcome:
-        """Each start over has learned something that holds from then on, so there are few."""
-        while True:
-            with suppress(StartOver), starting_over_if_overlooked(), ExitStack() as stack:
+        def try_once() -> Outcome:
+            with starting_over_if_overlooked(), ExitStack() as stack:
                 return self._play(attempt, stack)
+
+        return until_settled(try_once, envs=self._settings.num_envs or DEFAULT_ROWS)
 
     def _play(self, attempt: Attempt, stack: ExitStack) -> Outcome:
         settings, (agent, job, checks, isolation, *_) = self._settings, attempt
         first = job.shard.of(settings.num_episodes).start
-        request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first)
+        request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first, attempt.number)
         envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)
@@ -128,11 +137,16 @@ class Player:
         actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, stack)
         cap = settings.step_cap(envs.step_limit)
         envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, agent.may_take_mask
+        if attempt.hearing is not None:
+            attempt.hearing.begin_try(waits=envs.can_build)
         outcome = self._roll_out(envs, actor, attempt, stack)
         if not outcome.episodes or job.replay:
             return outcome
-        actor.finish(had_on_step=attempt.on_step is not None)
+        actor.finish()
         self._provider.finish(outcome.steps, checks)
+        if attempt.hearing is not None:
+            attempt.hearing.tell_what_waits()
+            actor.after_on_step()
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
         outcome.setup = SetupSummary(*descriptions, envs.rows, envs.step_limit, task)
@@ -164,12 +178,13 @@ class Player:
         observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
         if attempt.agent.has_functions and not job.replay and not job.only_checks:
             # An env that we were handed cannot be rewound, so nothing may be left to a second try.
-            read = self._read_by_functions if envs.can_build and attempt.on_step is None else None
+            read = self._read_by_functions if envs.can_build else None
             copy = stack.enter_context(
                 copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
             )
             observers.all.append(EpisodeFunctions(copy, observers.scores.episodes, read))
-        observers.all += filter(None, (recorder, attempt.on_step and StepHook(envs, attempt.on_step), attempt.progress))
+        hook = StepHook(envs, attempt.hearing.hear) if attempt.hearing else None
+        observers.all += filter(None, (recorder, hook, attempt.progress))
         return observers
 
     def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
@@ -190,7 +205,7 @@ class Player:
 
         def repeats(clips: bool) -> bool:
             job = replace(attempt.job, replay={at: each.length for at, each in worst.items()}, clips=clips)
-            again = self._settle(attempt._replace(job=job, on_step=None, is_recheck=True)).episodes
+            again = self._settle(attempt._replace(job=job, hearing=None, is_recheck=True)).episodes
             return all(
                 math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )
