@@ -7,7 +7,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 
 
 def main():
-    from benchmarks import copying, costly, overheads, peers, soak, untuned, witness
+    from benchmarks import copying, costly, listening, overheads, peers, soak, untuned, witness
 
     sections = {
         "peers": peers.run,
@@ -15,13 +15,12 @@ def main():
         "overheads": overheads.run,
         "copying": copying.run,
         "witness": witness.run,
+        "listening": listening.run,
         "untuned": untuned.run,
         "soak": soak.run,
     }
     parser = argparse.ArgumentParser("python -m benchmarks")
-    parser.add_argument(
-        "sections", nargs="*", default=["peers", "costly", "overheads", "copying", "witness"], help=", ".join(sections)
-    )
+    parser.add_argument("sections", nargs="*", default=list(sections)[:-2], help=", ".join(sections))
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -128,7 +128,8 @@ class Listener:
         view = self._view
         self._has_followed_a_batch |= batch.follower is not None
         batch.close()
-        if self._steps is not None or view.config.normalizer is not None or not checks.wants("unused_normalizer"):
+        is_wanted = checks.wants("unused_normalizer") and checks.wants("acts_as_training")
+        if self._steps is not None or view.config.normalizer is not None or not is_wanted:
             self._stop_following()
         elif self._has_followed_a_batch and ours is not None:
             self._stop_following()

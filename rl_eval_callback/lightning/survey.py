@@ -60,11 +60,13 @@ def held_envs(*holders: object, through_code: bool = False) -> list[tuple[str, E
 
 
 def surveyed(agent: Agent, config: Config, module: nn.Module, *data: object) -> Training:
-    """`data` may hold envs too. Only listening tells which env training steps; until then, a name excuses one."""
-    envs = [env for path, env in held_envs(module, *data) if not _FOR_EVALUATION.search(path)]
-    envs = [env for env in envs if env is not config.env] or envs
-    found, named = Training.of(envs, agent.normalizer and agent.normalizer.live), agent.training
-    training = Training(named.tasks or found.tasks, named.cores | found.cores)
+    """`data` may hold envs too. Until listening tells which one training steps, we keep off all but an `eval_env`."""
+    held, named = held_envs(module, *data), agent.training
+    others = [env for _, env in held if env is not config.env]
+    guarded = [env for path, env in held if not _FOR_EVALUATION.search(path)]
+    guarded = [env for env in guarded if env is not config.env] or guarded
+    tasks = Training.of(others, agent.normalizer and agent.normalizer.live).tasks
+    training = Training(named.tasks or tasks, named.cores | Training.of(guarded).cores)
     return training if training.tasks else replace(training, means=unnamed_means(config, module, *data))
 
 

@@ -4,14 +4,24 @@ import copy
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
+import gymnasium as gym
 from torch import nn
 
-from rl_eval_callback.checks import same_task
+from rl_eval_callback.checks import same_env, same_task
 from rl_eval_callback.checks.acts_as_training import expected_for, tried_on
 from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.checks.wrappers import WrapperListener
-from rl_eval_callback.envs.layers import cores, remote_envs
+from rl_eval_callback.envs.layers import (
+    batch_size,
+    core_of,
+    declared_limit,
+    is_single_use,
+    remote_envs,
+    spec_of,
+    sub_envs,
+)
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.envs.wrappers import InputWrapper
@@ -51,7 +61,46 @@ class TrainingTasks:
         first = self._wrappers[0]
         if not self._compared and remote_envs(first.env) and same_task.lacking(ours, first.task):
             first.play_a_copy()
-        self._compare_tasks(ours, Checks(checks.skipped, is_early or not self._compared, checks.notes))
+        is_first = not self._compared
+        self._compare_tasks(ours, Checks(checks.skipped, is_early or is_first, checks.notes))
+        if is_first and checks.wants("training_task"):
+            self._compare_attributes(first, ours, Checks(checks.skipped, True, checks.notes))
+
+    def _compare_attributes(self, training: WrapperListener, ours: Task, checks: Checks) -> None:
+        source, theirs, settings = self._source(), _single(training.env), self._settings
+        if ours.name != training.task.name:
+            self.meant.append(f"training's env is {training.task.name} and ours {ours.name}")
+            return
+        # A second copy here may harm a simulator that was put into workers so as to be alone in its process.
+        may_build = source.owned and not (settings.num_workers and settings.num_envs == 1)
+        self.why_not_compared = "we cannot try its attributes on a new single env (its arguments and wrappers agree)"
+        if theirs is None or not may_build or any(map(is_single_use, (theirs, training.env))):
+            return
+        found = []
+        with suppress(Exception), ExitStack() as stack:
+
+            def new_env() -> Env:
+                stack.callback(source.close, env := source.build(settings.seed))
+                if source.is_trainings(env) or (single := _single(env)) is None:
+                    raise LookupError
+                limits[1:] = [declared_limit(env)]
+                return single
+
+            limits = [declared_limit(theirs)]
+            found = same_env.differences(theirs, new_env, settings.seed)
+            self.why_not_compared = None
+            if limits[0] != limits[1]:
+                self.meant.append(f"the time limit is {limits[0]} in training and {limits[1]} here")
+        # An argument of the constructor has been judged already, and may be a seed.
+        spec = spec_of(core_of(theirs))
+        is_bare_id = source.spec is not None and not settings.env_kwargs and spec is not None
+        if found and is_bare_id and _arguments(spec) == _arguments(source.spec):
+            checks.fail(
+                "training_task",
+                f"Training's env has been changed since it was made: {'; '.join(map(str, found[:3]))}. Write a "
+                "function that makes the env and sets the values to score with, and pass it as `env`.",
+            )
+        self.meant += map(str, found)
 
     def _wrappers_of(self, env: Env) -> WrapperListener:
         normalizer = None
@@ -86,7 +135,7 @@ class TrainingTasks:
     def judge_unheard(self, ours: Task, checks: Checks) -> None:
         """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
         view = self._view
-        envs = [env for _, env in view.held_envs() if cores(env) & view.training.cores]
+        envs = [env for _, env in view.held_envs() if env is not view.config.env]
         self._wrappers = list(map(self._wrappers_of, envs))
         for wrappers in self._wrappers:
             if same_task.lacking(ours, wrappers.task):
@@ -124,3 +173,13 @@ def _blank(env: Env) -> Tree:
     space = copy.deepcopy(env.observation_space)
     space.seed(0)
     return space.sample()
+
+
+def _single(env: Env) -> Env:
+    """It or its first sub-env; None if neither is a single Gymnasium env in this process."""
+    first = next(iter(sub_envs(env)), env)
+    return first if isinstance(first, gym.Env) and batch_size(first) is None else None
+
+
+def _arguments(spec: Any) -> str:
+    return repr({name: value for name, value in spec.kwargs.items() if name != "render_mode"})

@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from rl_eval_callback import Evaluator, evaluate
+from rl_eval_callback import EvalError, Evaluator, evaluate
 from tests.fakes import Spy, plain_loop, records
+from tests.training import Climber, callback, fit
 
 BRIEF = {"vehicles_count": 3, "duration": 4, "lanes_count": 2}
 
@@ -57,3 +58,23 @@ def test_envs_are_kept_until_the_file_that_configures_them_changes():
             kept = [env for env in built.seen if not env.closed]
             assert records(evaluator.evaluate(policy)) == expected
             assert (len(kept), [env for env in built.seen if not env.closed]) == (4, kept)
+
+
+class Drives(Climber):
+    def __init__(self):
+        super().__init__()
+        self.env, self.driver = configured(), driver(5)
+
+    def training_step(self, batch, batch_idx):
+        self.env.step(int(self.driver(torch.tensor(self.env.reset()[0])[None]).argmax()))
+        return super().training_step(batch, batch_idx)
+
+
+def test_the_id_is_refused_where_training_has_configured_its_env():
+    with pytest.raises(EvalError, match=r"config\['lanes_count'\]` is 2 in training and 3 here"):
+        fit(Drives(), callback("highway_env:highway-fast-v0", policy="driver", max_episode_steps=2), max_steps=3)
+    fit(module := Drives(), scorer := callback(configured, policy="driver"), max_steps=3)
+    expected = plain_loop(
+        configured, lambda observation: int(module.driver(torch.tensor(observation)[None]).argmax()), 2
+    )
+    assert records(scorer.result) == expected
