@@ -29,7 +29,7 @@ class Statistics(Follower):
 
     def follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         generators, result = torch_fingerprint(), function(*args, **kwargs)
-        with suppress(RuntimeError):  # Inside `vmap`, a tensor has no values.
+        with suppress(Exception):  # As inside `vmap`, where a tensor has no values.
             given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, trees.ARRAYS)]
             applied = {key: value for each in given for key, value in self.applied.get(each, {}).items()}
             applied |= self._statistic(getattr(function, "__name__", ""), given)

@@ -45,8 +45,9 @@ class Hop(NamedTuple):
 class SameAction:
     """First it finds which tensor becomes the action. Then it holds ours to that tensor's noiseless values."""
 
-    def __init__(self, space: spaces.Space[object], rows: int) -> None:
-        self._rows = rows
+    def __init__(self, space: spaces.Space[object], rows: int, size: int) -> None:
+        """`size` is how many values the actions of all rows have."""
+        self._rows, self._size = rows, size
         self._bounds = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
         self._steps: deque[RecordedStep] = deque(maxlen=_STEPS_FOR_A_HOP)
         self.has_agreed = self._is_refused = False
@@ -68,7 +69,10 @@ class SameAction:
 
     def add(self, exits: list[Exit], action: Tree) -> None:
         self._steps_left -= 1
-        self._steps.append(RecordedStep(exits, trees.flat_values(action).reshape(self._rows, -1)))
+        if (sent := trees.flat_values(action)).size == self._size and not self._size % self._rows:
+            self._steps.append(RecordedStep(exits, sent.reshape(self._rows, -1)))
+        else:
+            self._steps.clear()
         self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_HOP else []
 
     def compare(self, action: Array, outputs: Mapping[nn.Module, torch.Tensor]) -> str | None:
@@ -135,14 +139,10 @@ def _is_from(quiet: Quiet, outputs: Mapping[nn.Module, torch.Tensor], tolerance:
 
 def _refusal(theirs: Array, ours: Array, quiet: Quiet, hop: Hop) -> str:
     changes = list(quiet.changes)
-    if (known := ~np.isnan(hop.slope)).any() and not np.allclose(
-        [hop.slope[known] - 1, hop.offset[known]], 0, atol=1e-4
-    ):
-        changes.append(
-            f"`{_numbers(hop.slope[known])} * action + {_numbers(hop.offset[known])}` outside torch".replace(
-                "+ -", "- "
-            )
-        )
+    slope, offset = (each[~np.isnan(hop.slope)] for each in (hop.slope, hop.offset))
+    if not np.allclose([slope - 1, offset], 0, atol=1e-4):
+        line = f"{_numbers(slope)} * action + {_numbers(offset)}".replace("+ -", "- ")
+        changes.append(f"`{line}` outside torch")
     differs = np.abs(np.nan_to_num(theirs - ours)).ravel().argsort()[::-1][:3]
     return (
         f"For the same observation, and without its exploration noise, training would send its env "

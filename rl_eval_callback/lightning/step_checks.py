@@ -34,9 +34,9 @@ class StepChecks:
         is_bounded = OutOfBounds.applies_to(space)
         self.clipping = Clipping(space) if is_bounded and self._settings.clip_actions is None else None
         self._stretching = Stretching(space) if is_bounded else None
-        skipped = self._settings.skip_checks
-        self._hears_layers = not {"acts_as_training", "clipping", "loop_actions"} <= set(skipped)
-        self._same_action = None if "loop_actions" in skipped or space is None else SameAction(space, self._rows or 1)
+        self._hears_layers = not {"acts_as_training", "clipping", "loop_actions"} <= set(self._settings.skip_checks)
+        self._space = space
+        self._same_action: SameAction | None = None
         self._recorder: Recorder | None = None
         self._repeating, self._lessons = Repeating(), Lessons()
         self.layers: LayerListener | None = None
@@ -153,11 +153,11 @@ class StepChecks:
             sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
             self._recorder = Recorder(sizes, 0 if ours.action is None else ours.action.size, self._is_audible)
             self.layers.without_noise = self._recorder.without_noise
-        if self._recorder is None or ours.action is None:
-            self._same_action = None
+            if ours.action is not None and "loop_actions" not in self._settings.skip_checks:
+                self._same_action = SameAction(self._space, self._rows or 1, ours.action.size)
 
     def _wants_a_record(self) -> bool:
-        return self._recorder is not None and self._same_action is not None and self._same_action.is_open
+        return self._same_action is not None and self._same_action.is_open
 
     def _compare_without_noise(self, exits: list[Exit], action: Tree, ours: Expected | None) -> None:
         assert self._same_action is not None

@@ -80,7 +80,7 @@ def entry_point(normalizer: object) -> Any:
     entry = getattr(normalizer, "normalize", normalizer)
     if not callable(entry) or isinstance(entry, nn.Module | type):
         raise EvalError(
-            f"The normalizer, a {type(normalizer).__name__}, cannot be called and has no `normalize` method. Write out "
-            "what training does, as in `normalizer=lambda module: lambda obs: (obs - module.mean) / module.std`."
+            f"The normalizer, a {type(normalizer).__name__}, cannot be called and has no `normalize` method. Write a "
+            "method of the module that does to observations what training does, and name it in `normalizer`."
         )
     return entry

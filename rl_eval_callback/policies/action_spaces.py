@@ -17,7 +17,6 @@ Space: TypeAlias = Any
 """A Gymnasium space, or None for an env that declares none."""
 
 HIGHEST_SCORE = "the highest of its scores"
-SELECTOR = "`policy=lambda module: lambda obs: {}` (for `evaluate`, the inner function)"
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,8 @@ class TensorReader:
         if not self.deterministic and not _is_one_hot(output):
             raise EvalError(
                 "`deterministic=False` needs a distribution to sample from, and these scores could be logits, "
-                "probabilities or Q-values. Say which: "
-                f"{SELECTOR.format('torch.distributions.Categorical(logits=module.actor(obs))')}."
+                "probabilities or Q-values. Write a method that returns the distribution that training samples from, "
+                "such as a `Categorical`, and name it in `policy`."
             )
 
         def read(scores: torch.Tensor) -> Actions:

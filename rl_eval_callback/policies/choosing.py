@@ -190,7 +190,7 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping):
-        advice += f" It was given a dict; to pick from it, write `lambda obs: actor(obs[{next(iter(observation))!r}])`."
+        advice += " It was given a dict. Name a method in `policy` that takes from it what training takes."
     error = EvalError(
         f"{convention.description} failed on an observation of {trees.describe_sizes(batch)}.{advice} "
         f"({quote(failures[0])})"

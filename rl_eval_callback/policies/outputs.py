@@ -12,7 +12,7 @@ from torch import distributions as D
 
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.policies.action_spaces import SELECTOR, Reading, Space, TensorReader
+from rl_eval_callback.policies.action_spaces import Reading, Space, TensorReader
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
@@ -132,8 +132,10 @@ class Reader(TensorReader):
         for key in _ACTION_KEYS:
             if key in keys:
                 return self.reading(output[key], space).after(itemgetter(key))
-        line = SELECTOR.format("module.actor(obs)['key']")
-        raise EvalError(f"The policy returned the keys {keys}, and none is 'action'. Select the action: {line}.")
+        raise EvalError(
+            f"The policy returned the keys {keys}, and none is 'action'. Write a method that selects it and does all "
+            "that training does but the noise, and name that in `policy`."
+        )
 
     def _sequence(self, output: Sequence[Any], space: Space) -> Reading:
         parts = {position: part for position, part in enumerate(output) if part is not None}

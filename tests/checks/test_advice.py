@@ -1,5 +1,7 @@
 """A refusal's advice, followed as it is written, gives the plain loop's score."""
 
+import re
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -92,3 +94,27 @@ def test_advice_that_two_ways_to_act_share_is_given_once():
     with pytest.raises(EvalError) as raised:
         evaluate(Sac(), Scatter)
     assert str(raised.value).count("Write a method") == 1
+
+
+def code_in(message):
+    return re.findall("`([^`]*)`", message)[-1]
+
+
+def test_for_a_reward_of_several_parts():
+    def make():
+        return gym.wrappers.TransformReward(Scatter(), lambda reward: np.array([reward, 1.0]))
+
+    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], make, **THREE_STEPS))
+    wrapped = lambda: gym.wrappers.RecordEpisodeStatistics(eval(line, {"gymnasium": gym, "env": make()}))  # noqa: E731
+    result = evaluate(lambda obs: obs[:, :2], wrapped, **THREE_STEPS)
+    assert result.metrics["avg_reward"] - 3 == plain_loop(lambda obs: obs[:, :2], Scatter())
+
+
+def test_for_a_success_of_several_parts():
+    class Stacks(Scatter):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": np.array([True, self.np_random_seed % 2 == 0])}
+
+    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], Stacks, **THREE_STEPS))
+    result = evaluate(lambda obs: obs[:, :2], Stacks, **eval(f"dict({line})"), **THREE_STEPS)
+    assert result.metrics["success_rate"] == 0.5

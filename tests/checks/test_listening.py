@@ -197,16 +197,16 @@ def test_a_wrapper_and_its_method_as_the_normalizer_are_not_both_applied():
         train(agents.BehindShifts(), env=lambda: agents.Shifts(pendulum()), normalizer="env.shift")
 
 
-def test_statistics_that_cannot_be_called_are_advised_a_function_that_works():
+def test_statistics_that_cannot_be_called_are_advised_a_method_that_works():
     def make():
         module = agents.VectorA2C()
         module.obs_rms = wrappers.utils.RunningMeanStd(shape=(3,))
         return module
 
-    with pytest.raises(EvalError, match=r"`normalizer=lambda module: lambda obs: \(obs - module.mean\)"):
+    with pytest.raises(EvalError, match="Write a method of the module"):
         train(built(make), normalizer="obs_rms")
     module = built(make)
-    assert_plain_loops_score(module, train(module, normalizer=lambda module: lambda obs: module.standardized(obs)))
+    assert_plain_loops_score(module, train(module, normalizer="standardized"))
 
 
 def test_a_suite_is_held_to_training():

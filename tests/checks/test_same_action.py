@@ -319,3 +319,10 @@ def test_with_the_checks_skipped_no_layer_is_hooked():
 
     skipped = ["acts_as_training", "loop_actions", "clipping"]
     train(Loop(explore, lambda loop, obs: loop.net(obs)), skip_checks=skipped)
+
+
+def test_an_action_in_a_form_of_the_envs_own_is_no_evidence():
+    def explore(loop, obs):
+        return [[*(2 * loop.net(obs)).tolist()[0], *[0.0] * (loop.global_step % 3)]]
+
+    assert np.isfinite(train(Loop(explore, lambda loop, obs: 2 * loop.net(obs))))
