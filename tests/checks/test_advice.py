@@ -101,12 +101,13 @@ def code_in(message):
 
 
 def test_for_a_reward_of_several_parts():
-    def make():
-        return gym.wrappers.TransformReward(Scatter(), lambda reward: np.array([reward, 1.0]))
+    class TwoGoals(Scatter):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, np.array([reward, 1.0]), *rest
 
-    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], make, **THREE_STEPS))
-    wrapped = lambda: gym.wrappers.RecordEpisodeStatistics(eval(line, {"gymnasium": gym, "env": make()}))  # noqa: E731
-    result = evaluate(lambda obs: obs[:, :2], wrapped, **THREE_STEPS)
+    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], TwoGoals, **THREE_STEPS))
+    result = evaluate(lambda obs: obs[:, :2], lambda: eval(line, {"gymnasium": gym, "env": TwoGoals()}), **THREE_STEPS)
     assert result.metrics["avg_reward"] - 3 == plain_loop(lambda obs: obs[:, :2], Scatter())
 
 

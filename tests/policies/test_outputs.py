@@ -156,7 +156,7 @@ def test_sampling_repeats_exactly(policy):
 
 
 def test_scores_are_not_sampled_from_since_they_may_be_q_values():
-    with pytest.raises(EvalError, match=r"Categorical\(logits="):
+    with pytest.raises(EvalError, match=r"returns the distribution that training samples from"):
         played(THREE, lambda: LOGITS, deterministic=False)
 
 
