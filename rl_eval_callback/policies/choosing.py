@@ -1,7 +1,6 @@
 """Find the call that works on the first observations: which method, with which arguments, given what."""
 
 import copy
-import re
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
@@ -87,8 +86,10 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
 
 def _said_once(failures: Iterable[EvalError]) -> str:
     """The failures of two ways to act often end in the same advice."""
-    sentences = (each for failure in failures for each in re.split(r"(?<=\.) (?=[A-Z])", str(failure)))
-    return " ".join(dict.fromkeys(sentences))
+    by_advice: dict[str, str] = {}
+    for message in map(str, failures):
+        by_advice.setdefault(message.split(". ", 1)[-1], message)
+    return " Also, ".join(by_advice.values())
 
 
 def _choose_call(trials: Trials, way: Way) -> Trials:
@@ -200,8 +201,8 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
 
 
 def _failing_module(error: Exception) -> object:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return frames[-1].f_locals.get("self") if frames else None
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((each for each in reversed(owners) if issubclass(type(each), nn.Module)), None)
 
 
 def _works_with_history(trials: Trials, convention: Convention) -> bool:

@@ -91,9 +91,12 @@ def test_advice_that_two_ways_to_act_share_is_given_once():
         def get_action(self, obs):
             return obs[:, :2], obs[:, 2:], obs[:, :2]
 
-    with pytest.raises(EvalError) as raised:
-        evaluate(Sac(), Scatter)
-    assert str(raised.value).count("Write a method") == 1
+    assert refusal(evaluate, Sac(), Scatter).count("returned a tuple") == 1
+
+
+def test_the_layer_that_is_named_is_the_one_that_failed():
+    policy = nn.Sequential(nn.Linear(4, 8), nn.Linear(16, 2))
+    assert "The layer that failed takes 16" in refusal(evaluate, policy, Scatter)
 
 
 def code_in(message):
