@@ -156,7 +156,7 @@ def repeats_no_marker(layers):
     rows=st.integers(1, 3),
     episodes=st.integers(1, 6),
 )
-def test_the_plain_loops_score_or_a_refusal(starts, wear, period, layers, form, rows, episodes):
+def test_a_generated_env_gets_the_plain_loops_score_or_a_refusal(starts, wear, period, layers, form, rows, episodes):
     core = partial(Generated, starts, wear, period)
     walks = starts not in ("seed", "fixed")
     # What resets alone change is a sequence. In a batch that cannot be parted, a round is one reset.

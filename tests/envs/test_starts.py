@@ -276,7 +276,7 @@ def test_a_simulator_that_needs_a_process_to_itself_is_refused_and_the_advice_wo
 
 
 @pytest.mark.parametrize("make", [SharedWorld, OneInstance])
-def test_beside_trainings_copy_it_needs_a_worker(make, monkeypatch):
+def test_a_simulator_that_needs_a_process_to_itself_needs_a_worker_beside_trainings_copy(make, monkeypatch):
     monkeypatch.setattr(OneInstance, "open_in", None)
     expected, module = plain_returns(make, 2), Climber()
     module.env = make()

@@ -36,12 +36,12 @@ def counted(rows, length):
     return counts
 
 
-def test_one_read_from_the_device_for_each_step_and_no_loop_over_rows():
+def test_each_step_reads_from_the_device_once_and_never_loops_over_rows():
     assert counted(4, 30).reads - counted(4, 10).reads == 20
     assert counted(400, 10).calls == counted(4, 10).calls
 
 
-def test_a_non_finite_value_is_found_by_that_one_read():
+def test_a_non_finite_value_on_the_device_is_found():
     env = TensorCorridor(2, (4, 5))
     with pytest.raises(EvalError, match=r"non-finite action in episode 1 \(seed 1000001\), step 3"):
         evaluate(lambda obs: torch.where((obs[:, :1] == 2) & (obs[:, 1:] == 5), math.nan, obs), env)

@@ -87,7 +87,7 @@ def test_a_wrapper_that_pays_otherwise_is_refused_until_the_level_to_score_is_ma
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_with_the_check_skipped_the_outermost_reward_counts(form):
+def test_the_outermost_reward_counts_when_the_reward_check_is_skipped(form):
     assert scored(FORMS[form](lambda: Triples(Corridor())), skip_checks=["reward"]) == {(9, 3)}
 
 

@@ -76,7 +76,7 @@ def test_the_scores_are_those_of_one_process(case):
         assert [scores(evaluator.evaluate(policy)) for _ in range(2)] == [expected] * 2
 
 
-def test_on_ray_too():
+def test_env_workers_on_ray_give_the_scores_of_one_process():
     policy = mlp(4, 2)
     assert evaluate(policy, "CartPole-v1", backend="ray", **REMOTE).episodes == evaluate(policy, "CartPole-v1").episodes
 
@@ -149,7 +149,7 @@ def test_a_policy_on_an_accelerator_stays_here_by_default(monkeypatch):
     assert runners.depends_on_policy(Evaluator(Hallway, num_workers=1).settings)
 
 
-def test_under_a_trainer_but_not_in_the_background():
+def test_env_workers_serve_a_trainer_but_are_refused_in_the_background():
     assert fit(Climber(), callback(every_n_steps=2, **REMOTE), max_steps=3).logger.scores() == diagonal(0, 2, 3)
     with pytest.raises(EvalError, match="needs `policy_in_workers=True`"):
         fit(Climber(), callback(background=True, **REMOTE), max_steps=3)

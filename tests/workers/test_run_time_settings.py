@@ -124,7 +124,7 @@ def test_an_env_is_built_with_the_settings_as_they_are_at_each_evaluation(lab, s
         assert read_by_the_env(evaluator) == dict.fromkeys(lab.read_all(), 5) | {"cached": 9}
 
 
-def test_a_policy_in_a_worker_reads_them_too(lab):
+def test_a_policy_in_a_worker_reads_the_settings_as_they_are_at_each_evaluation(lab):
     with Evaluator(Echo, num_episodes=1, num_workers=1) as evaluator:
         for level in (3, 5):
             lab.set_all(level)
@@ -258,7 +258,7 @@ def test_a_patch_that_is_taken_back_leaves_the_worker_too(lab, monkeypatch):
         assert read_by_the_env(evaluator)["function"] == 1
 
 
-def test_the_constants_of_gymnasiums_own_tasks_are_settings_too(monkeypatch):
+def test_the_constants_of_gymnasiums_own_tasks_are_settings(monkeypatch):
     play = partial(evaluate, lambda obs: obs[:, :1] * 0, "Pendulum-v1", num_episodes=2, max_episode_steps=5)
     usual = play().episodes
     monkeypatch.setattr(pendulum, "DEFAULT_X", 0.1)

@@ -74,7 +74,7 @@ def test_a_worker_loads_torch_and_numpy_in_the_scripts_order(first, score):
     assert run_script(script).stdout.split() == [f"{score}.0"] * 2
 
 
-def test_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
+def test_workers_serve_a_script_without_a_main_guard_and_with_its_own_classes_and_ids():
     script = """
         import gymnasium as gym, torch
         from rl_eval_callback import evaluate
@@ -184,14 +184,14 @@ def test_an_env_that_blocks_forever_is_stopped(backend):
         evaluate(zeros, misbehaving(partial(time.sleep, 10**6), 1), num_workers=1, worker_timeout=1, backend=backend)
 
 
-def test_a_slow_env_that_keeps_stepping_is_not(monkeypatch):
+def test_a_slow_env_that_keeps_stepping_is_not_stopped(monkeypatch):
     use_clock(monkeypatch, StepClock(), "workers.channel")
     env = partial(Timed, 12, pause=0.2)
     assert evaluate(zeros, env, num_episodes=1, num_workers=1, worker_timeout=2).metrics["avg_length"] == 12
 
 
 @pytest.mark.ray
-def test_nor_is_an_actor_on_ray_that_plays_one_long_chunk(monkeypatch):
+def test_an_actor_on_ray_that_plays_one_long_chunk_is_not_stopped(monkeypatch):
     use_clock(monkeypatch, StepClock(), "workers.channel")
     env = partial(Timed, 6, pause=0.7)
     settings = {"num_workers": 1, "policy_in_workers": False, "backend": "ray", "worker_timeout": 3}
