@@ -13,8 +13,8 @@ import lightning as L
 from benchmarks.overheads import QUIET
 from benchmarks.timing import with_threads
 from examples.ppo import PPO
-from rl_eval_callback.checks.acts_as_training import LayerListener
-from rl_eval_callback.checks.between_layers import BetweenLayers, Follower
+from rl_eval_callback.checks.recording.between_layers import BetweenLayers, Follower
+from rl_eval_callback.checks.recording.inputs import LayerListener
 from rl_eval_callback.lightning.listener import Listener
 
 HOOKS = {

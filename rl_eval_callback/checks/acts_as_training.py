@@ -1,19 +1,19 @@
 """Do we act as training does? What training gives the policy's first layer is held against what we would give it."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks.between_layers import is_capturing, is_layer
+from rl_eval_callback.checks.recording import Expected, Record
+from rl_eval_callback.checks.recording.between_layers import is_layer
+from rl_eval_callback.checks.recording.inputs import Call
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
@@ -27,23 +27,12 @@ from rl_eval_callback.policies.trials import Trials, agree, disturbed
 from rl_eval_callback.policies.trying import Lessons, Stage, try_out
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import Env, is_a, uncompiled
+from rl_eval_callback.support.foreign import Env
 from rl_eval_callback.support.trees import Array, Tree
 
 MISMATCHES_IN_A_ROW = 3
 _DRIFT_MARGIN = 10
 """Statistics that are updated twice in a step may go much further than they end up."""
-
-
-class Expected(NamedTuple):
-    """What we would make of one of training's observations."""
-
-    inputs: dict[nn.Module, Array]
-    """What each module is given, up to the first that has weights. Empty if that cannot be compared."""
-    action: Array | None
-    """None if it does not follow from that observation alone."""
-    outputs: Mapping[nn.Module, torch.Tensor] = {}
-    """What each layer gave last."""
 
 
 @contextmanager
@@ -117,160 +106,43 @@ def _first_inputs(trials: Trials, call: Callable[[], object]) -> dict[nn.Module,
     return {trials.copy.original_of(module): values for module, values in inputs.items()}
 
 
-class Call(NamedTuple):
-    """What training gave a layer."""
+class SameInput:
+    """Holds what we give the first layer to what training gave it."""
 
-    layer: nn.Module
-    given: list[torch.Tensor]
-    """Without the noise that training has added; empty if that is not known. They are read once the action is sent."""
-    updates: int
-    """How many optimizer steps had been taken."""
+    def __init__(self) -> None:
+        self.has_matched = False
+        self.is_open = True
+        """Whether this look wants more steps."""
+        self.mismatches = 0
 
-    @property
-    def values(self) -> Array:
-        return trees.flat_values(self.given)
-
-    @property
-    def precision(self) -> float:
-        return 3e-2 if any(each.dtype in (torch.float16, torch.bfloat16) for each in self.given) else 1e-3
-
-
-class LayerListener:
-    """Hears what training gives the first layers between one observation and the action that follows it."""
-
-    def __init__(
-        self, expected: Expected, module: Any, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
-    ) -> None:
-        """`compiled` holds the module's `torch.compile` wrappers; it is None if nothing is compiled."""
-        self._sizes = {layer: values.size for layer, values in expected.inputs.items()}
-        # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
-        self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
-        audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
-        self._innermost = next((layer for layer in reversed(self._sizes) if layer in audible), None)
-        self._copies: list[nn.Module] = []
-        if self._innermost is not None and not any(is_a(layer, "_DropoutNd") for layer in self._sizes):
-            self._copies = [each for each in module.modules() if _is_copy(each, self._innermost)]
-            self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
-        self._module, self._is_training, self._thread = module, is_training, threading.get_ident()
-        self._optimizer_steps = 0
-        self._hooks = ExitStack()
-        self._heard: deque[Call] = deque(maxlen=256)
-        self._mismatches = 0
-        self.without_noise: Callable[[torch.Tensor], torch.Tensor | None] = lambda tensor: tensor
-        self.is_on = False
-        self.other_steps = 0
-        """Those that other envs have taken since the observation."""
-
-    @property
-    def is_deaf(self) -> bool:
-        return self._innermost is None
-
-    @property
-    def is_in_doubt(self) -> bool:
-        return bool(self._mismatches)
-
-    def drop_doubt(self) -> None:
-        self._mismatches = 0
-
-    def switch(self, on: bool) -> None:
-        self._heard.clear()
-        self.other_steps = 0
-        if not on:
-            self._hooks.close()
-        elif not self.is_on and self._wrappers is None:
-            # Not on the layer itself, where copies of the module would take it along.
-            self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
-            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_update))
-        elif not self.is_on:
-            for wrapper in self._wrappers or ():
-                self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
-        self.is_on = on
-
-    def acting_calls(self) -> list[Call]:
-        """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
-        calls = [each for each in self._heard if each.layer is self._innermost]
-        calls = calls or [each for each in self._heard if each.layer in self._copies]
-        if len(calls) <= self.other_steps:  # All may have been for other envs.
-            return []
-        return [each for each in calls if each.updates == self._updates]
-
-    def matches(self, ours: Expected, earlier: Expected) -> bool:
-        """Statistics that moved between the two trials may have been applied anywhere along their way."""
-        for call in self._heard:
-            layer = self._innermost if call.layer in self._copies else call.layer
-            if layer in ours.inputs and call.given:
-                values = ours.inputs[layer]
-                drift = np.nan_to_num(np.abs(values - earlier.inputs.get(layer, values))).max()
-                slack = call.precision * np.abs(np.nan_to_num(values)).mean() + _DRIFT_MARGIN * drift
-                if np.allclose(call.values, values, call.precision, slack, equal_nan=True):
-                    self._mismatches = 0
-                    return True
-        return False
-
-    def note_mismatch(self, expected: Expected, observation: Tree) -> str | None:
-        """Gives the refusal once there have been enough."""
-        calls, ours = self.acting_calls(), expected.inputs.get(self._innermost)  # type: ignore[arg-type]
+    def compare(self, record: Record, ours: Expected, earlier: Expected | None, observation: Tree) -> str | None:
+        """`earlier` is from before training could update its statistics. Gives the refusal once there is enough."""
+        is_match = any(_matches(call, ours, earlier or ours) for call in record.calls)
+        if is_match or not all(call.given for call in record.acting_calls):  # Noise without a centre went into it.
+            self.is_open, self.mismatches, self.has_matched = False, 0, self.has_matched or is_match
+            return None
+        call = record.acting_calls[-1]
+        values = ours.inputs.get(call.layer)
         # An averaged copy may hold statistics of its own, which lag. So it is compared only if we apply nothing.
-        if ours is None or (calls[0].layer in self._copies and not agree(ours, observation)):
+        if values is None or (call.is_to_a_copy and not agree(values, observation)):
             return None
-        self._mismatches += 1
-        if self._mismatches < MISMATCHES_IN_A_ROW:
+        self.mismatches += earlier is not None or not self.mismatches
+        if self.mismatches < MISMATCHES_IN_A_ROW:
             return None
-        theirs, ours = (np.array2string(each[:4], precision=4) for each in (calls[-1].values, ours))
+        self.is_open = False
+        theirs, own = (np.array2string(each[:4], precision=4) for each in (call.values, values))
         return (
             f"We would not act as training does. For the same observation, training gave the policy's first layer "
-            f"({type(self._innermost).__name__}) values that start {theirs}, and we would give it {ours}. Name what "
+            f"({type(call.layer).__name__}) values that start {theirs}, and we would give it {own}. Name what "
             "training does to observations in `normalizer`, or do it in a method of the module and name that in "
             "`policy`."
         )
 
-    def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
-        module = module if self._wrappers is None else uncompiled(module)
-        if module in self._sizes and self._is_training() and not is_capturing():
-            leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
-            if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
-                quiet = list(map(self.without_noise, leaves))
-                known = [each.detach().clone() for each in quiet if each is not None]
-                self._heard.append(Call(module, known if len(known) == len(leaves) else [], self._updates))
 
-    def _on_update(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            self._optimizer_steps += 1
-
-    @property
-    def _updates(self) -> int:
-        """Lightning counts only the steps of the optimizers that it has wrapped."""
-        return int(self._module.global_step) + self._optimizer_steps
-
-
-class _Hook:
-    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
-
-    def __init__(self, listen: Callable[..., None] | None = None) -> None:
-        self._listen = listen
-
-    def __call__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if self._listen is not None:
-            self._listen(module, arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
-
-
-def _is_copy(candidate: nn.Module, layer: nn.Module) -> bool:
-    """Whether it has nearly the layer's weights, as an actor has those of its moving average."""
-    if candidate is layer or type(candidate) is not type(layer) or any(map(trees.is_lazy, candidate.parameters())):
+def _matches(call: Call, ours: Expected, earlier: Expected) -> bool:
+    """Statistics that moved between the two trials may have been applied anywhere along their way."""
+    if (values := ours.inputs.get(call.layer)) is None or not call.given:
         return False
-    theirs, ours = (trees.flat_values(list(each.parameters(recurse=False))[:1]) for each in (candidate, layer))
-    return theirs.shape == ours.shape and bool(np.linalg.norm(theirs - ours) < np.linalg.norm(ours) / 2)
-
-
-def _is_traced(tensor: torch.Tensor) -> bool:
-    """Inside `vmap` or `torch.func.grad`, a tensor has no values to read."""
-    try:
-        tensor.data_ptr()
-    except RuntimeError:
-        return True
-    return False
+    drift = np.nan_to_num(np.abs(values - earlier.inputs.get(call.layer, values))).max()
+    slack = call.precision * np.abs(np.nan_to_num(values)).mean() + _DRIFT_MARGIN * drift
+    return np.allclose(call.values, values, call.precision, slack, equal_nan=True)

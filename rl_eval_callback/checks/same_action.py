@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from rl_eval_callback.checks.noiseless import Exit, Quiet
+from rl_eval_callback.checks.recording.noiseless import Exit, Quiet
 from rl_eval_callback.policies.trials import agree
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree

@@ -12,8 +12,8 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from rl_eval_callback.checks.batch_statistics import BatchRecorder, Statistics
 from rl_eval_callback.checks.clipping import UNDECIDED
+from rl_eval_callback.checks.recording.batch_statistics import BatchRecorder, Statistics
 from rl_eval_callback.checks.summary import what_was_compared
 from rl_eval_callback.checks.wrappers import MethodHook
 from rl_eval_callback.envs.layers import cores
@@ -191,7 +191,7 @@ class Listener:
         if not self._is_audible() or not self._steps_left or (steps := self._checks_for(env)) is None:
             return
         self._last_step, acts = self._batches, steps.on_action(action)
-        self._may_have_acted |= acts or (steps.layers is not None and not steps.layers.is_on)
+        self._may_have_acted |= acts or steps.has_stopped_hearing
         if acts and self._first_acting is None:
             self._first_acting, self._next_look = self._batches, self._batches + 1
         if not steps.is_in_doubt:
@@ -214,8 +214,7 @@ class Listener:
             return None
         self._tasks.add(env, self._patches)
         if self._steps is not None:
-            if self._steps.layers is not None:
-                self._steps.layers.other_steps += 1
+            self._steps.on_step_of_another_env()
             return None
         self._stop_following()
         self._steps = StepChecks(self._view, env, self._is_audible)

@@ -1,4 +1,4 @@
-"""Record what training does between an observation and the next `env.step`."""
+"""Follow the outputs of the policy's layers on their way to `env.step`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -6,13 +6,13 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from rl_eval_callback.checks.between_layers import BetweenLayers
-from rl_eval_callback.checks.noiseless import Exit, Noiseless
+from rl_eval_callback.checks.recording.between_layers import BetweenLayers
+from rl_eval_callback.checks.recording.noiseless import Exit, Noiseless
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Tree
 
 
-class Recorder(BetweenLayers[Noiseless]):
+class OutputFollower(BetweenLayers[Noiseless]):
     """Of one step at a time. It follows only layers that give as many values as in our call, so no minibatch."""
 
     def __init__(self, sizes: Mapping[nn.Module, int], action_size: int, is_training: Callable[[], bool]) -> None:

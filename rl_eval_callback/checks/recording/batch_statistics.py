@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rl_eval_callback.checks.between_layers import BetweenLayers, Follower
+from rl_eval_callback.checks.recording.between_layers import BetweenLayers, Follower
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import torch_fingerprint
 from rl_eval_callback.support.trees import Array

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rl_eval_callback.checks.between_layers import Follower
-from rl_eval_callback.checks.centres import CENTRES, MEAN_AND_MODE
+from rl_eval_callback.checks.recording.between_layers import Follower
+from rl_eval_callback.checks.recording.centres import CENTRES, MEAN_AND_MODE
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import torch_fingerprint
 

@@ -1,0 +1,146 @@
+"""Hear what training gives the policy's first layers."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rl_eval_callback.checks.recording.between_layers import is_capturing
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_a, uncompiled
+from rl_eval_callback.support.trees import Array
+
+
+class Call(NamedTuple):
+    """What training gave a layer."""
+
+    layer: nn.Module
+    given: list[torch.Tensor]
+    """Without the noise that training has added; empty if that is not known. They are read once the action is sent."""
+    updates: int
+    """How many optimizer steps had been taken."""
+    is_to_a_copy: bool
+    """Whether it was a layer with nearly the same weights, as an actor has beside its moving average."""
+
+    @property
+    def values(self) -> Array:
+        return trees.flat_values(self.given)
+
+    @property
+    def precision(self) -> float:
+        return 3e-2 if any(each.dtype in (torch.float16, torch.bfloat16) for each in self.given) else 1e-3
+
+
+class LayerListener:
+    """Hears what training gives the first layers between one observation and the action that follows it."""
+
+    def __init__(
+        self,
+        inputs: Mapping[nn.Module, Array],
+        module: Any,
+        compiled: list[nn.Module] | None,
+        is_training: Callable[[], bool],
+    ) -> None:
+        """`inputs` are those of our own call. `compiled` holds the module's `torch.compile` wrappers, or is None."""
+        self._sizes = {layer: values.size for layer, values in inputs.items()}
+        # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
+        self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
+        audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
+        self._innermost = next((layer for layer in reversed(self._sizes) if layer in audible), None)
+        self._copies: list[nn.Module] = []
+        if self._innermost is not None and not any(is_a(layer, "_DropoutNd") for layer in self._sizes):
+            self._copies = [each for each in module.modules() if _is_copy(each, self._innermost)]
+            self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
+        self._module, self._is_training, self._thread = module, is_training, threading.get_ident()
+        self._optimizer_steps = 0
+        self._hooks = ExitStack()
+        self.heard: deque[Call] = deque(maxlen=256)
+        self.without_noise: Callable[[torch.Tensor], torch.Tensor | None] = lambda tensor: tensor
+        self.is_on = False
+        self.other_steps = 0
+        """Those that other envs have taken since the observation."""
+
+    @property
+    def is_deaf(self) -> bool:
+        return self._innermost is None
+
+    def switch(self, on: bool) -> None:
+        self.heard.clear()
+        self.other_steps = 0
+        if not on:
+            self._hooks.close()
+        elif not self.is_on and self._wrappers is None:
+            # Not on the layer itself, where copies of the module would take it along.
+            self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_update))
+        elif not self.is_on:
+            for wrapper in self._wrappers or ():
+                self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
+        self.is_on = on
+
+    def acting_calls(self) -> list[Call]:
+        """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
+        calls = [each for each in self.heard if each.layer is self._innermost]
+        calls = [each for each in calls if not each.is_to_a_copy] or calls
+        if len(calls) <= self.other_steps:  # All may have been for other envs.
+            return []
+        return [each for each in calls if each.updates == self._updates]
+
+    def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        module = module if self._wrappers is None else uncompiled(module)
+        if module in self._sizes and self._is_training() and not is_capturing():
+            leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
+            if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
+                quiet = list(map(self.without_noise, leaves))
+                known = [each.detach().clone() for each in quiet if each is not None]
+                given, is_copy = known if len(known) == len(leaves) else [], module in self._copies
+                layer = self._innermost if is_copy and self._innermost is not None else module
+                self.heard.append(Call(layer, given, self._updates, is_copy))
+
+    def _on_update(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self._optimizer_steps += 1
+
+    @property
+    def _updates(self) -> int:
+        """Lightning counts only the steps of the optimizers that it has wrapped."""
+        return int(self._module.global_step) + self._optimizer_steps
+
+
+class _Hook:
+    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
+
+    def __init__(self, listen: Callable[..., None] | None = None) -> None:
+        self._listen = listen
+
+    def __call__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._listen is not None:
+            self._listen(module, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+def _is_copy(candidate: nn.Module, layer: nn.Module) -> bool:
+    """Whether it has nearly the layer's weights, as an actor has those of its moving average."""
+    if candidate is layer or type(candidate) is not type(layer) or any(map(trees.is_lazy, candidate.parameters())):
+        return False
+    theirs, ours = (trees.flat_values(list(each.parameters(recurse=False))[:1]) for each in (candidate, layer))
+    return theirs.shape == ours.shape and bool(np.linalg.norm(theirs - ours) < np.linalg.norm(ours) / 2)
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` or `torch.func.grad`, a tensor has no values to read."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
