@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-ecosystem test-mjlab test-oldest test-mutants bench
+.PHONY: demo test test-ecosystem test-mjlab test-lerobot test-oldest test-mutants bench
 
 demo: .venv/demo.installed
 	.venv/bin/python examples/ppo.py
@@ -17,6 +17,9 @@ test-ecosystem: .venv-ecosystem/installed
 test-mjlab: .venv-mjlab/installed
 	.venv-mjlab/bin/python -m pytest tests/mjlab
 
+test-lerobot: .venv-lerobot/installed
+	HF_HUB_OFFLINE=1 .venv-lerobot/bin/python -m pytest tests/lerobot
+
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/lower-bounds.txt
@@ -29,7 +32,7 @@ test-mutants: .venv/test.installed
 bench: .venv-ecosystem/installed
 	.venv-ecosystem/bin/python -m benchmarks
 
-.venv/bin/python .venv-ecosystem/bin/python .venv-mjlab/bin/python:
+.venv/bin/python .venv-ecosystem/bin/python .venv-mjlab/bin/python .venv-lerobot/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
 
 .venv/demo.installed: pyproject.toml constraints.txt | .venv/bin/python
@@ -51,4 +54,11 @@ bench: .venv-ecosystem/installed
 	.venv-mjlab/bin/python -m pip install -q -c .venv-mjlab/constraints.txt -e . mjlab==1.6.1 hypothesis pytest
 	@# Nothing here needs torchvision, but Lightning imports it, and PyPI's fails beside a CPU build of torch.
 	.venv-mjlab/bin/python -m pip uninstall -q -y torchvision
+	touch $@
+
+# LeRobot needs torchvision and an older huggingface_hub. Its other requirements are for robots and cameras.
+.venv-lerobot/installed: pyproject.toml constraints.txt tests/lerobot/requirements.txt | .venv-lerobot/bin/python
+	grep -iE '^(lightning|gymnasium|tensordict|numpy)==' constraints.txt > .venv-lerobot/constraints.txt
+	.venv-lerobot/bin/python -m pip install -q -c .venv-lerobot/constraints.txt -e . -r tests/lerobot/requirements.txt
+	.venv-lerobot/bin/python -m pip install -q --no-deps lerobot==0.4.4 gym-pusht==0.1.8
 	touch $@

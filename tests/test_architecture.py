@@ -50,7 +50,7 @@ def test_the_folders_of_the_tests_mirror_the_package():
     package, tests = (
         {path.parent.name for path in folder.glob("*/__init__.py")} for folder in (PACKAGE, ROOT / "tests")
     )
-    assert tests - package == {"ecosystem", "examples", "mjlab"}
+    assert tests - package == {"ecosystem", "examples", "lerobot", "mjlab"}
 
 
 def test_libraries_that_we_merely_recognise_are_never_imported():

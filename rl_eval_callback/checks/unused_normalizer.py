@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.journal.records import size_of
-from rl_eval_callback.policies.tracing import hearing_modules
+from rl_eval_callback.policies.tracing import hearing_calls, hearing_modules
 from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import has_library_class, is_a
@@ -33,8 +33,15 @@ _NOT_FOR_OBSERVATIONS = re.compile(
 )
 
 
+_CENTRES_AND_SPREADS = (("mean", "std"), ("min", "max"), ("q01", "q99"), ("q10", "q90"))
+
+
+class InProcessor(HeldMean):
+    """An entry of a table such as `stats[key]["mean"]`. Its `name` is the key."""
+
+
 def held_means(module: Structure, data: Structure) -> list[HeldMean]:
-    return [*_in_normalizers(module), *_loose(module), *_loose(data)]
+    return [*_in_normalizers(module), *_in_processors(module), *_loose(module), *_loose(data)]
 
 
 def _is_copy(array: Array, mean: Array) -> bool:
@@ -54,22 +61,56 @@ def unused_normalizer(trials: Trials, task: Task) -> Finding | None:
     sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(plan.space, "shape", None) or (0,))}
     trials.journal.rewind()
     for of_actions, size in sizes.items():
-        fitting = [each for each in means if each.of_actions == of_actions and size_of(each.array) == size]
+        side = [each for each in means if each.of_actions == of_actions]
+        fitting = [each for each in side if size_of(each.array) == size and not isinstance(each, InProcessor)]
+        tabled = [each for each in side if isinstance(each, InProcessor)]
+        tabled = [each for each in tabled if size_of(each.array) == size or _fits_a_part(each, shapes)]
+        if tabled and not _calls_a_processor(trials, of_actions):
+            fitting += tabled
         if any(each.is_loose for each in fitting) and _is_processed(trials, task, of_actions):
             fitting = [each for each in fitting if not each.is_loose]
         if fitting and not any(_is_applied(trials, each) for each in fitting):
-            kind = "the mean of training's actions" if of_actions else "an observation normalizer"
-            return Finding(
-                "unused_normalizer",
-                f"{fitting[0].path} looks like {kind}, but the policy does not use it. {fitting[0].advice}.",
-            )
+            return Finding("unused_normalizer", _refusal(fitting[0]))
     return None
+
+
+def _refusal(held: HeldMean) -> str:
+    if isinstance(held, InProcessor):
+        return f"The policy does not apply the statistics of {held.name!r} in {held.path}. {held.advice}."
+    kind = "the mean of training's actions" if held.of_actions else "an observation normalizer"
+    return f"{held.path} looks like {kind}, but the policy does not use it. {held.advice}."
+
+
+def _fits_a_part(held: HeldMean, shapes: list[tuple[int, ...]]) -> bool:
+    """One entry of the observation, its latest step, or an image's channels."""
+    sizes = {size for shape in shapes for size in (math.prod(shape), math.prod(shape[1:]), *shape[-3:])}
+    return not held.of_actions and size_of(held.array) in sizes
+
+
+def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
+    """Before the first layer or, for actions, after the last. It may be set to leave some values as they are."""
+    are_processors: list[bool] = []
+
+    def on_call(frame: FrameType) -> None:
+        is_entry = frame.f_code.co_name in ("__call__", "forward")
+        if is_entry and any(_statistics_in(frame.f_locals.get("self"))):
+            are_processors.append(True)
+
+    def on_module(module: nn.Module, given: object) -> None:
+        are_processors.extend(False for _ in module.parameters(recurse=False))
+
+    with hearing_calls(on_call), hearing_modules(on_module):
+        trials.fresh()
+    return any(are_processors[-1:] if of_actions else are_processors[:1])
 
 
 def _is_applied(trials: Trials, held: HeldMean) -> bool:
     copy = trials.copy
     mean, arrays = copy.counterpart(held.array), [each for part in copy.structures.values() for each in part.arrays()]
-    candidates = [array for array in arrays if array is mean or _is_copy(array, mean)]
+    # A position and the action that aims at it may have the same statistics.
+    tabled = (each for each in copy.agent.training.means if isinstance(each, InProcessor))
+    opposite = {id(copy.counterpart(each.array)) for each in tabled if each.of_actions != held.of_actions}
+    candidates = [array for array in arrays if array is mean or (id(array) not in opposite and _is_copy(array, mean))]
     # One that is still the user's own is not ours to change, so code that names it is believed.
     if any(map(copy.is_live, candidates)) or (mean is held.array and copy.is_named(held.name)):
         return True
@@ -124,6 +165,37 @@ def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
             yield HeldMean(f"The module's {name!r}", path.rpartition(".")[2], holder.contents, advice)
 
 
+def _in_processors(module: Structure) -> Iterator[HeldMean]:
+    """Things that are called, and hold a table of statistics by key, as LeRobot's processors do."""
+    found = [
+        (re.split(r"[.\[]", path)[1], key, array)
+        for path, holder in module.objects
+        if "." in path and "._trainer" not in path and callable(holder) and not _NOT_FOR_OBSERVATIONS.search(path)
+        for key, array in _statistics_in(holder)
+    ]
+    advice = (
+        "Write a method of the module that takes the env's observation through the preprocessor, the network and the "
+        "postprocessor, and name it in `policy`"
+    )
+    for _, key, array in found:
+        names = " and ".join(dict.fromkeys(repr(name) for name, other, _ in found if other == key))
+        of_actions = bool(re.match(r"act(ions?)?($|[_.])", key))
+        if of_actions or not _NOT_FOR_OBSERVATIONS.search(key):
+            yield InProcessor(f"the module's {names}", key, array, advice, of_actions)
+
+
+def _statistics_in(holder: object) -> Iterator[tuple[str, Array]]:
+    """Each key of its tables, with each array that may be taken off that key's values."""
+    tables = [each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, dict)]
+    for key, entry in (item for table in tables for item in table.items()):
+        for centre, spread in _CENTRES_AND_SPREADS if isinstance(key, str) and isinstance(entry, dict) else ():
+            array = entry.get(centre)
+            if isinstance(array, trees.ARRAYS) and trees.is_float(array) and spread in entry:
+                is_one = (trees.flat_values(entry[spread]) == 1).all()
+                if not (is_one and (array == (0 if centre == "mean" else -1)).all()):  # That would change nothing.
+                    yield key, array
+
+
 def _loose(structure: Structure) -> Iterator[HeldMean]:
     """As in `obs_mean` beside `obs_std`, on the module or with its data."""
     held = {holder.path: holder.contents for holder in structure.holders}
@@ -138,13 +210,15 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
             continue
         is_of_module = around.startswith("module")
         whose = "The module's" if is_of_module and "._trainer." not in around else "The training data's"
-        holder_name = around.replace("._trainer.", ".trainer.") if is_of_module else "dataset"
+        holder_name = "self" + around.removeprefix("module").replace("._trainer.", ".trainer.")
         mean, std = f"{holder_name}.{name}", f"{holder_name}.{deviation}"
         if of_actions := "act" in name:
-            advice = f"`policy=lambda module: lambda obs: module.actor(obs) * {std} + {mean}`"
+            advice = "Write a method of the module that acts, and then undoes that scaling, and name it in `policy`"
+        elif is_of_module:
+            method = f"def normalize(self, obs): return (obs - {mean}) / {std}"
+            advice = f"Give the module a method like `{method}`, and pass `normalizer='normalize'`"
         else:
-            advice = f"`normalizer=lambda module: lambda obs: (obs - {mean}) / {std}`"
-        advice = f"Write out what training does, as in {advice}"
+            advice = "Give the module a method that normalizes as the data does, and name it in `normalizer`"
         yield HeldMean(f"{whose} {name!r}", name, holder.contents, advice, of_actions, is_loose=True)
 
 

@@ -149,16 +149,28 @@ def score(module, env=Echo, datamodule=None, policy=lambda _: identity, **settin
     return evaluation.result.metrics["avg_reward"]
 
 
-def advised(refusal):
-    """The setting that a refusal spells out."""
-    return eval(f"dict({str(refusal.value).split('as in `')[1].split('`')[0]})")
+def score_as_advised(refusal, of=None, **options):
+    """With the method and the setting that a refusal spells out. For actions it has only words."""
+
+    class Advised(Climber):
+        def act(self, obs):
+            return obs * self.action_std + self.action_mean
+
+    module = holding(Advised(), of) if of else Advised()
+    if of == "action":
+        assert "undoes that scaling, and name it in `policy`" in str(refusal.value)
+        return score(module, policy="act")
+    _, method, _, setting, *_ = str(refusal.value).split("`")
+    exec(method, namespace := {})
+    Advised.normalize = namespace["normalize"]
+    return score(module, **options, **eval(f"dict({setting})"))
 
 
 @pytest.mark.parametrize(("of", "expected"), [("obs", 2), ("state", 2), ("action", 0.75)])
 def test_unapplied_statistics_on_the_module_are_refused_and_the_advice_applies_them(of, expected):
     with pytest.raises(EvalError, match=f"{of}_mean.*unused_normalizer") as refusal:
         score(holding(Climber(), of))
-    assert score(holding(Climber(), of), **advised(refusal)) == expected
+    assert score_as_advised(refusal, of) == expected
 
 
 def test_a_datamodules_statistics_must_be_applied_unless_the_policy_has_a_copy():
@@ -169,7 +181,7 @@ def test_a_datamodules_statistics_must_be_applied_unless_the_policy_has_a_copy()
     data = holding(Data(), "obs")
     with pytest.raises(EvalError, match="training data's 'obs_mean'") as refusal:
         score(Climber(), datamodule=data)
-    assert score(Climber(), datamodule=data, **advised(refusal)) == 2
+    assert score_as_advised(refusal, datamodule=data) == 2
     copied = data.obs_mean.double()
     assert score(Climber(), datamodule=data, policy=lambda _: lambda obs: (obs - copied).float()) == 0.5
 
