@@ -85,6 +85,11 @@ def input_wrappers(env: Env, normalizer: object = None) -> list[InputWrapper]:
     return [each for each in found if each is not None]
 
 
+def may_change_observations(wrapper: Env, inner: Env) -> bool:
+    described = _describe(type(wrapper), wrapper, inner)
+    return described is not None and described.observes
+
+
 def holds_moments(layer: Env) -> bool:
     """Whether it normalizes with an `obs_rms`, as Gymnasium's NormalizeObservation does."""
     table = getattr(layer, "__dict__", {}).get("obs_rms")

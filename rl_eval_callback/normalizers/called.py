@@ -1,6 +1,7 @@
 """A normalizer that is a module, a function or an object with a `normalize` method. It is called where it is."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
+from rl_eval_callback.normalizers.in_wrappers import wrapper_that_calls
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import has_forward, is_required, parameters_of, uncompiled
+from rl_eval_callback.support.foreign import Env, has_forward, is_required, parameters_of, uncompiled
 from rl_eval_callback.support.placement import Placement, as_arrays
 from rl_eval_callback.support.trees import Tree
 from rl_eval_callback.support.walking.structure import Structure
@@ -35,6 +37,15 @@ class CalledNormalizer(Normalizer):
         if self._place is None:
             return self._first_call(observations)
         return self.call(self._place(observations), **self.options)
+
+    def install(self, env: Env, stack: ExitStack) -> bool:
+        """A wrapper's own call is neither frozen nor sure to have the latest statistics, so it cannot stand in."""
+        if (wrapper := wrapper_that_calls(self.live, env)) is not None:
+            raise EvalError(
+                f"The evaluation env's {type(wrapper).__name__} and `normalizer` would both normalize, since that "
+                f"wrapper calls {self.description} too. Leave one of them out."
+            )
+        return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CalledNormalizer, (self.named,)
