@@ -112,7 +112,8 @@ def _is_applied(trials: Trials, held: HeldMean) -> bool:
     opposite = {id(copy.counterpart(each.array)) for each in tabled if each.of_actions != held.of_actions}
     candidates = [array for array in arrays if array is mean or (id(array) not in opposite and _is_copy(array, mean))]
     # One that is still the user's own is not ours to change, so code that names it is believed.
-    if any(map(copy.is_live, candidates)) or (mean is held.array and copy.is_named(held.name)):
+    is_named = not isinstance(held, InProcessor) and copy.is_named(held.name)
+    if any(map(copy.is_live, candidates)) or (mean is held.array and is_named):
         return True
     # Each call is a fresh one, since the first may cache a copy of the mean.
     return any(follows(copy, lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
