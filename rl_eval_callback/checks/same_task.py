@@ -61,12 +61,17 @@ def lacking(ours: Task, training: Task) -> list[str]:
 
 
 def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
+    # A name may hold statistics, in brackets. Training's has none while they cannot be read.
+    with_statistics = {each.name.partition("(")[0] for each in ours.wrappers if "(" in each.name}
+    absent = [name for name in lacking(ours, training) if name not in with_statistics]
     for wrapper in training.wrappers:
-        if not has_normalizer and any(each.needs_naming(wrapper.name) for each in integrations()):
-            return f"The training env has {wrapper.name}. Name that env in `normalizer`, so that it is used."
+        if not has_normalizer and wrapper.name in absent and any(e.needs_naming(wrapper.name) for e in integrations()):
+            return (
+                f"The training env has {wrapper.name.partition('(')[0]}, with statistics that the evaluation env "
+                "lacks. Name that env in `normalizer`, with the transform outside any SerialEnv or ParallelEnv."
+            )
         if wrapper.normalizes and any(each.name == wrapper.name and not each.normalizes for each in ours.wrappers):
             return f"The evaluation env's {wrapper.name} and `normalizer` would both normalize. Leave one of them out."
-    absent = lacking(ours, training)
     wrappers = [each for each in training.wrappers if each.certain and each.name in absent]
     wrappers = [each for each in wrappers if not (has_normalizer and each.normalizes)]
     missing = list(dict.fromkeys(each.name for each in wrappers))

@@ -5,11 +5,12 @@ from typing import Any
 
 from rl_eval_callback.envs.adapter import BatchAdapter
 from rl_eval_callback.integrations.torchrl.envs import TorchRLAdapter
+from rl_eval_callback.integrations.torchrl.heard import HeardTorchRLEnv
 from rl_eval_callback.integrations.torchrl.normalizers import FrozenTransforms, learns_its_own
 from rl_eval_callback.integrations.torchrl.policies import TensorDictActor
 from rl_eval_callback.integrations.torchrl.transforms import (
-    NORMALIZERS,
-    hidden_names,
+    hidden_normalizers,
+    name_of,
     normalizes_observations,
     transforms_of,
 )
@@ -40,14 +41,18 @@ class TorchRL(Integration):
     def transforms(self, layer: Env) -> list[tuple[str, bool]]:
         own = transforms_of(layer.transform) if is_a(layer, "TransformedEnv") else []
         found = [(each, normalizes_observations(each)) for each in reversed(own)]
-        hidden = [] if own else sorted(hidden_names(layer) & NORMALIZERS)
+        hidden = [] if own else hidden_normalizers(layer)
         return [
-            *((type(each).__name__, norm) for each, norm in found if norm or is_a(each, "ObservationTransform")),
+            *((name_of(each), norm) for each, norm in found if norm or is_a(each, "ObservationTransform")),
             *((name, True) for name in hidden),
         ]
 
     def needs_naming(self, transform: str) -> bool:
-        return transform == "ObservationNorm"  # Through `init_stats`.
+        return transform.startswith("ObservationNorm(")  # Through `init_stats`.
+
+    def heard(self, env: Env) -> HeardTorchRLEnv | None:
+        is_plain = is_a(env, "EnvBase") and len(env.batch_size) <= 1 and len(env.action_keys) == 1
+        return HeardTorchRLEnv(env) if is_plain else None
 
     def normalizer(self, holder: object) -> EnvStatistics | None:
         return FrozenTransforms.of(holder)

@@ -46,7 +46,7 @@ class TorchRLAdapter(BatchAdapter):
         self._action_key = env.action_keys[0]
         self._action_spec = env.full_action_spec[self._action_key]
         self._one_hot = type(self._action_spec).__name__ == "OneHot"
-        self.action_space = _space_of(self._action_spec, self._action_spec.shape[len(env.batch_size) :])
+        self.action_space = space_of(self._action_spec, self._action_spec.shape[len(env.batch_size) :])
         self.wears = uses_box2d(env) or (self._skips_rows and _names_box2d(base))
         self._reshaper = _first_reward_reshaper(env)
         self._raw_reward: Any = None
@@ -100,7 +100,7 @@ class TorchRLAdapter(BatchAdapter):
         return self._reshape(before, after)
 
 
-def _space_of(spec: Any, shape: tuple[int, ...]) -> Any:
+def space_of(spec: Any, shape: tuple[int, ...]) -> Any:
     """None for the specs whose actions are passed on as the policy gives them."""
     name = type(spec).__name__
     if name == "OneHot" and len(shape) == 1:

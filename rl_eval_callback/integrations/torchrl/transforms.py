@@ -1,11 +1,14 @@
 """Look through the transforms of a TorchRL env."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
+from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a
 
 NORMALIZERS = frozenset({"VecNormV2", "VecNorm", "ObservationNorm"})
+_STATISTICS = ("loc", "scale", "standard_normal")
 
 Key = tuple[str, ...]
 
@@ -29,6 +32,32 @@ def transforms_of(holder: Any) -> list[Any]:
 
 def normalizes_observations(transform: Any) -> bool:
     return is_a(transform, *NORMALIZERS) and not all(map(is_reward, transform.in_keys))
+
+
+def name_of(transform: Any) -> str:
+    """An ObservationNorm's holds its statistics, so that two envs' can be compared."""
+    is_known = is_a(transform, "ObservationNorm") and transform.initialized
+    return _with_statistics(dict(transform.named_buffers())) if is_known else type(transform).__name__
+
+
+def hidden_normalizers(env: Any) -> list[str]:
+    """The names of those in the sub-envs. Their statistics show only once training has started them."""
+    names, base = hidden_names(env) & NORMALIZERS, base_of(env)
+    is_mixed = is_a(base, "BatchedEnvBase") and "EnvMetaData" in repr(base)  # Several factories leave no account.
+    if not ("ObservationNorm" in names or is_mixed) or base.is_closed:
+        return sorted(names)
+    rows = []
+    for state in base.state_dict().values():
+        prefixes = [key.removesuffix("standard_normal") for key in state if key.endswith("standard_normal")]
+        buffers = ({name: state[prefix + name] for name in _STATISTICS} for prefix in prefixes)
+        rows.append(tuple(map(_with_statistics, buffers)))
+    return [*sorted(names - {"ObservationNorm"}), *(name for row in dict.fromkeys(rows) for name in row)]
+
+
+def _with_statistics(buffers: Mapping[str, Any]) -> str:
+    if any(trees.is_lazy(buffers[name]) for name in _STATISTICS):
+        return "ObservationNorm"
+    return f"ObservationNorm(statistics {trees.digest([buffers[name].float() for name in _STATISTICS]) % 2**32:08x})"
 
 
 def base_of(env: Any) -> Any:
