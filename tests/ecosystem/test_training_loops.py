@@ -15,7 +15,8 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import modules, objectives
-from torchrl.envs import ExplorationType, GymEnv, set_exploration_type
+from torchrl.collectors import Collector
+from torchrl.envs import ExplorationType, GymEnv, SerialEnv, set_exploration_type
 
 from rl_eval_callback import EvalError
 from tests.fakes import SEED
@@ -158,9 +159,12 @@ class WithTorchRL(Trains):
         self.net, self.actor, self.explorer, self.loss = torchrl_parts(name, self.env.action_spec)
         self.targets = None if name == "PPO" else objectives.SoftUpdate(self.loss, tau=0.05)
 
+    def collect(self):
+        return self.env.rollout(STEPS_OF_A_BATCH, self.explorer, break_when_any_done=False)
+
     def training_step(self, batch, batch_idx):
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-            steps = self.env.rollout(STEPS_OF_A_BATCH, self.explorer, break_when_any_done=False)
+            steps = self.collect()
         if self.targets is not None:
             self.targets.step()
         return sum(value for key, value in self.loss(steps).items() if key.startswith("loss"))
@@ -190,11 +194,20 @@ class TossesItsOwnCoin(WithTorchRL):
             return self.env.rand_action(tensordict)
         return self.actor(tensordict)
 
-    def training_step(self, batch, batch_idx):
-        with torch.no_grad():
-            steps = [self.env.step(self.explore(self.env.reset())) for _ in range(STEPS_OF_A_BATCH)]
-        self.targets.step()
-        return self.loss(torch.stack([each.select("observation", "action", "next") for each in steps]))["loss"]
+    def collect(self):
+        steps = [self.env.step(self.explore(self.env.reset())) for _ in range(STEPS_OF_A_BATCH)]
+        return torch.stack([each.select("observation", "action", "next") for each in steps])
+
+
+class WithCollector(WithTorchRL):
+    def __init__(self):
+        super().__init__("SAC")
+        self.env = SerialEnv(2, partial(GymEnv, self.env_id, max_episode_steps=6))
+        self.env.set_seed(0)
+        self.batches = iter(Collector(self.env, self.explorer, frames_per_batch=STEPS_OF_A_BATCH))
+
+    def collect(self):
+        return next(self.batches).reshape(-1)
 
 
 def trained(module, policy):
@@ -208,6 +221,7 @@ LOOPS = {
     **{f"SB3 {name}": partial(WithSB3, name) for name in SB3_OPTIONS},
     "SB3 PPO that squashes": SquashingPPO,
     **{f"TorchRL {name}": partial(WithTorchRL, name) for name in NAMES},
+    "TorchRL SAC with a collector": WithCollector,
     "TorchRL DQN with its own coin": partial(TossesItsOwnCoin, one_hot=False),
     "TorchRL DQN with one-hot actions": partial(TossesItsOwnCoin, one_hot=True),
 }
@@ -227,3 +241,12 @@ def test_the_right_policy_gets_the_score_of_a_plain_loop(name):
 def test_a_policy_that_lacks_the_scaling_or_picks_other_actions_is_refused(name):
     with pytest.raises(EvalError, match="loop_actions"):
         trained(LOOPS[name](), "wrong")
+
+
+def test_listening_to_a_torchrl_env_leaves_trainings_bits_alone():
+    def weights_after(train):
+        torch.manual_seed(0)
+        train(module := WithCollector())
+        return nn.utils.parameters_to_vector(module.actor.parameters())
+
+    assert torch.equal(weights_after(partial(fit, max_epochs=1)), weights_after(partial(trained, policy="actor")))
