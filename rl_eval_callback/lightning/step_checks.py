@@ -16,6 +16,7 @@ from rl_eval_callback.policies.trying import Lessons
 from rl_eval_callback.rollout.observers import OutOfBounds
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, patched
+from rl_eval_callback.support.libraries import integration_of
 from rl_eval_callback.support.trees import Tree
 
 _TRIALS_OF_A_LOOK = 32
@@ -28,6 +29,9 @@ class StepChecks:
 
     def __init__(self, view: ModuleView, env: Env, is_audible: Callable[[], bool]) -> None:
         self._view, self._settings, self.env, self._is_audible = view, view.config.settings, env, is_audible
+        self._heard = integration_of(env).heard(env)
+        """Translates for an env that does not speak Gymnasium."""
+        env = self._heard or env
         self._rows = batch_size(env)
         space: Any = row_action_space(env, self._rows) if self._rows else getattr(env, "action_space", None)
         is_bounded = OutOfBounds.applies_to(space)
@@ -114,6 +118,7 @@ class StepChecks:
 
     def on_observation(self, result: Any) -> None:
         """`result` is what the env's `reset` or `step` returned."""
+        result = self._heard.result(result) if self._heard else result
         has_info = isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], dict | list | tuple)
         is_step = has_info and len(result) >= 4
         if self._settings.n_obs_steps and (not is_step or trees.flat_values(result[2:-1]).any()):
@@ -131,7 +136,7 @@ class StepChecks:
 
     def on_action(self, action: Tree) -> bool:
         """Says whether the policy is taken to have chosen it, and not a warm-up or a random exploration."""
-        acts, ours = False, None
+        acts, ours, action = False, None, self._heard.action(action) if self._heard else action
         if self._recorder is not None:
             record = self._recorder.end_step(action)
             acts = self.is_deaf or bool(record.acting_calls)
@@ -180,7 +185,7 @@ class StepChecks:
         history = [self._history[0]] * lacking + list(self._history)
         try:
             with patched(self, "is_trying", True):
-                return expected_for(self._view.agent(), self._settings, self.env, history, self._lessons)
+                return expected_for(self._view.agent(), self._settings, self._heard or self.env, history, self._lessons)
         except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
             return Expected({}, None)
 

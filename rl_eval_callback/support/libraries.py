@@ -95,6 +95,10 @@ class Integration:
         """Whether each new env draws statistics of its own for this transform, so that training's must be named."""
         return False
 
+    def heard(self, env: Env) -> Any:
+        """For a training env that does not speak Gymnasium: a stand-in, which translates `result` and `action`."""
+        return None
+
     def normalizer(self, holder: object) -> "EnvStatistics | None":
         """A frozen copy of the statistics in what `normalizer` names."""
         return None
