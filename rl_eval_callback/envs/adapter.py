@@ -96,14 +96,15 @@ class SingleAdapter(Adapter):
         self.wears = uses_box2d(env)
         self.reward_layers = RewardLayers(env, from_id)
         self._used = used
-        is_bare = all(type(layer) in _BOOKKEEPERS for layer in layers(env)[:-1])
-        self.may_draw_globally = not is_bare or package_of(type(self.core)) != "gymnasium"
+        self._is_bare = all(type(layer) in _BOOKKEEPERS for layer in layers(env)[:-1])
+        self.may_draw_globally = not self._is_bare or package_of(type(self.core)) != "gymnasium"
 
     def spaces(self) -> tuple[Any, Any]:
         return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
 
     def enter(self, stack: ExitStack, checks: Checks) -> None:
-        play_on_after_lost_lives(self.env, stack)
+        if not self._is_bare:
+            play_on_after_lost_lives(self.env, stack)
         self.reward_layers.switch_off_reshapers(stack)
         plain = self.reward_layers.is_plain
         self._whole = None if plain else WholeEpisodes(self.env, self.reward_layers, checks, stack, self._used)
