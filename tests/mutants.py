@@ -91,6 +91,16 @@ MUTANTS = [
         (9, "checks/finite.py", "return hides_nan(trace.choices)", "return False", "policy_checks"),
         (9, "policies/parameters.py", "return optional_mask and", "return False and", "names"),
         (9, "checks/env_statistics.py", "learns_its_own(env)", "False", "normalizers"),
+        # The comparison with training.
+        (9, "checks/same_action.py", "self._mismatches += 1", "pass", "same_action -k lacks"),
+        (9, "checks/same_env.py", "if _matters(each, env, seed)", "if True", "same_env"),
+        (
+            7,
+            "checks/recording/between_layers.py",
+            "and is_layer(module):",
+            "and isinstance(module, nn.Linear):",
+            "same_action -k bits",
+        ),
         (10, "lightning/publisher.py", "if self.result is None:", "if True:", "callback -k bad_evaluation"),
         (10, "lightning/publisher.py", "FAILURES_IN_A_ROW = 3", "FAILURES_IN_A_ROW = 4", "callback -k released"),
     ]
