@@ -56,7 +56,7 @@ def seconds_of_a_run(env_id, env_steps):
 
 def run(rounds):
     print("\nListening to PPO")
-    for env_id, env_steps in {"CartPole-v1": 300_000, "Hopper-v5": 120_000}.items():
+    for env_id, env_steps in {"CartPole-v1": 140_000, "Hopper-v5": 60_000}.items():
         runs = [seconds_of_a_run(env_id, env_steps) for _ in range(max(1, rounds // 3))]
         total, share = statistics.median(each for each, _ in runs), statistics.median(ours / of for of, ours in runs)
         print(f"  {env_id:12} {share:.1%} of {total:.0f} s")

@@ -54,7 +54,7 @@ MUTANTS = [
         # The private copy.
         (7, "policies/copying/copier.py", "return self._container(value)", "return value", "private_copy"),
         (7, "policies/copying/copier.py", "return self._array(value)", "return value", "private_copy"),
-        (7, "policies/copying/copier.py", "copy_iterator(value, self._copy)", "value", "journal"),
+        (7, "policies/copying/copier.py", "copy_iterator(value, self._copy)", "value", "private_copy"),
         (7, "policies/copying/copier.py", "state | LOGGING_METHODS if", "state if", "training_untouched"),
         (7, "policies/copying/tensors.py", "own = tensor.untyped_storage().clone()", "return", "private_copy"),
         (
