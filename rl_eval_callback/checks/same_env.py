@@ -4,6 +4,7 @@ import copy
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from rl_eval_callback.support import entries, trees
 from rl_eval_callback.support.entries import Path
 from rl_eval_callback.support.foreign import Env, patched
 from rl_eval_callback.support.generators import seed_generators
+from rl_eval_callback.support.walking.code import assigned_in, names_in
 
-_REPLAYED_STEPS, _MOST_TRIALS = 16, 16
+_REPLAYED_STEPS, _MOST_TRIALS, _EPISODES_FOR_LATE_WRITES = 16, 16, 16
 
 
 class Difference(NamedTuple):
@@ -46,8 +48,26 @@ def differences(training: Env, new_env: Callable[[], Env], seed: int) -> list[Di
         for difference in _of_layer(layer, built, trainings[type(layer)])
     ]
     mattering = [each for each in found[:_MOST_TRIALS] if _matters(each, env, seed)]
-    second = {type(layer): layer for layer in layers(new_env())} if mattering else {}
-    return [each for each in mattering if _is_same(_value_at(second[type(each.layer)], each.path), each.ours)]
+    mattering = [each for each in mattering if each.path[0] not in _assigned_in_play(type(each.layer))]
+    if not mattering:
+        return []
+    second = new_env()
+    for episode in range(_EPISODES_FOR_LATE_WRITES):
+        _replay(second, seed + episode)
+    by_class = {type(layer): layer for layer in layers(second)}
+    return [each for each in mattering if _is_same(_value_at(by_class[type(each.layer)], each.path), each.ours)]
+
+
+def _assigned_in_play(cls: type) -> set[str]:
+    """By `step`, `reset` and the methods that they name. Random actions may never earn a curriculum's next level."""
+    waiting, seen, assigned = ["step", "reset"], set[str](), set[str]()
+    while waiting:
+        seen.add(name := waiting.pop())
+        for method in (vars(base).get(name) for base in cls.__mro__):
+            if isinstance(method, FunctionType):
+                assigned |= assigned_in(method.__code__)
+                waiting += names_in(method.__code__) - seen - {"__init__"}
+    return assigned
 
 
 def _of_layer(layer: Env, as_built: Description, theirs: Env) -> Iterator[Difference]:

@@ -132,3 +132,39 @@ def test_the_name_of_an_env_that_is_never_stepped_decides_nothing(name):
     with pytest.raises(EvalError, match=r"TransformObservation.*training_task"):
         train("Pendulum-v1")
     assert train(scaled) == [0, 0]
+
+
+class Curriculum(Configured):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        self.advance()
+        return super().step(action)
+
+    def advance(self):
+        if self.steps == 500:
+            self.own_seed += 1
+
+
+class InTurn(Configured):
+    def __init__(self):
+        super().__init__()
+        self.config = dict(CONFIG)
+
+    def reset(self, *, seed=None, options=None):
+        self.config["gain"] += self.resets == 8
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("cls", [Curriculum, InTurn])
+def test_what_the_env_itself_writes_later_is_no_slip(summary, monkeypatch, cls):
+    monkeypatch.setitem(gym.registry, "Later-v0", gym.envs.registration.EnvSpec("Later-v0", cls))
+    training = gym.make("Later-v0")
+    for _ in range(10):
+        training.reset()
+        for _ in range(60):
+            training.step(np.zeros(1, "f"))
+    assert summary(training, "Later-v0") == ", env."
