@@ -59,3 +59,12 @@ def alone_on_a_copy(policy, method="__call__", env=Digits):
 
 def close_to(expected):
     return [(pytest.approx(reward, rel=1e-5, abs=1e-4), length) for reward, length in expected]
+
+
+class Choices(gym.ActionWrapper):
+    def __init__(self):
+        super().__init__(Digits())
+        self.action_space = gym.spaces.Discrete(2)
+
+    def action(self, action):
+        return [int(action)]

@@ -1,6 +1,5 @@
 """Do we act as training does? What training gives the policy's first layer is held against what we would give it."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,7 +21,7 @@ from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.outputs import Reader
-from rl_eval_callback.policies.tracing import hearing_modules
+from rl_eval_callback.policies.tracing import hearing_modules, hearing_outputs
 from rl_eval_callback.policies.trials import Trials, agree, disturbed
 from rl_eval_callback.policies.trying import Lessons, Stage, try_out
 from rl_eval_callback.settings import Settings
@@ -65,7 +64,7 @@ def expected_for(
     """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
     with tried_on(agent, settings, env, observations, lessons) as trials:
         plan, first = trials.plan, trials.first
-        with _hearing_outputs(trials) as outputs:
+        with _layer_outputs(trials) as outputs:
             inputs = _first_inputs(trials, trials.fresh)
         if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
             trials.fresh(trials.observing(disturbed(3)))
@@ -77,14 +76,14 @@ def expected_for(
 
 
 @contextmanager
-def _hearing_outputs(trials: Trials) -> Iterator[dict[nn.Module, torch.Tensor]]:
-    outputs, thread = {}, threading.get_ident()
+def _layer_outputs(trials: Trials) -> Iterator[dict[nn.Module, torch.Tensor]]:
+    outputs = {}
 
     def note(module: nn.Module, arguments: object, output: object) -> None:
-        if threading.get_ident() == thread and is_layer(module):
+        if is_layer(module):
             outputs[trials.copy.original_of(module)] = trees.copy_leaf(trees.first_leaf(output))
 
-    with nn.modules.module.register_module_forward_hook(note):
+    with hearing_outputs(note):
         yield outputs
 
 

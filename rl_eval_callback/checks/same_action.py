@@ -16,7 +16,6 @@ from rl_eval_callback.support.trees import Array, Tree
 
 _STEPS_FOR_A_HOP, _FEWEST_POINTS = 10, 4
 _AGREEMENTS, _MISMATCHES, _MOST_STEPS = 7, 3, 30
-_COARSE = (torch.float16, torch.bfloat16)
 
 
 class RecordedStep(NamedTuple):
@@ -79,7 +78,7 @@ class SameAction:
         """With our action and our layers' outputs for the latest step. Gives the refusal once there is enough."""
         ours, differences = self._clipped(action.reshape(self._rows, -1)), []
         for quiet, hop in self._ways:
-            is_coarse = any(each.values.dtype in _COARSE for each in quiet.sources)
+            is_coarse = any(trees.is_half_precision(each.values) for each in quiet.sources)
             if not _is_from(quiet, outputs, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
                 return None
             theirs = [self._clipped(hop.nearest(values, ours)) for values in quiet.values]

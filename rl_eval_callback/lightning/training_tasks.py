@@ -76,21 +76,20 @@ class TrainingTasks:
         self.why_not_compared = "we cannot try its attributes on a new single env (its arguments and wrappers agree)"
         if theirs is None or not may_build or any(map(is_single_use, (theirs, training.env))):
             return
-        found = []
+        found, built = [], []
         with suppress(Exception), ExitStack() as stack:
 
             def new_env() -> Env:
                 stack.callback(source.close, env := source.build(settings.seed))
                 if source.is_trainings(env) or (single := _single(env)) is None:
                     raise LookupError
-                limits[1:] = [declared_limit(env)]
+                built.append(env)
                 return single
 
-            limits = [declared_limit(theirs)]
             found = same_env.differences(theirs, new_env, settings.seed)
             self.why_not_compared = None
-            if limits[0] != limits[1]:
-                self.meant.append(f"the time limit is {limits[0]} in training and {limits[1]} here")
+            if (trainings := declared_limit(theirs)) != (own := declared_limit(built[0])):
+                self.meant.append(f"the time limit is {trainings} in training and {own} here")
         # An argument of the constructor has been judged already, and may be a seed.
         spec = spec_of(core_of(theirs))
         is_bare_id = source.spec is not None and not settings.env_kwargs and spec is not None

@@ -92,6 +92,14 @@ def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> R
     return nn.modules.module.register_module_forward_pre_hook(hook)
 
 
+def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -> RemovableHandle:
+    """Of the modules that this thread calls."""
+    thread = threading.get_ident()
+    return nn.modules.module.register_module_forward_hook(
+        lambda *call: listen(*call) if threading.get_ident() == thread else None
+    )
+
+
 @contextmanager
 def hearing_calls(listen: Callable[[FrameType], None]) -> Iterator[None]:
     """`listen` hears each Python function that this thread enters. No object of the user's has to be patched."""

@@ -189,3 +189,7 @@ def describe_sizes(batch: Tree) -> str:
     if list(shapes) == [""]:
         return f"{total} values" + (f" in shape {shapes['']}" if len(shapes[""]) > 1 else "")
     return f"{total} values ({', '.join(f'{path}: {math.prod(shape)}' for path, shape in shapes.items())})"
+
+
+def is_half_precision(tensor: Array) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)

@@ -10,18 +10,14 @@ from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
 from tests.checks.test_same_action import Loop, Scatter, train
+from tests.fakes import plain_loop
 
 THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
 
 
-def plain_loop(act, env):
-    returns = [0.0, 0.0]
-    for episode in range(2):
-        obs = env.reset(seed=1_000_000 + episode)[0]
-        for _ in range(3):
-            obs, reward, *_ = env.step(act(torch.tensor(obs)[None])[0].detach().numpy())
-            returns[episode] += reward
-    return pytest.approx(np.mean(returns), abs=1e-5)
+def plain_score(act, env):
+    episodes = plain_loop(lambda: env, lambda obs: act(torch.tensor(obs)[None])[0].numpy(), 2, cap=3)
+    return pytest.approx(np.mean([total for total, _ in episodes]), abs=1e-5)
 
 
 def refusal(run, *arguments, **settings):
@@ -42,7 +38,7 @@ def test_for_a_mean_and_a_log_std():
     message = refusal(train, Loop(explore, lambda loop, obs: (loop.net(obs), loop.spread(obs))))
     assert "selects it and does all that training does but the noise" in message
     assert "tanh(), then mul(3)" in refusal(train, Loop(explore, lambda loop, obs: loop.net(obs)))
-    assert train(module := Loop(explore, all_but_the_noise)) == plain_loop(module.act, Scatter())
+    assert train(module := Loop(explore, all_but_the_noise)) == plain_score(module.act, Scatter())
 
 
 def test_for_a_probability():
@@ -50,7 +46,7 @@ def test_for_a_probability():
     settings = {"env_kwargs": {"space": space}, **THREE_STEPS}
     assert "compare a probability with 0.5" in refusal(evaluate, net, Scatter, **settings)
     result = evaluate(lambda obs: net(obs) > 0.5, Scatter, **settings)
-    assert result.metrics["avg_reward"] == plain_loop(lambda obs: net(obs) > 0.5, Scatter(space))
+    assert result.metrics["avg_reward"] == plain_score(lambda obs: net(obs) > 0.5, Scatter(space))
 
 
 def test_for_a_planner_with_a_flag_of_its_own():
@@ -111,7 +107,7 @@ def test_for_a_reward_of_several_parts():
 
     line = code_in(refusal(evaluate, lambda obs: obs[:, :2], TwoGoals, **THREE_STEPS))
     result = evaluate(lambda obs: obs[:, :2], lambda: eval(line, {"gymnasium": gym, "env": TwoGoals()}), **THREE_STEPS)
-    assert result.metrics["avg_reward"] - 3 == plain_loop(lambda obs: obs[:, :2], Scatter())
+    assert result.metrics["avg_reward"] - 3 == plain_score(lambda obs: obs[:, :2], Scatter())
 
 
 def test_for_a_success_of_several_parts():

@@ -10,7 +10,7 @@ from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
 from tests.fakes import Echo, plain_loop
-from tests.remembering import EPISODES, Digits, alone, close_to, played
+from tests.remembering import EPISODES, Choices, Digits, alone, close_to, played
 
 
 def refusal(policy, env=Digits, **settings):
@@ -25,15 +25,6 @@ def one_by_one(policy, env):
         return output.argmax() if output.shape == (2,) else output
 
     return close_to(plain_loop(env, act, EPISODES))
-
-
-class Choices(gym.ActionWrapper):
-    def __init__(self):
-        super().__init__(Digits())
-        self.action_space = gym.spaces.Discrete(2)
-
-    def action(self, action):
-        return [int(action)]
 
 
 MIXERS = {

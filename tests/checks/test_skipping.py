@@ -10,7 +10,7 @@ import torch
 from rl_eval_callback import EvalError, evaluate
 from tests.fakes import Echo, identity
 from tests.memory_policies import History
-from tests.remembering import Digits, alone, close_to, played
+from tests.remembering import Choices, Digits, alone, close_to, played
 
 
 class Hardware(gym.Env):
@@ -26,15 +26,6 @@ class Hardware(gym.Env):
     def count(self):
         self.calls += 1
         return self.calls
-
-
-class Choices(gym.ActionWrapper):
-    def __init__(self):
-        super().__init__(Digits())
-        self.action_space = gym.spaces.Discrete(2)
-
-    def action(self, action):
-        return [int(action)]
 
 
 @pytest.mark.parametrize("size", [2, 2000])

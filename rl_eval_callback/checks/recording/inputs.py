@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
     @property
     def precision(self) -> float:
-        return 3e-2 if any(each.dtype in (torch.float16, torch.bfloat16) for each in self.given) else 1e-3
+        return 3e-2 if any(map(trees.is_half_precision, self.given)) else 1e-3
 
 
 class LayerListener:

@@ -20,12 +20,12 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.action_spaces import Reading
 from rl_eval_callback.policies.plan import row_of
+from rl_eval_callback.policies.tracing import hearing_outputs
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.rollout.speed.comparing import (
     FEWEST_VALUES,
     architecture_of,
     has_blank_weights,
-    hearing_outputs,
     on_threads,
     row_digests,
     shaken,

@@ -1,15 +1,11 @@
 """What it takes to tell whether another batch size or thread count gives the same bits."""
 
-import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
@@ -60,11 +56,3 @@ def _weights(trials: Trials) -> list[torch.Tensor]:
 def row_digests(values: Array) -> Array:
     """Equal for rows of equal bits. Keeping the values themselves would take many times a plain call's memory."""
     return np.array([zlib.crc32(row) for row in np.ascontiguousarray(values)])
-
-
-def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -> RemovableHandle:
-    """Of the modules that this thread calls."""
-    thread = threading.get_ident()
-    return nn.modules.module.register_module_forward_hook(
-        lambda *call: listen(*call) if threading.get_ident() == thread else None
-    )

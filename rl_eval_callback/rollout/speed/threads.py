@@ -14,12 +14,12 @@ from torch import nn
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import StartOver
+from rl_eval_callback.policies.tracing import hearing_outputs
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.rollout.speed.comparing import (
     FEWEST_VALUES,
     architecture_of,
     has_blank_weights,
-    hearing_outputs,
     on_threads,
     row_digests,
     shaken,
