@@ -73,7 +73,7 @@ class TrainingTasks:
             return
         # A second copy here may harm a simulator that was put into workers so as to be alone in its process.
         may_build = source.owned and not (settings.num_workers and settings.num_envs == 1)
-        self.why_not_compared = "we cannot try its attributes on a new single env (its arguments and wrappers agree)"
+        self.why_not_compared = "we cannot try its attributes on a new single env"
         if theirs is None or not may_build or any(map(is_single_use, (theirs, training.env))):
             return
         found, built = [], []
