@@ -42,8 +42,8 @@ class Backlog:
         taken = TakenAt(counter, log_step if own_axis is None else own_axis, clips or None, past)
         with kept_generators():
             is_ranked = self.publisher.has_savers and not only_checks
-            if is_ranked and view.in_validation:
-                taken.normalizer = view.normalizer_state()
+            if is_ranked and view.in_validation and (normalizer := view.normalizer_state()):
+                taken.stored = lambda: {"normalizer": normalizer}
             if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                 past.hold_weights(view.scored_state_dict())
             self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))

@@ -1,9 +1,10 @@
 """What becomes of a finished evaluation: the loggers, the Trainer's metrics, the monitors and the record."""
 
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -32,6 +33,14 @@ class Scoreboard:
     best: dict[str, Any] | None = None
     best_success: dict[str, Any] | None = None
 
+    @classmethod
+    def resumed(cls, state: Mapping[str, Any]) -> Self:
+        return cls(state["last"], state["best"], state["best_success"])
+
+    def state(self) -> dict[str, Any]:
+        """Its part of our state in a checkpoint."""
+        return dict(vars(self))
+
     def add(self, entry: dict[str, Any]) -> None:
         self.last = entry
         for name, metric in (("best", "avg_reward"), ("best_success", "success_rate")):
@@ -49,8 +58,8 @@ class TakenAt:
     clips: bool | None
     """Whether training was known to clip by then."""
     trainer: PastTrainer
-    normalizer: dict[str, Any] | None = None
-    """Its state, if that was swapped in along with the weights."""
+    stored: Callable[[], Mapping[str, Any]] = dict
+    """Gives the parts of our state that go with these weights, and that a checkpoint would not hold by itself."""
 
 
 class Publisher:
@@ -142,14 +151,14 @@ class Publisher:
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
-            state = callback_states[key] = {
+            callback_states[key] = {
                 **callback_states[key],
-                **vars(record),
+                **record.state(),
+                **taken.stored(),
                 "owed": False,
                 "pending": [],
                 "clips": taken.clips,
             }
-            state["normalizer"] = taken.normalizer or state["normalizer"]
 
         monitors.judge(scores, taken.trainer, our_state)
 

@@ -65,7 +65,7 @@ class Session:
         """What goes with the weights at the end."""
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        self.record = Scoreboard(state["last"], state["best"], state["best_success"])
+        self.record = Scoreboard.resumed(state)
         same_unit = state["schedule"]["unit"] == self.schedule.unit
         self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
         if state["owed"]:  # It was saved while its own weights awaited their score.
@@ -192,7 +192,7 @@ class Session:
             "owed": owed,
             "pending": pending,
             "clips": self._clips,
-            **vars(self.record),
+            **self.record.state(),
         }
 
     def _has_work_to_lose(self, error: Exception) -> bool:
