@@ -34,11 +34,14 @@ def require_encoder() -> None:
 
 
 def most_informative(result: EvalResult, among: Iterable[int], count: int) -> list[int]:
-    """Positions of the worst, the best, the median, then the next worst. In a suite, of the worst tasks' worst."""
-    ranked = sorted(among, key=lambda position: result.episodes[position].reward)
+    """Positions of the worst, the best, the median, then the next worst. In a suite, of the worst tasks' worst.
+
+    A failure is worse than any success, since a quick success may have the lowest return.
+    """
+    episodes = result.episodes
+    ranked = sorted(among, key=lambda position: (bool(episodes[position].success), episodes[position].reward))
     if tasks := tasks_from_the_worst(result):
-        ranked.sort(key=lambda position: bool(result.episodes[position].success))
-        of_task = ([position for position in ranked if result.episodes[position].task == name] for name in tasks)
+        of_task = ([position for position in ranked if episodes[position].task == name] for name in tasks)
         return [position for turn in zip_longest(*of_task) for position in turn if position is not None][:count]
     order = dict.fromkeys([0, len(ranked) - 1, len(ranked) // 2, *range(min(count, len(ranked)))])
     return [ranked[rank] for rank in list(order)[:count] if ranked]

@@ -112,3 +112,14 @@ def test_the_scores_are_logged_when_filming_fails_and_no_file_is_left(fault, mon
     with pytest.warns(UserWarning, match="the scores stand"):
         assert fit(Climber(), filming(), max_steps=1).logger.scores() == [(0, 3), (1, 3)]
     assert not [*tmp_path.rglob("*.mp4"), *tmp_path.glob("rl-eval-*")]
+
+
+def test_a_failure_is_filmed_first_although_a_quick_success_has_the_lowest_return():
+    def make(render_mode):
+        env = Filmed(render_mode, lengths=(4, 2, 9, 3, 7))
+        env.info = lambda step, length: {"is_success": step == length < 7}
+        return env
+
+    result = evaluate(zeros, make, num_episodes=5, num_videos=4)
+    filmed = [(result.episodes[position].success, result.episodes[position].reward) for position in result.videos]
+    assert filmed == [(False, 7), (True, 4), (True, 2), (False, 9)]
