@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from difflib import SequenceMatcher
 from typing import Any
 
 from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
@@ -84,7 +85,15 @@ def suggest_setting(name: str, known: Iterable[str], cutoff: float = 0.6) -> str
     known = list(known)
     if OTHER_LIBRARIES_NAMES.get(name) in known:
         return f" Here it is called {OTHER_LIBRARIES_NAMES[name]!r}."
-    return did_you_mean(name, known, cutoff)
+    return did_you_mean(name, (each for each in known if _may_be_spelt(each, name)), cutoff)
+
+
+def _may_be_spelt(setting: str, name: str) -> bool:
+    """The words that differ must be alike too: `n_latency_steps` is no slip for `n_action_steps`."""
+    words = setting.split("_"), name.split("_")
+    shared = set(words[0]) & set(words[1])
+    ours, theirs = ("".join(word for word in each if word not in shared) for each in words)
+    return not ours or not theirs or SequenceMatcher(None, ours, theirs).ratio() >= 0.5
 
 
 def parse(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:

@@ -104,3 +104,18 @@ def test_what_needs_an_env_to_be_built_is_refused_for_a_built_one(given):
 def test_auto_workers_are_the_usable_cores(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     assert Settings.parse({"num_workers": " Auto"}).num_workers == 1
+
+
+@pytest.mark.parametrize("name", ["n_latency_steps", "n_warmup_steps", "num_layers"])
+def test_a_name_that_only_shares_words_with_a_setting_gets_no_false_friend(name):
+    with pytest.raises(EvalError, match=f"no setting '{name}'. The settings are"):
+        Settings.parse({name: 1})
+
+
+@pytest.mark.parametrize(
+    ("slip", "setting"),
+    [("n_act_steps", "n_action_steps"), ("n_workers", "num_workers"), ("videos", "num_videos"), ("sead", "seed")],
+)
+def test_a_slip_is_pointed_to_its_setting(slip, setting):
+    with pytest.raises(EvalError, match=f"Did you mean '{setting}'"):
+        Settings.parse({slip: 1})
