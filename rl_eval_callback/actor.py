@@ -15,7 +15,7 @@ class Step:
 
     Attributes:
         observation: What to act on, normalized.
-        action: The previous action, as the env took it. Zeros at an episode's first step.
+        action: The previous action, as the env took it, also a random one. Zeros at an episode's first step.
         reward: The previous reward, of shape `[rows]`. Zeros at an episode's first step.
         time: The steps taken in each row's episode, of shape `[rows]`.
         info: One dict for each single env, or a batched env's own. From `reset` at an episode's first step.

@@ -29,6 +29,7 @@ class Evaluator:
         seed: int = Settings.seed,
         max_episode_steps: int | None = None,
         deterministic: bool = True,
+        epsilon: float = 0.0,
         batched: bool = True,
         clip_actions: bool | None = None,
         n_obs_steps: int | None = None,
@@ -38,6 +39,7 @@ class Evaluator:
         keep_envs: bool = True,
         episode_metrics: Mapping[str, EpisodeFunction | str] | None = None,
         success: EpisodeFunction | str | None = None,
+        stop_on_success: bool = False,
         skip_checks: Sequence[str] | None = None,
         info_keys: InfoKeys | None = None,
         num_workers: int | Literal["auto"] = 0,
@@ -45,6 +47,7 @@ class Evaluator:
         backend: Literal["local", "ray"] = "local",
         worker_timeout: int = Settings.worker_timeout,
         num_videos: int = 0,
+        trajectories: bool = False,
         **unknown: Never,
     ) -> None:
         self.settings = Settings.parse(_settings_among(locals()))
@@ -77,6 +80,7 @@ def evaluate(
     seed: int = Settings.seed,
     max_episode_steps: int | None = None,
     deterministic: bool = True,
+    epsilon: float = 0.0,
     batched: bool = True,
     clip_actions: bool | None = None,
     n_obs_steps: int | None = None,
@@ -86,6 +90,7 @@ def evaluate(
     keep_envs: bool = True,
     episode_metrics: Mapping[str, EpisodeFunction | str] | None = None,
     success: EpisodeFunction | str | None = None,
+    stop_on_success: bool = False,
     skip_checks: Sequence[str] | None = None,
     info_keys: InfoKeys | None = None,
     num_workers: int | Literal["auto"] = 0,
@@ -93,6 +98,7 @@ def evaluate(
     backend: Literal["local", "ray"] = "local",
     worker_timeout: int = Settings.worker_timeout,
     num_videos: int = 0,
+    trajectories: bool = False,
     **unknown: Never,
 ) -> EvalResult:
     """One evaluation, leaving no env or worker behind. The settings are those of `Evaluator`."""

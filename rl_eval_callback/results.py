@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ending = Literal["terminated", "truncated", "capped"]
+Ending = Literal["terminated", "truncated", "capped", "succeeded"]
 
 METRIC_NAMES = frozenset(
     {
@@ -53,6 +53,8 @@ class EvalResult:
     videos: dict[int, bytes] = field(default_factory=dict)
     step: int | None = None
     prefix: str | None = None
+    trajectories: tuple[Any, ...] = field(default=(), compare=False)
+    """With `trajectories=True`, one TensorDict of steps for each of the `episodes`."""
 
     @property
     def returns(self) -> NDArray[np.float64]:

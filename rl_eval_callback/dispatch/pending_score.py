@@ -23,6 +23,10 @@ ONE_EPISODE_MANY_TIMES = (
     "All episodes had the same observations, so the score is that of one episode, and there are no intervals. Let "
     "the env's start depend on its seed, or pass `num_episodes=1`."
 )
+NOTHING_TO_STOP_ON = (
+    "`stop_on_success` has ended no episode, since none has reported info['success'] or info['is_success']. If the env "
+    "reports it under another key, name that in `success`."
+)
 
 T = TypeVar("T")
 
@@ -140,7 +144,10 @@ class PendingScore:
                 self._note(f"`info_keys` names {key!r}, but no episode has reported {how}.")
         if settings.success_key and "success_rate" not in metrics:
             self._note(f"`success` names {settings.success_key!r}, but no episode has reported it.")
-        return EvalResult(tuple(episodes), metrics, outcome.videos)
+        elif settings.stop_on_success and "success_rate" not in metrics:
+            self._note(NOTHING_TO_STOP_ON)
+        trajectories = tuple(each.tensordict() for _, each in sorted(outcome.trajectories.items()))
+        return EvalResult(tuple(episodes), metrics, outcome.videos, trajectories=trajectories)
 
     def _note(self, message: str) -> None:
         self.notes[message] = message

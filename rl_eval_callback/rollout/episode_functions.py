@@ -4,8 +4,7 @@ Large values, such as images, are recorded only if a function reads them. Until 
 the first use of it starts the evaluation over, and from then on they are recorded.
 """
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,13 +19,12 @@ from rl_eval_callback.policies.copying.stand_ins import Needs
 from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer
-from rl_eval_callback.rollout.tracks import Entry, Path, Track, entries_of, info_entries
+from rl_eval_callback.rollout.tracks import HIDDEN_REWARD, Path, Tracks, adds_up, tensordict_of
 from rl_eval_callback.settings import EpisodeFunction
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array
 
-_LARGE_BYTES_A_STEP = 2**14
 _ASKS_FOR_NO_VALUES = frozenset({"__get__", "size", "dim", "__len__", "numel", "is_floating_point"})
 
 
@@ -57,19 +55,12 @@ def copy_of_functions(agent: Agent, isolation: Isolation, needs: Needs) -> Priva
 
 
 class EpisodeFunctions(Observer):
-    def __init__(self, copy: PrivateCopy, episodes: Mapping[int, Episode], read: set[Path] | None) -> None:
-        """`read` holds the large values that are known to be read, and is added to. None records them all."""
-        self._copy, self._episodes, self._read = copy, episodes, read
+    def __init__(self, copy: PrivateCopy, tracks: Tracks, episodes: Mapping[int, Episode], read: set[Path]) -> None:
+        """`read` holds the large values that are known to be read, and is added to."""
+        self._copy, self._tracks, self._episodes, self._read = copy, tracks, episodes, read
         self._metrics, self._success = copy.roots["function"]
-        self._tracks: dict[Path, Track] = {}
-        self._left_out: dict[Path, Array] = {}
-
-    def before_act(self, step: Step) -> None:
-        self._record(entries_of("observation", step.observation, step), step.time)
 
     def observe(self, step: Step) -> None:
-        entries = (*entries_of("action", step.action, step), *entries_of("reward", step.reward, step))
-        self._record((*entries, *info_entries(step)), step.time - 1)
         if not step.ended:
             return
         # The functions may run networks and normalizers, in the middle of the other rows' episodes.
@@ -82,29 +73,16 @@ class EpisodeFunctions(Observer):
                 copy.logs.update(filter(copy.may_be_users_log, changes))
                 copy.journal.rewind(place for place in changes if place not in copy.logs)
 
-    def _record(self, entries: Iterable[Entry], times: Array) -> None:
-        for path, rows, values in entries:
-            if path not in self._tracks and path not in self._left_out:
-                is_large = values[0].nbytes * len(times) > _LARGE_BYTES_A_STEP and path[0] != "reward"
-                if is_large and self._read is not None and path not in self._read:
-                    self._left_out[path] = values[0]
-                else:
-                    self._tracks[path] = Track(len(times), values)
-            if path in self._tracks:
-                self._tracks[path].put(rows, times[rows], values)
-
     def _values(self, row: int, length: int, episode: Episode) -> dict[Path, torch.Tensor]:
-        tracks = {path: track for path, track in self._tracks.items() if track.reported[row]}
-        values = {path: torch.from_numpy(track.pop(row, length)) for path, track in tracks.items()}
-        for path, example in self._left_out.items():
+        arrays = self._tracks.values(row, length, observations=length)
+        values = {path: torch.from_numpy(each) for path, each in arrays.items()}
+        for path, example in self._tracks.left_out.items():
             values[path] = _Unrecorded.of(example, length, partial(self._ask_for, path))
-        rewards = values["reward",]
-        if not math.isclose(rewards.sum(), episode.reward, rel_tol=1e-5, abs_tol=1e-5 * float(rewards.abs().sum())):
+        if not adds_up(arrays["reward",], episode.reward):
             values["reward",] = _Unrecorded.of(np.float64(0), length, _refuse_hidden_reward)
         return values
 
     def _ask_for(self, path: Path) -> NoReturn:
-        assert self._read is not None
         self._read.add(path)
         raise StartOver(f"{'.'.join(path)} was not recorded, since no function read it while it ran.")
 
@@ -143,22 +121,15 @@ class EpisodeFunctions(Observer):
 
     def _start_over_if_asked(self) -> None:
         """The function may have caught what the stand-in raised."""
-        if self._read and not self._read.isdisjoint(self._left_out):
+        if not self._read.isdisjoint(self._tracks.left_out):
             raise StartOver
 
 
 def _tensordict(values: dict[Path, torch.Tensor]) -> Any:
-    """With copies, since a function may write to them. Info values are also at the top level, where names allow."""
-    from tensordict import TensorDict
-
+    """With copies, since a function may write to them."""
     own = {path: each if isinstance(each, _Unrecorded) else each.clone() for path, each in values.items()}
-    names = {path[0] for path in own}
-    aliases = {path[1:]: each for path, each in own.items() if path[0] == "info" and path[1] not in names}
-    return TensorDict(own | aliases, batch_size=[len(own["reward",])])
+    return tensordict_of(own)
 
 
 def _refuse_hidden_reward() -> NoReturn:
-    raise EvalError(
-        "This env shows its raw reward only as each episode's total, so a function cannot read it by step. Leave the "
-        "wrappers that reshape reward out of the evaluation env."
-    )
+    raise EvalError(HIDDEN_REWARD.format("a function cannot read"))

@@ -13,20 +13,18 @@ from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import Episode
 from rl_eval_callback.rollout.observers import Observer, clear
+from rl_eval_callback.rollout.success import success_column, success_keys
 from rl_eval_callback.settings import Settings
 
-SUCCESS_KEYS = ("success", "is_success")
 _BY_ROW = (list, tuple)
 
 
-def success_keys(settings: Settings, agent: Agent) -> tuple[str, ...]:
-    if agent.success is not None:
-        return ()
-    return SUCCESS_KEYS if settings.success_key is None else (settings.success_key,)
+def _success_keys(settings: Settings, agent: Agent) -> tuple[str, ...]:
+    return success_keys(settings) if agent.success is None else ()
 
 
 def keys_of_every_step(settings: Settings, agent: Agent) -> list[str]:
-    return [*success_keys(settings, agent), *(key for key, how in settings.info_keys.items() if how != "last")]
+    return [*_success_keys(settings, agent), *(key for key, how in settings.info_keys.items() if how != "last")]
 
 
 class Total:
@@ -53,7 +51,8 @@ class Total:
 class InfoValues(Observer):
     def __init__(self, envs: EnvBatch, settings: Settings, agent: Agent, episodes: Mapping[int, Episode]) -> None:
         info_keys = settings.info_keys
-        self._success_keys, self._named_success = success_keys(settings, agent), settings.success_key
+        self._success_keys, self._named_success = _success_keys(settings, agent), settings.success_key
+        self._stops_on_success = settings.stop_on_success
         self._envs, self._info_keys, self._episodes = envs, info_keys, episodes
         self._totals = {key: Total(envs.rows, how) for key, how in info_keys.items() if how != "last"}
         self._success_once: Total | None = None
@@ -70,7 +69,7 @@ class InfoValues(Observer):
             if step.ended:
                 self._finish(step, None)
             return
-        success = self._success(step)
+        success = success_column(self._envs, step, self._success_keys)
         if success is not None:
             self._success_once = self._success_once or Total(self._envs.rows, "max")
             self._success_once.add(success)
@@ -92,22 +91,6 @@ class InfoValues(Observer):
                 setting = "success" if key == self._named_success else "info_keys"
                 raise EvalError(f"`{setting}` names {key!r}, which the env does not report.{hint}")
 
-    def _success(self, step: Step) -> Column | None:
-        """As 0 or 1, by the first of the keys that each row reports."""
-        column = None
-        for key in self._success_keys:
-            try:
-                other = self._envs.column(step, key, step.playing)
-            except EvalError as error:
-                raise EvalError(
-                    f"{error} Say where success is in `success`: a dotted key, or a function of the episode such as "
-                    f"`success=lambda episode: episode['info'][{key!r}][-1].all()`."
-                ) from None
-            if column is not None and other is not None:
-                other = Column(np.where(column.reported, column.values, other.values), column.reported | other.reported)
-            column = other or column
-        return column and Column(column.values > 0, column.reported)
-
     def _finish(self, step: Step, success: Column | None) -> None:
         envs, ended = self._envs, step.ended
         self._last_infos = envs.infos(step, ended)
@@ -126,6 +109,8 @@ class InfoValues(Observer):
                 last, once = _value(success, row), self._success_once.of(row)
                 episode.success = None if last is None else bool(last)
                 episode.success_once = None if once is None else bool(once)
+                if last and self._stops_on_success:
+                    episode.ended = "succeeded"  # Also where the env or a limit ended it on that step.
             if columns or self._totals:
                 values = {key: _value(column, row) for key, column in columns.items()}
                 values |= {key: total.of(row) for key, total in self._totals.items()}

@@ -1,6 +1,7 @@
 """The one loop: reset, act, step, observe."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,23 +9,30 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.rollout.planned_actor import PlannedActor
+from rl_eval_callback.rollout.random_actions import RandomActions
+from rl_eval_callback.rollout.success import end_successes, success_keys
+from rl_eval_callback.settings import Settings
 
 
-def play(envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range) -> Iterator[None]:
+def play(
+    envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range, settings: Settings
+) -> Iterator[None]:
     """Episode `i` is played in row `i % rows`. It pauses wherever workers are stepping the envs."""
     while episodes:
-        played = yield from play_round(envs, actor, observers, episodes)
+        played = yield from play_round(envs, actor, observers, episodes, settings)
         episodes = episodes[played:]
 
 
 def play_round(
-    envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range
+    envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range, settings: Settings
 ) -> Generator[None, None, int]:
     """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
-    act = actor.acting()
+    act = RandomActions(actor.acting(), envs, settings.epsilon) if settings.epsilon else actor.acting()
     step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [envs.task] * envs.rows)
     limits, played = TimeLimits(envs), 0
     before_act, observe = (_hooks(observers, name) for name in ("before_act", "observe"))
+    if settings.stop_on_success:
+        observe.insert(0, partial(end_successes, envs, success_keys(settings)))
     waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once // episodes.step]}
     while waiting or step.playing:
         starting = None

@@ -8,6 +8,7 @@ from statistics import fmean
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Failure
 from rl_eval_callback.results import Episode
+from rl_eval_callback.rollout.trajectories import Trajectory
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Outcome:
     """The tasks of which an episode can be played again on its own, for filming."""
     tried_clipping: bool = False
     videos: dict[int, bytes] = field(default_factory=dict)
+    trajectories: dict[int, Trajectory] = field(default_factory=dict)
     duration_s: float = 0.0
 
     def out_of_bounds_rate(self) -> float:
@@ -77,5 +79,6 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.paths |= part.paths
         merged.tried_clipping |= part.tried_clipping
         merged.videos |= part.videos
+        merged.trajectories |= part.trajectories
         merged.duration_s = max(merged.duration_s, part.duration_s)
     return merged

@@ -37,7 +37,8 @@ from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
 from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.shared_batch import CannotShare
-from rl_eval_callback.rollout.tracks import Path
+from rl_eval_callback.rollout.tracks import Path, Tracks
+from rl_eval_callback.rollout.trajectories import Trajectories
 from rl_eval_callback.rollout.video import MAX_FRAMES, VideoRecorder
 from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 
@@ -69,6 +70,7 @@ class Observers:
         self._values = InfoValues(envs, settings, agent, self.scores.episodes)
         self._bounds = OutOfBounds(envs) if OutOfBounds.applies_to(envs.action_space) else None
         self.all: list[Observer] = [self.scores, self._values, self._repetition, *filter(None, [self._bounds])]
+        self.trajectories: Trajectories | None = None
 
     def outcome(self) -> Outcome:
         self._values.refuse_misspelt()
@@ -77,6 +79,7 @@ class Observers:
             out_of_bounds=self._bounds.counts if self._bounds else {},
             steps=self.scores.steps,
             paths=self._repetition.paths,
+            trajectories=self.trajectories.finished if self.trajectories else {},
         )
 
 
@@ -136,7 +139,8 @@ class Player:
         judges = Judges(self._policy_checks, checks, task)
         actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, stack)
         cap = settings.step_cap(envs.step_limit)
-        envs.cap, envs.wants_masks = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap, agent.may_take_mask
+        envs.cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
+        envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
         if attempt.hearing is not None:
             attempt.hearing.begin_try(waits=envs.can_build)
         outcome = self._roll_out(envs, actor, attempt, stack)
@@ -165,7 +169,7 @@ class Player:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
         for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
-            take_turns([play(envs, actor, each.all, run[at::loops]) for at, each in enumerate(observers)])
+            take_turns([play(envs, actor, each.all, run[at::loops], settings) for at, each in enumerate(observers)])
         if is_scored_alone:
             steps = sum(each.scores.steps for each in observers)
             self._buffering.record(envs, actor.is_stateless, time.perf_counter() - started, steps)
@@ -176,16 +180,23 @@ class Player:
         self, envs: EnvBatch, attempt: Attempt, recorder: VideoRecorder | None, stack: ExitStack
     ) -> Observers:
         observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
-        if attempt.agent.has_functions and not job.replay and not job.only_checks:
-            # An env that we were handed cannot be rewound, so nothing may be left to a second try.
-            read = self._read_by_functions if envs.can_build else None
-            copy = stack.enter_context(
-                copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
-            )
-            observers.all.append(EpisodeFunctions(copy, observers.scores.episodes, read))
+        if (attempt.agent.has_functions or self._settings.trajectories) and not job.replay and not job.only_checks:
+            self._add_tracks(observers, envs, attempt, stack)
         hook = StepHook(envs, attempt.hearing.hear) if attempt.hearing else None
         observers.all += filter(None, (recorder, hook, attempt.progress))
         return observers
+
+    def _add_tracks(self, observers: Observers, envs: EnvBatch, attempt: Attempt, stack: ExitStack) -> None:
+        """Record the steps, once for all who read them."""
+        keeps_all, read, episodes = self._settings.trajectories, self._read_by_functions, observers.scores.episodes
+        # An env that we were handed cannot be rewound, so nothing may be left to a second try.
+        observers.all.append(tracks := Tracks(None if keeps_all or not envs.can_build else read))
+        if attempt.agent.has_functions:
+            copy = copy_of_functions(attempt.agent, attempt.isolation, self._experience.lessons.needs)
+            observers.all.append(EpisodeFunctions(stack.enter_context(copy), tracks, episodes, read))
+        if keeps_all:
+            observers.trajectories = Trajectories(envs, tracks, episodes, attempt.checks)
+            observers.all.append(observers.trajectories)
 
     def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
         lengths = attempt.job.replay

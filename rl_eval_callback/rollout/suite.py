@@ -177,6 +177,7 @@ def _shifted(outcome: Outcome, positions: range) -> Outcome:
         episodes={positions[index]: each for index, each in outcome.episodes.items()},
         out_of_bounds={positions[index]: each for index, each in outcome.out_of_bounds.items()},
         videos={positions[index]: each for index, each in outcome.videos.items()},
+        trajectories={positions[index]: each for index, each in outcome.trajectories.items()},
     )
 
 

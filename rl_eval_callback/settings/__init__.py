@@ -26,6 +26,11 @@ class Settings(OfAnEvaluation):
         values = parse(given, PARSERS)
         if clash := values.get("episode_metrics", {}).keys() & values.get("info_keys", {}).keys():
             raise EvalError(f"`episode_metrics` and `info_keys` both name {min(clash)!r}. Rename the function's entry.")
+        if values.get("stop_on_success") and is_function(values.get("success")):
+            raise EvalError(
+                "`stop_on_success` needs success from `info` at each step, but `success` is a function, which is only "
+                "called once an episode is over. Let the env or a wrapper set info['success'], and leave `success` out."
+            )
         if "num_episodes" not in values:
             for table in (values, *values.get("tasks", {}).values()):
                 if isinstance(options := table.get("reset_options"), list):

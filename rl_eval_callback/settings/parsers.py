@@ -1,5 +1,6 @@
 """Read values as people type them, in Python, YAML or a shell."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from difflib import SequenceMatcher
@@ -36,6 +37,8 @@ OTHER_LIBRARIES_NAMES = {
     "action_horizon": "n_action_steps",
     "options": "reset_options",
     "metrics_fn": "episode_metrics",
+    "terminate_on_success": "stop_on_success",
+    "return_episode_data": "trajectories",
 }
 
 
@@ -56,6 +59,17 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if not low <= number <= high:
         raise EvalError(f"`{name}` must be between {low:,} and {high:,}, not {value!r}.")
     return int(number)
+
+
+def probability(name: str, value: Any) -> float:
+    """Accept 0.05, "5e-2" and NumPy or torch scalars."""
+    try:
+        number = float(str(value.item() if hasattr(value, "item") else value))
+    except (ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number <= 1:
+        raise EvalError(f"`{name}` must be a number from 0 to 1, such as 0.05 for 5%, not {value!r}.")
+    return number
 
 
 def flag(name: str, value: Any) -> bool:

@@ -110,6 +110,13 @@ class OfAnEvaluation:
     deterministic: bool = row(
         True, parsers.flag, "If this is off, actions are sampled, from seeded generators.", flag=_SWITCH
     )
+    epsilon: float = row(
+        0.0,
+        parsers.probability,
+        "The chance, at each step, of a uniformly random action among those that the env's mask allows.",
+        "It is drawn from the episode's seed.",
+        Flag("P"),
+    )
     batched: bool = row(
         True, parsers.flag, "If this is off, the policy is given one observation, without a batch axis.", flag=_SWITCH
     )
@@ -166,6 +173,9 @@ class OfAnEvaluation:
         flag=Flag("KEY", "Write a function as package.module:name."),
         may_be_function=True,
     )
+    stop_on_success: bool = row(
+        False, parsers.flag, "An episode ends at the first step whose `info` reports success.", flag=_SWITCH
+    )
     skip_checks: list[str] = row(
         [],
         parsers.check_names,
@@ -205,6 +215,7 @@ class OfAnEvaluation:
         flag=Flag("N", overrides_stored=False),
     )
     num_videos: int = row(0, _between(0, 16), "Episodes to film: the worst, the best, the median.")
+    trajectories: bool = row(False, parsers.flag, "Keep every step, as one TensorDict for each episode of the result.")
 
 
 TABLE = rows_of(OfTheCallback) | rows_of(OfAnEvaluation)

@@ -13,12 +13,17 @@ from rl_eval_callback.errors import Checks
 from rl_eval_callback.results import Ending
 from rl_eval_callback.rollout.observers import Progress
 from rl_eval_callback.rollout.providers import LocalProvider, Request
+from rl_eval_callback.rollout.success import end_successes, success_keys
+from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Tree
 from rl_eval_callback.workers.blueprint import Sources
 from rl_eval_callback.workers.host import Host
 
-FACTS = ("kind", "rows", "action_space", "step_limit", "independent", "seed", "can_build", "is_seeded", "layout")
+FACTS = (
+    *("kind", "rows", "action_space", "step_limit", "independent", "may_reset_within_step"),
+    *("seed", "can_build", "is_seeded", "layout"),
+)
 
 
 class Opened(NamedTuple):
@@ -46,8 +51,8 @@ class Frame(NamedTuple):
 class HostedEnvs:
     """One task's envs."""
 
-    def __init__(self, provider: LocalProvider, heartbeat: Callable[[], None]) -> None:
-        self._provider, self._heartbeat, self._stack = provider, heartbeat, ExitStack()
+    def __init__(self, provider: LocalProvider, settings: Settings, heartbeat: Callable[[], None]) -> None:
+        self._provider, self._settings, self._heartbeat, self._stack = provider, settings, heartbeat, ExitStack()
         self._checks = Checks()
 
     def open(self, request: Request, checks: Checks) -> Opened:
@@ -73,6 +78,8 @@ class HostedEnvs:
         step.playing = playing
         for taken, actions in enumerate(chunk, 1):
             self._envs.step(actions, step)
+            if self._settings.stop_on_success:  # Here too, or the rest of a chunk would be played past the end.
+                end_successes(self._envs, success_keys(self._settings), step)
             step.time[list(playing)] += 1
             over = [row for row in playing if row in step.ended or taken >= left[row]]
             frames.append(self._frame(masks, over))
@@ -117,7 +124,9 @@ class EnvHost(Host):
 
     def use(self, sources: Sources) -> None:
         heartbeat = Progress(self.heartbeat).heartbeat
-        self._tasks = {name: HostedEnvs(provider, heartbeat) for name, provider in self.providers.items()}
+        self._tasks = {
+            name: HostedEnvs(provider, sources[name].settings, heartbeat) for name, provider in self.providers.items()
+        }
 
     def call(self, task: str | None, method: str, *arguments: object) -> Any:
         return getattr(self._tasks[task], method)(*arguments)

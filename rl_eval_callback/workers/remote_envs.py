@@ -133,7 +133,9 @@ class RemoteEnvs(JoinedEnvs):
                 frame, rows = frames.popleft(), self._rows_of[worker]
                 self._take(worker, frame, step)
                 step.reward[[rows[row] for row in frame.rows]] = frame.rewards
-                self._done = np.isin(range(self.rows), list(frame.ended)) if not self.independent else self._done
+                if not self.independent:
+                    by_the_env = [row for row, how in frame.ended.items() if how != "succeeded"]
+                    self._done = np.isin(range(self.rows), by_the_env)
                 self.join_endings(step, frame.ended, rows)
                 self._records |= {rows[row]: record for row, record in frame.records.items()}
 

@@ -60,9 +60,9 @@ def test_lightning_cli_shows_each_settings_help():
     assert [name for name, setting in TABLE.items() if squeezed(setting.help) not in shown] == []
 
 
-def test_the_command_has_a_flag_with_its_help_for_each_setting_but_the_schedule_and_the_videos():
+def test_the_command_has_a_flag_with_its_help_for_each_setting_but_the_schedule_and_what_only_a_result_holds():
     flags = vars(parser().parse_args(["run", "--module", "Agent"])).keys() & TABLE.keys()
-    assert flags == {"env", "policy", "normalizer", *PARSERS} - {"num_videos"}
+    assert flags == {"env", "policy", "normalizer", *PARSERS} - {"num_videos", "trajectories"}
     shown = squeezed(parser().format_help())
     assert [name for name in flags if squeezed(TABLE[name].help) not in shown] == []
 
@@ -78,4 +78,5 @@ def test_settings_are_stored_as_format_2_stored_them():
     fit(Clips(), callback(**SUITE), max_steps=1).save_checkpoint("today.ckpt")
     paths = "today.ckpt", DATA / "format-2-suite.ckpt"
     today, released = (torch.load(path, weights_only=True)["callbacks"][KEY]["settings"] for path in paths)
-    assert today == released | {"background": False, "num_workers": 0, "policy_in_workers": None}
+    added = {"epsilon": 0.0, "stop_on_success": False, "trajectories": False}
+    assert today == released | added | {"background": False, "num_workers": 0, "policy_in_workers": None}
