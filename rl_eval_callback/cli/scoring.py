@@ -1,4 +1,4 @@
-"""Score and film one checkpoint after another."""
+"""Score and film one checkpoint after another, and save their episodes."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,10 +19,12 @@ from rl_eval_callback.errors import EvalError, did_you_mean
 from rl_eval_callback.lightning import survey
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.reporting.loggers import film_name
+from rl_eval_callback.reporting.minari_dataset import save_dataset
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
 
-_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps")
+_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps", "stop_on_success")
 
 
 class Scorer:
@@ -47,6 +49,20 @@ class Scorer:
     def score_held_out(self, path: Path) -> EvalResult:
         with self._loaded(path) as loaded:
             return self._evaluate(loaded, loaded.config.settings.held_out())
+
+    def save_episodes(self, path: Path, group: Path, folder: Path) -> None:
+        """Play its episodes again, into a Minari dataset for each task. `group` is the given path that holds it."""
+        run = group.resolve().name, *path.parent.relative_to(group).parts
+        with self._loaded(path) as loaded:
+            settings = replace(loaded.config.settings, trajectories=True)
+            result = self._evaluate(loaded, settings)
+            self.close()  # Saving builds an env to read its spaces, and some allow only one at a time.
+            suite = Suite.of(loaded.config.env, settings)
+            played = list(zip(result.episodes, result.trajectories, strict=True))
+            for task, positions in suite.positions():
+                name, description = "-".join(filter(None, (*run, task))), f"Played by {path}, of step {loaded.step}."
+                own = played[positions.start : positions.stop]
+                tqdm.write(f"Saved {save_dataset(folder, name, suite.sources[task], own, description)}")
 
     def close(self) -> None:
         self._dispatchers.clear()
