@@ -40,7 +40,7 @@ class RandomActions:
         # Without the rest of a chunk, or workers would play it as it is.
         values, floats, _ = self._act(step)
         if rows := self._random_rows(step):
-            masks = self._envs.masks(step)
+            masks = None if isinstance(self._envs.action_space, spaces.Box) else self._envs.masks(step)
             samples = [self._sample(step, row, masks) for row in rows]
             values = trees.map_together(lambda leaf, new: _with_rows(leaf, rows, new), values, trees.stack(samples))
         return Actions(values, floats)
