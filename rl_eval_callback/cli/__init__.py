@@ -37,8 +37,9 @@ def _json_or_text(text: str) -> Any:
 
 
 def _json_or_names(text: str) -> Any:
-    value = _json_or_text(text)
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    """No name holds a brace or a quote, so such text is JSON, also where its start has been lost."""
+    is_json = text.lstrip().startswith("[") or any(mark in text for mark in '{}"')
+    return _json(text) if is_json else [name.strip() for name in text.split(",")]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -60,6 +61,9 @@ def parser() -> argparse.ArgumentParser:
     output.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves with their bands; needs [plot]")
     output.add_argument("--film", type=int, metavar="SEED", help="film that episode as MP4; needs [video]")
     output.add_argument("--film-dir", type=Path, default=Path(), metavar="DIR", help="by default the working folder")
+    output.add_argument(
+        "--save-episodes", type=Path, metavar="DIR", help="of each run's best checkpoint, for Minari; needs [minari]"
+    )
     return top
 
 

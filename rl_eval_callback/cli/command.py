@@ -22,6 +22,7 @@ from rl_eval_callback.cli.trust import Trust
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
 from rl_eval_callback.lightning import config
+from rl_eval_callback.reporting.minari_dataset import require_minari
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings
 
@@ -46,6 +47,9 @@ def run(options: Namespace) -> int:
             runs = runs_of(board, groups, metric, options.mode, tell)
             if options.held_out:
                 _score_held_out(scorer, runs, failed)
+            for each in runs if options.save_episodes else ():
+                with _may_fail(each.best.path, "did not have its episodes saved", failed):
+                    scorer.save_episodes(each.best.path, each.group, options.save_episodes)
     if runs:
         print(*(json_lines.lines(runs) if options.json else tables.lines(runs)), sep="\n")
         if options.plot:
@@ -86,6 +90,8 @@ def _check_outputs(options: Namespace) -> None:
         plots.check_format(options.plot)
     if options.film is not None:
         require_encoder()
+    if options.save_episodes:
+        require_minari(options.save_episodes)
 
 
 def _loader(options: Namespace, tell: Callable[[str], None]) -> Loader:

@@ -72,6 +72,8 @@ class BatchAdapter(Adapter):
     """A family of batched envs. One that gives tensors is given tensors, and rows that have finished are stepped on."""
 
     kind = "one batched env"
+    may_reset_within_step = True
+    """False if the step that ends an episode is known to give its last observation."""
 
     @property
     def may_couple_rows(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -42,6 +42,8 @@ class EnvBatch(ABC):
     step_limit: int | None
     independent: bool
     """Whether a row can start an episode while the others play on."""
+    may_reset_within_step = False
+    """Whether the observation after an episode's last step may already be the next episode's first."""
 
     seed: int
     can_build: bool
@@ -203,8 +205,10 @@ def stacked_masks(masks: Sequence[Any]) -> Array | None:
     given = next((mask for mask in masks if mask is not None), None)
     if given is None:
         return None
-    anything = np.ones_like(given)
-    return np.array([anything if mask is None else mask for mask in masks])
+    with suppress(ValueError):
+        if (anything := np.ones_like(given)).dtype != object:
+            return np.array([anything if mask is None else mask for mask in masks])
+    return np.fromiter(masks, object)  # Gymnasium's masks for a space of several parts are dicts or ragged tuples.
 
 
 def may_be_non_finite(values: Array) -> bool:

@@ -33,7 +33,7 @@ class BatchedEnv(LocalEnvs):
     def __init__(self, slots: Slots, seed: int) -> None:
         super().__init__(slots, seed)
         adapter = self._adapter
-        self.rows = adapter.rows
+        self.rows, self.may_reset_within_step = adapter.rows, adapter.may_reset_within_step
         self.kind = f"{env_name(adapter.env)} as {adapter.kind}"
         self.step_limit = declared_limit(adapter.env)
         self._library = integration_of(adapter.core)
@@ -126,7 +126,7 @@ class BatchedEnv(LocalEnvs):
         if (rows := (done & self._unfinished).nonzero()[0]).size:
             self._unfinished[rows] = False
             endings = zip(rows.tolist(), np.reshape(terminated, self.rows)[rows].tolist(), strict=True)
-            step.ended = {row: "terminated" if flag else "truncated" for row, flag in endings}
+            step.ended = {row: "terminated" if flag else "truncated" for row, flag in endings if row in step.playing}
 
     def column(self, step: Step, key: str, rows: Iterable[int], strict: bool = True) -> Column | None:
         return self._info.column(key, rows, strict)

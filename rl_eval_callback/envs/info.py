@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.support.trees import ARRAYS, Array, to_numpy
+from rl_eval_callback.support.trees import ARRAYS, Array, Tree, take, to_numpy
 
 
 class Column(NamedTuple):
@@ -28,7 +28,7 @@ def look_up(info: object, key: str) -> tuple[Any, Any]:
     return look_up(info.get(head, None), rest) if dot else (None, None)
 
 
-FINAL_INFO = "final_info"
+FINAL_INFO, FINAL_OBS = "final_info", "final_obs"
 
 
 def final_info(info: object) -> Any:
@@ -37,6 +37,13 @@ def final_info(info: object) -> Any:
     The top level of such a row already belongs to its next episode.
     """
     return look_up(info, FINAL_INFO)[0]
+
+
+def final_observation(info: Any, row: int) -> Tree:
+    """The last observation of a row that a batched env has just reset, or None if its info does not hold it."""
+    if not isinstance(info, Mapping):  # One dict for each row, as SB3's or `DictInfoToList`'s.
+        return info[row].get("terminal_observation", info[row].get(FINAL_OBS))
+    return take(info.get(FINAL_OBS, info.get("final_observation", None)), row)
 
 
 def dotted_keys(info: object) -> Iterator[str]:

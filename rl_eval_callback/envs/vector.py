@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.envs.adapter import BatchAdapter, checked_reset, uses_box2d
+from rl_eval_callback.envs.info import FINAL_OBS
 from rl_eval_callback.envs.layers import batch_size, core_of, layers, remote_envs, spec_of, sub_envs
 from rl_eval_callback.envs.reward import RewardLayers, Tap, Transition, play_on_after_lost_lives, score_sub_envs
 from rl_eval_callback.errors import Checks, EvalError
@@ -36,10 +37,10 @@ def frame_of(env: Env, row: int) -> Any:
     return frames
 
 
-def autoreset_mode(env: Env) -> str:
+def autoreset_mode(env: Env, default: str = "NextStep") -> str:
     """NextStep, SameStep or Disabled. The attribute first: before Gymnasium 1.4, envs share their metadata."""
     mode = getattr(core_of(env), "autoreset_mode", None)
-    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
+    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", default)
     return str(getattr(mode, "value", mode))
 
 
@@ -62,6 +63,7 @@ class VectorAdapter(BatchAdapter):
         self._remote = remote_envs(env)
         self.wears = "box2d" in str(getattr(spec_of(self.core), "entry_point", "")) or uses_box2d(env)
         self._resets_rows = autoreset_mode(env) == "Disabled"
+        self.may_reset_within_step &= autoreset_mode(env, default="SameStep") != "NextStep"
         self._has_mask_method: bool | None = None
         self._reward_layers = RewardLayers(env, from_id)
 
@@ -98,6 +100,7 @@ class VectorAdapter(BatchAdapter):
         if self._resets_rows and (done := terminated | truncated).any():
             # A reset may write into what the step returned.
             reward, terminated, truncated, info = trees.copied((reward, terminated, truncated, info))
+            info = {**info, FINAL_OBS: trees.copied(observations)} if isinstance(info, dict) else info
             observations, _ = self.env.reset(options={"reset_mask": done})
         return observations, reward, terminated, truncated, info
 

@@ -31,7 +31,7 @@ class EnvPool(Integration):
 class EnvPoolAdapter(VectorAdapter):
     kind = "an EnvPool"
     ignores_seed = True
-    takes_options = False
+    takes_options = may_reset_within_step = False
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         super().__init__(env, from_id)

@@ -23,6 +23,7 @@ class ManiSkill(Integration):
 class ManiSkillAdapter(VectorAdapter):
     kind = "a ManiSkill env"
     stays_fresh = True
+    may_reset_within_step = False  # Its vector wrapper's resets are switched off.
 
     def reset_rows(self, seed: int, **options: Any) -> object:
         if self._user_decides():

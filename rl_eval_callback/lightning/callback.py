@@ -56,6 +56,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         seed: Count | None = None,
         max_episode_steps: Count | None = None,
         deterministic: bool | None = None,
+        epsilon: float | str | None = None,
         batched: bool | None = None,
         clip_actions: bool | None = None,
         n_obs_steps: Count | None = None,
@@ -65,6 +66,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         keep_envs: bool | None = None,
         episode_metrics: dict[str, Any] | None = None,
         success: str | Callable[..., Any] | None = None,
+        stop_on_success: bool | None = None,
         skip_checks: list[str] | str | None = None,
         info_keys: list[str] | dict[str, str] | str | None = None,
         num_workers: Count | None = None,
@@ -72,6 +74,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         backend: str | None = None,
         worker_timeout: Count | None = None,
         num_videos: Count | None = None,
+        trajectories: bool | None = None,
         **unknown: Any,
     ) -> None:
         arguments = locals()

@@ -30,7 +30,7 @@ _MAY_RESHAPE_REWARD = _REWARD_ONLY | NORMALIZERS | {"ClipTransform"}
 
 class TorchRLAdapter(BatchAdapter):
     kind = "a TorchRL env"
-    takes_options = False
+    takes_options = may_reset_within_step = False
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         super().__init__(env, from_id)
