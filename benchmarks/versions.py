@@ -105,7 +105,8 @@ def compare(name, pipes):
     print(f"  {name:28} {ms(ours):7.1f} ms, {ratio(ours, theirs):.3f}x the other's time, {bits}", flush=True)
 
 
-def main(other, *words):
+def side_by_side(serve, compare, other, *words):
+    """One process `serve`s this checkout, and one the other version."""
     context, pipes, servers = multiprocessing.get_context("spawn"), [], []
     for folder in (Path.cwd(), Path(other).resolve()):
         ours, theirs = context.Pipe()
@@ -125,4 +126,4 @@ def main(other, *words):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    side_by_side(serve, compare, *sys.argv[1:])

@@ -7,7 +7,7 @@ from rl_eval_callback import integrations  # noqa: F401 (they register themselve
 
 if TYPE_CHECKING:
     from rl_eval_callback.actor import Actor, Step
-    from rl_eval_callback.checkpoints import load_normalizer, restore_normalizer
+    from rl_eval_callback.checkpoints import load_normalizer, restore_normalizer, restore_policy
     from rl_eval_callback.errors import EvalError
     from rl_eval_callback.evaluator import Evaluator, evaluate
     from rl_eval_callback.lightning.callback import RLEvalCallback
@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "load_normalizer",
     "restore_normalizer",
+    "restore_policy",
 ]
 
 # Imported on first use: torch and Lightning take seconds, which workers and `--help` should not pay.
@@ -38,6 +39,7 @@ _HOMES = {
     "evaluate": "evaluator",
     "load_normalizer": "checkpoints",
     "restore_normalizer": "checkpoints",
+    "restore_policy": "checkpoints",
 }
 
 

@@ -51,6 +51,7 @@ CHECKS = (
     *("finite", "memory", "row_mixing", "two_ways_to_act"),
     *("cap", "env_generator", "env_statistics", "reward", "row_tasks", "shared_world"),
     *("acts_as_training", "clipping", "loop_actions", "separate_env", "training_task", "unused_normalizer"),
+    "same_as_scored",
 )
 """The names that `skip_checks` takes. `docs/checks.md` describes each."""
 

@@ -1,58 +1,53 @@
-"""Our state in a Lightning checkpoint: tensors and builtins only. `docs/architecture.md` gives the format."""
+"""Our state in a Lightning checkpoint, and the functions that give it to a deployed policy."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from rl_eval_callback.checkpoints import checkpoint_files, stored_values
-from rl_eval_callback.errors import EvalError
-from rl_eval_callback.normalizers import normalizer_of, stored_statistics
-from rl_eval_callback.normalizers.called import entry_point
+from rl_eval_callback.checkpoints import checkpoint_files
+from rl_eval_callback.checkpoints.formats import FORMAT, State, migrated, state_key, stored_states
+from rl_eval_callback.checkpoints.learned.restoring import put_back
+from rl_eval_callback.checkpoints.learned.target import PARTS, Target
+from rl_eval_callback.checkpoints.rebuilding import entries_of, names, rebuild
+from rl_eval_callback.checkpoints.trust import import_paths, stays_in_users_code
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
-from rl_eval_callback.policies.copying.tensors import Replacements
+from rl_eval_callback.policies.agent import Agent
 
-FORMAT = 2
-CALLED = "called"
-"""The `kind` of a normalizer that is a module, an object or a function."""
+__all__ = ["FORMAT", "load_normalizer", "migrated", "restore_normalizer", "restore_policy", "state_key"]
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
-State = Mapping[str, Any]
+
+_IF_YOUR_OWN = "If the file is your own, pass `torch.load(path, weights_only=False)` in place of its path."
 
 
-def state_key(prefix: str) -> str:
-    return f"RLEvalCallback{ {'prefix': prefix}!r}"
+def restore_policy(checkpoint: Checkpoint, module: Any, prefix: str = "eval") -> None:
+    """Give a module what its policy and its normalizer had learned beside their weights, and check its answers.
 
-
-def migrated(state: State) -> State:
-    """In today's format."""
-    if state.get("format") == 1:  # It never clipped actions, and it played sampling policies 32 rows at a time.
-        if not (settings := state["settings"])["deterministic"] and settings["num_envs"] is None:
-            state = {**state, "settings": {**settings, "num_envs": min(settings["num_episodes"], 32)}}
-        state = {**state, "format": 2, "clips": False, "best_success": None, "pending": []}
-    if state.get("format") != FORMAT:
+    `module` has the checkpoint's weights, as one from `load_from_checkpoint` does. `checkpoint` is a path or a loaded
+    checkpoint. Raises `EvalError` if the policy then answers otherwise than it did when it was scored. The statistics
+    of a training env are not part of a module: `load_normalizer` gives those.
+    """
+    state = _state_in(checkpoint, prefix)
+    settings, statistics = state["settings"], state["normalizer"] and stored_statistics(state["normalizer"])
+    parts = PARTS if statistics is None else PARTS[:1]
+    if unnamed := [part for part in parts if not _is_on_the_module(settings, part, module)]:
         raise EvalError(
-            f"The checkpoint's evaluation state has format {state.get('format')!r}, and this release reads up to "
-            f"{FORMAT}. Upgrade rl_eval_callback."
+            f"The checkpoint's `{unnamed[0]}` is no submodule, method or object of {type(module).__name__}'s own, so "
+            "it cannot be found again here. Use `trainer.validate(module, ckpt_path=...)` with the callback that "
+            f"training had, which restores it too. In later fits, make it a method and name that in `{unnamed[0]}`."
         )
-    return {"policy_arrays": {}, **state}
+    target = Target(module, **{part: settings[part] for part in parts}, accelerator=module.device)
+    checks = Checks(settings.get("skip_checks") or ())
 
+    def agent() -> Agent:
+        return Agent.of(target.selected("policy"), statistics or target.selected("normalizer"), module)
 
-def stored_states(checkpoint: Mapping[str, Any]) -> dict[str, State]:
-    """The state of each evaluation callback, by prefix."""
-    callbacks = checkpoint.get("callbacks", {})
-    states = (migrated(state) for key, state in callbacks.items() if str(key).startswith("RLEvalCallback{"))
-    return {state["prefix"]: state for state in states}
-
-
-def normalizer_state(named: object, replacements: Replacements) -> dict[str, Any] | None:
-    normalizer = normalizer_of(named)
-    if isinstance(normalizer, EnvStatistics):
-        return normalizer.state()
-    return (
-        None
-        if normalizer is None
-        else {"kind": CALLED, "values": stored_values.values_of(normalizer.live, replacements)}
-    )
+    rebuild(state, target, agent, checks)
+    for note in checks.notes.values():
+        warnings.warn(note, stacklevel=2)
 
 
 def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatistics:
@@ -60,7 +55,7 @@ def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatisti
 
     Call it on raw observations, or pass it as `normalizer`. `checkpoint` is a path or a loaded checkpoint.
     """
-    statistics = stored_statistics(_stored_normalizer(checkpoint, prefix))
+    statistics = stored_statistics(_normalizer_in(_state_in(checkpoint, prefix)))
     if statistics is None:
         raise EvalError(
             "This normalizer is an object of your own class. Build one, and fill it with "
@@ -71,27 +66,45 @@ def load_normalizer(checkpoint: Checkpoint, prefix: str = "eval") -> EnvStatisti
 
 def restore_normalizer(checkpoint: Checkpoint, target: object, prefix: str = "eval") -> None:
     """Put the checkpoint's statistics back into a training env, or into a normalizer of the class that was named."""
-    stored = _stored_normalizer(checkpoint, prefix)
-    if (statistics := stored_statistics(stored)) is not None:
+    state = _state_in(checkpoint, prefix)
+    if (statistics := stored_statistics(_normalizer_in(state))) is not None:
         statistics.restore(target)
-    else:
-        stored_values.restore(stored["values"], entry_point(target))
+        return
+    unplaced, too_large, _ = put_back(
+        Target(None, None, lambda _: target), "normalizer", entries_of(state, "normalizer")
+    )
+    if unplaced:
+        raise EvalError(f"The checkpoint's normalizer has {names(unplaced)}, which this one lacks.")
+    if too_large:
+        raise EvalError(f"The normalizer's {names(too_large)} was too large to be stored. Make it a buffer.")
 
 
-def _stored_normalizer(checkpoint: Checkpoint, prefix: str) -> State:
-    states = stored_states(checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint))
-    if prefix not in states:
-        found = f" It has {', '.join(map(repr, states))}." if states else " It was saved without RLEvalCallback."
-        raise EvalError(f"The checkpoint has no evaluation state under the prefix {prefix!r}.{found}")
-    normalizer: State | None = states[prefix]["normalizer"]
+def _is_on_the_module(settings: Mapping[str, Any], name: str, module: Any) -> bool:
+    path = settings[name]
+    return name not in settings.get("unstored", ()) and (path is None or stays_in_users_code(path, module))
+
+
+def _normalizer_in(state: State) -> State:
+    normalizer: State | None = state["normalizer"]
     if normalizer is None:
         raise EvalError("The checkpoint holds no normalizer, since the callback was given none.")
     return normalizer
 
 
+def _state_in(checkpoint: Checkpoint, prefix: str) -> State:
+    states = stored_states(checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint))
+    if prefix not in states:
+        found = f" It has {', '.join(map(repr, states))}." if states else " It was saved without RLEvalCallback."
+        raise EvalError(f"The checkpoint has no evaluation state under the prefix {prefix!r}.{found}")
+    state = states[prefix]
+    if not isinstance(checkpoint, Mapping):
+        for path in import_paths([entries_of(state, part) for part in PARTS]):
+            raise EvalError(f"{checkpoint} would give your code the import path {path!r}. {_IF_YOUR_OWN}")
+    return state
+
+
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    advice = "If the file is your own, pass `torch.load(path, weights_only=False)` in place of its path."
     try:
-        return checkpoint_files.read(path, advice)
+        return checkpoint_files.read(path, _IF_YOUR_OWN)
     except EvalError as error:
         raise EvalError(f"{path} cannot be opened. {error}") from error.__cause__

@@ -10,12 +10,14 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import torch
 from torch import serialization
 
 from rl_eval_callback.errors import EvalError, quote
+
+_GET_ANOTHER = "Copy it again from its source, or use another checkpoint."
 
 
 class Pickled:
@@ -41,6 +43,7 @@ class Pickled:
 def read(path: str | os.PathLike[str], advice: str) -> dict[str, Any]:
     """`advice` says how else to load a file that even stand-ins do not open."""
     with open(path, "rb") as file, _nothing_allowed():
+        refuse_damaged(file)
         try:
             is_archive = zipfile.is_zipfile(file)
             file.seek(0)
@@ -55,6 +58,20 @@ def read(path: str | os.PathLike[str], advice: str) -> dict[str, Any]:
     if not isinstance(checkpoint, dict):
         raise EvalError("It is not a Lightning checkpoint.")
     return checkpoint
+
+
+def refuse_damaged(file: IO[bytes]) -> None:
+    """Torch writes a checksum for each part of the archive, and never reads it."""
+    if not zipfile.is_zipfile(file):
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # Torch can be told to write no checksums. They are then all zero.
+            damaged = archive.testzip() if any(each.CRC for each in archive.infolist()) else None
+    except Exception as error:
+        raise EvalError(f"It is damaged. ({quote(error)[:100]}) {_GET_ANOTHER}") from error
+    if damaged is not None:
+        raise EvalError(f"It is damaged: the checksum of its part {damaged!r} is wrong. {_GET_ANOTHER}")
 
 
 @contextmanager

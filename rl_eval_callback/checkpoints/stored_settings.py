@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from rl_eval_callback.checkpoints.trust import is_same_path, texts
 from rl_eval_callback.settings.parsers import plain
 from rl_eval_callback.settings.table import TABLE
 from rl_eval_callback.support.foreign import is_lightnings
@@ -69,3 +70,17 @@ def _function_name(value: Any) -> str | None:
     if isinstance(value, MethodType) and is_lightnings(value.__self__, "LightningModule"):
         return value.__name__
     return value if isinstance(value, str) else _import_path(value)
+
+
+def is_in_the_script(value: object) -> bool:
+    """Whether a stored setting names a function of `__main__`, which is another program when it is read."""
+    return any(text.startswith("__main__:") for _, text in texts(value))
+
+
+def are_same(name: str, one: Any, other: Any) -> bool:
+    """Of two stored values of one setting. An env's id may be given with the module that registers it."""
+    if not isinstance(one, str) or not isinstance(other, str):
+        return bool((one or None) == (other or None))
+    ids = {each.rpartition(":")[2] for each in (one, other)}
+    is_one_id = name == "env" and len(ids) == 1 and (":" not in one or ":" not in other or ids <= gym.registry.keys())
+    return is_one_id or is_same_path(one, other)

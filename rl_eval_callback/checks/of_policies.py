@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks import clipping, finite, memory, row_mixing, sampling, two_ways
+from rl_eval_callback.checks import clipping, finite, memory, row_mixing, same_as_scored, sampling, two_ways
 from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, Finding
@@ -38,5 +38,6 @@ class AllPolicyChecks:
     def of_memory(self, evidence: Evidence) -> Finding | None:
         return memory.moving_statistics(evidence) or memory.unblanked_memory(evidence)
 
+    answers = staticmethod(same_as_scored.first_answers)
     of_on_step = staticmethod(memory.changed_from_outside)
     of_clipping = staticmethod(clipping.clipping_matters)

@@ -13,12 +13,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from rl_eval_callback.checkpoints.trust import Trust
 from rl_eval_callback.cli import json_lines, plots, tables
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.ranking import Metric
 from rl_eval_callback.cli.runs import Run, Scored, find_checkpoints, runs_of
 from rl_eval_callback.cli.scoring import Scorer
-from rl_eval_callback.cli.trust import Trust
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
 from rl_eval_callback.lightning import config

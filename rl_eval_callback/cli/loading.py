@@ -8,19 +8,22 @@ from typing import Any
 
 import torch
 
-from rl_eval_callback import checkpoints
 from rl_eval_callback.checkpoints import checkpoint_files, stored_settings
+from rl_eval_callback.checkpoints.formats import CALLED, stored_states
+from rl_eval_callback.checkpoints.learned.target import PARTS, Target
+from rl_eval_callback.checkpoints.rebuilding import entries_of, expected_opening, rebuild
+from rl_eval_callback.checkpoints.trust import Trust, texts
 from rl_eval_callback.cli.configs import UNRESOLVED
 from rl_eval_callback.cli.merging import Merger
 from rl_eval_callback.cli.ranking import Metric, monitored
 from rl_eval_callback.cli.reviving import TRUST_ALL, revived
-from rl_eval_callback.cli.trust import Trust, texts
 from rl_eval_callback.cli.vetting import HPARAM_KEYS, hparams_of, vetted
-from rl_eval_callback.errors import EvalError, blamed_on
+from rl_eval_callback.errors import Checks, EvalError, blamed_on
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
-from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
+from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support.foreign import is_env, overrides_hook
 
@@ -34,6 +37,8 @@ class Loaded:
     step: int
     global_step: int
     monitored: Metric | None
+    opening: Opening | None
+    """How its first episode began when it was scored."""
 
     def agent(self) -> Agent:
         agent = survey.agent_of(self.config, self.module)
@@ -54,7 +59,7 @@ class Loader:
 
     def load(self, path: Path) -> Loaded:
         checkpoint = self._read(path)
-        states = checkpoints.stored_states(checkpoint)
+        states = stored_states(checkpoint)
         prefix = self.prefix or (next(iter(states)) if len(states) == 1 else "eval")
         if states and prefix not in states:
             raise EvalError(f"It holds settings for {', '.join(map(repr, states))}. Choose one with `--prefix`.")
@@ -62,14 +67,23 @@ class Loader:
         module = self._build(checkpoint, prefix)
         stored = _stored_settings(state) if state else self._from_hparams(checkpoint, prefix)
         config = Config.resolve(prefix, Merger(self.flags, self.trust, self.tell).merge(stored, module), {})
-        restore_policy_arrays(state.get("policy_arrays", {}), config, module)
-        config = replace(config, normalizer=self._normalizer(config, module, checkpoint, state.get("normalizer")))
+        target, opening = Target(module, config.policy, config.normalizer), None
+        played = replace(config, normalizer=_normalizer(config, module, state.get("normalizer")))
+        if state:
+            self.trust.check_values([entries_of(state, part) for part in PARTS] + [state["sample"]])
+            checks = Checks(config.settings.skip_checks)
+            rebuild(state, target, lambda: survey.agent_of(played, module), checks)
+            for note in checks.notes.values():
+                self.tell(f"{path}: {note}")
+            opening = expected_opening(state, config.stored())
         global_step = int(self._data(checkpoint.get("global_step", 0)))
-        return Loaded(module, config, int(state.get("step", global_step)), global_step, monitored(checkpoint, prefix))
+        step = int(state.get("step", global_step))
+        return Loaded(module, played, step, global_step, monitored(checkpoint, prefix), opening)
 
     def _read(self, path: Path) -> dict[str, Any]:
         if self.trust.everything:
-            with blamed_on("Unpickling it"):
+            with blamed_on("Unpickling it"), path.open("rb") as file:
+                checkpoint_files.refuse_damaged(file)
                 checkpoint = torch.load(path, map_location="cpu", weights_only=False)
         else:
             checkpoint = checkpoint_files.read(path, TRUST_ALL)
@@ -109,25 +123,26 @@ class Loader:
         # These two flags may only point at what is stored.
         return parse(read_hparams(hparam_stem(prefix), hparams, self.flags.keys() - {"env", "tasks"}))
 
-    def _normalizer(self, config: Config, module: Any, checkpoint: Mapping[str, Any], stored: Any) -> Any:
-        named = select("normalizer", config.normalizer, module) if config.normalizer is not None else None
-        if stored is not None and stored["kind"] != checkpoints.CALLED and (named is None or is_env(named)):
-            return checkpoints.load_normalizer(checkpoint, config.prefix)
-        if stored is not None and stored["kind"] == checkpoints.CALLED:
-            checkpoints.restore_normalizer(checkpoint, named, config.prefix)
-        elif named is not None and not _is_restored_by_lightning(named, module):
-            raise EvalError(
-                f"It does not hold the statistics of {config.normalizer!r}, so they would be blank. The module must "
-                "restore them in `on_load_checkpoint`."
-            )
-        return config.normalizer
+
+def _normalizer(config: Config, module: Any, stored: Any) -> Any:
+    """The stored statistics of an env, or else the selector."""
+    named = select("normalizer", config.normalizer, module)
+    if stored is not None and stored["kind"] != CALLED and (named is None or is_env(named)):
+        return stored_statistics(stored)
+    is_stored = stored is not None and stored["kind"] == CALLED
+    if named is not None and not is_stored and not _is_restored_by_lightning(named, module):
+        raise EvalError(
+            f"It does not hold the statistics of {config.normalizer!r}, so they would be blank. The module must "
+            "restore them in `on_load_checkpoint`."
+        )
+    return config.normalizer
 
 
 def _stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
     stored: dict[str, Any] = stored_settings.read(state["settings"])
     if stored.get("clip_actions") is None:
         stored["clip_actions"] = bool(state["clips"])
-    if state["normalizer"] is not None and state["normalizer"]["kind"] != checkpoints.CALLED:
+    if state["normalizer"] is not None and state["normalizer"]["kind"] != CALLED:
         # The statistics stand in for the env that held them.
         stored |= {"normalizer": None, "unstored": set(stored.get("unstored", ())) - {"normalizer"}}
     return stored

@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 from torch import nn
 
-from rl_eval_callback.cli.trust import Trust, import_paths, is_same_path, texts
+from rl_eval_callback.checkpoints.stored_settings import are_same, is_in_the_script
+from rl_eval_callback.checkpoints.trust import Trust, import_paths, is_same_path
 from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.config import parse
@@ -28,10 +29,11 @@ class Merger:
         flags = self._flags_for(stored)
         needed = [name for name in _FROM_THE_CHECKPOINT if name not in flags and not _is_displaced(name, stored, flags)]
         for name in needed:
-            is_lost = name in stored.get("unstored", ()) or _is_in_the_script(stored.get(name))
+            is_lost = name in stored.get("unstored", ()) or is_in_the_script(stored.get(name))
             if is_lost and name != "episode_metrics":
-                flag = name.replace("_", "-")
-                raise EvalError(f"Its `{name}` could not be stored as data or as an import path. Pass `--{flag}`.")
+                raise EvalError(f"Its `{name}` could not be stored as data or as an import path. Pass {_flag(name)}.")
+        if stored.get("env_kwargs") and "env_kwargs" not in (*needed, *flags):
+            self.tell("`--env` names another env than the stored one, so the stored `env_kwargs` are left out.")
         values = {name: stored.get(name) for name in needed}
         if "episode_metrics" in needed:
             values["episode_metrics"] = self._importable(stored)
@@ -58,7 +60,7 @@ class Merger:
 
     def _importable(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         functions = stored.get("episode_metrics") or {}
-        lost = [name for name, each in functions.items() if each is None or _is_in_the_script(each)]
+        lost = [name for name, each in functions.items() if each is None or is_in_the_script(each)]
         for name in lost:
             self.tell(
                 f"The episode metric {name!r} is left out, since its function could not be stored. Make it a method "
@@ -72,7 +74,7 @@ class Merger:
         functions, paths = list(values.get("episode_metrics", {}).values()), list[str]()
         for table in tables:
             paths += import_paths([table.get(name) for name in ("env", "env_kwargs", "reset_options")])
-            functions += [table.get("reset_options"), table.get("success")]
+            functions += [table.get(name) for name in ("reset_options", "success", "policy", "normalizer")]
         self.trust.check_paths(paths + [each for each in functions if isinstance(each, str) and ":" in each])
         for name in {"policy", "normalizer"} & values.keys():
             self.trust.check_attribute(name, values[name], module, f"--{name}")
@@ -81,9 +83,11 @@ class Merger:
                 self.trust.check_attribute("episode metric", path.removeprefix("self."), module, "--trust")
 
 
-def _is_in_the_script(value: object) -> bool:
-    """`__main__` was the training script then, and is this command now."""
-    return any(text.startswith("__main__:") for _, text in texts(value))
+def _flag(name: str) -> str:
+    flag = f"`--{name.replace('_', '-')}`"
+    if name in ("policy", "normalizer"):
+        return f"{flag} with an attribute of the module, or with a function of the module as package.module:function"
+    return flag
 
 
 def _is_displaced(name: str, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> bool:
@@ -98,7 +102,7 @@ def _is_displaced(name: str, stored: Mapping[str, Any], flags: Mapping[str, Any]
 
 def _alike(stored_env: Any, env: str) -> bool:
     """Whether the stored `env_kwargs` are meant for the env on the command line: the same id, or a factory again."""
-    return stored_env == env or not {str(stored_env), env} & gym.registry.keys()
+    return are_same("env", stored_env, env) or not {str(stored_env), env} & gym.registry.keys()
 
 
 def _check_shared_env(values: Mapping[str, Any], flags: Mapping[str, Any]) -> None:

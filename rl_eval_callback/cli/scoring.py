@@ -96,7 +96,7 @@ class Scorer:
         key = repr(settings)
         if key not in self._dispatchers:
             self._dispatchers[key] = self._stack.enter_context(closing(Dispatcher(loaded.config.env, settings)))
-        return self._dispatchers[key].run(loaded.agent, film=film)
+        return self._dispatchers[key].run(loaded.agent, film=film, opening=loaded.opening)
 
 
 def _positions(settings: Settings, seed: int) -> list[int]:

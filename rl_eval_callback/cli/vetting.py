@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning.fabric.utilities.data import AttributeDict
 
+from rl_eval_callback.checkpoints.trust import Trust
 from rl_eval_callback.cli.reviving import revived
-from rl_eval_callback.cli.trust import Trust
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning.config import hparam_stem, settings_table
 from rl_eval_callback.support.foreign import is_a

@@ -13,6 +13,7 @@ from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings, usable_cores
@@ -36,9 +37,15 @@ class Dispatcher:
         if not depends_on_policy(settings):
             self._opened(None)
 
-    def run(self, agent: Callable[[], Agent], on_step: OnStep | None = None, film: Sequence[int] = ()) -> EvalResult:
+    def run(
+        self,
+        agent: Callable[[], Agent],
+        on_step: OnStep | None = None,
+        film: Sequence[int] = (),
+        opening: Opening | None = None,
+    ) -> EvalResult:
         """One evaluation from start to end, in one process of the user's."""
-        job = self._with_clipping(Job())
+        job = self._with_clipping(Job(opening=opening))
         with progress_bar(self.settings.total_episodes) as on_progress:
             try:
                 evaluation = PendingScore(self._opened(agent), self.settings, agent, Alone(), job, on_step, film)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from rl_eval_callback.checks.cap import ended_by_default_cap
+from rl_eval_callback.checks.same_as_scored import other_opening
 from rl_eval_callback.errors import Checks, EvalError, Failure, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
@@ -82,6 +83,8 @@ class PendingScore:
         self.setup: SetupSummary | None = None
         self.notes: dict[str, str] = {}
         self.tried_clipping = False
+        self.for_checkpoint = Outcome()
+        """Its `memory`, `sample` and `opening`."""
         try:
             self._payload = self._take(lambda: _with_functions(agent(), settings))
             self._pending = runner.submit(
@@ -100,6 +103,7 @@ class PendingScore:
             return self._with_videos(self._scores, on_progress)
         outcome = self._collect(on_progress)
         self.setup, self.replayable = outcome.setup, outcome.replayable
+        self.for_checkpoint = Outcome(memory=outcome.memory, sample=outcome.sample, opening=outcome.opening)
         if self.only_checks:
             return EvalResult((), {})
         scores, self.tried_clipping = self._result_of(outcome), outcome.tried_clipping
@@ -131,6 +135,8 @@ class PendingScore:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]
         checks = Checks(settings.skip_checks, self._job.checks_refuse, self.notes)
         checks.report(ended_by_default_cap(episodes, settings))
+        if self._job.opening and (message := other_opening(self._job.opening, outcome.opening)):
+            self._note(message)
         summed = [key for key, how in settings.info_keys.items() if how == "sum"]
         metrics = summarize(episodes, summed) | {"duration_s": outcome.duration_s}
         if outcome.out_of_bounds:

@@ -14,9 +14,12 @@ from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
 from rl_eval_callback.lightning.publisher import Publisher, TakenAt
 from rl_eval_callback.lightning.ranks import OneRank
+from rl_eval_callback.lightning.stored_state import Scored, StoredState
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
+from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.support.generators import kept_generators
 
 LONGEST = 2
@@ -25,25 +28,42 @@ GRACE_S = 20
 
 
 class Backlog:
-    def __init__(self, view: ModuleView, dispatcher: Dispatcher, ranks: OneRank, publisher: Publisher) -> None:
+    def __init__(
+        self,
+        view: ModuleView,
+        dispatcher: Dispatcher,
+        ranks: OneRank,
+        publisher: Publisher,
+        stored: StoredState | None = None,
+    ) -> None:
+        """Outside a fit, nothing is `stored`."""
+        self._stored = stored
         self._view, self._trainer, self._config = view, view.trainer, view.config
         self._dispatcher, self._ranks = dispatcher, ranks
         self._queue: deque[tuple[PendingScore, TakenAt]] = deque()
         self._is_first = True
         self.publisher = publisher
 
-    def add(self, counter: int, log_step: int, clips: bool | None, only_checks: bool = False) -> None:
+    def add(
+        self, counter: int, log_step: int, clips: bool | None, only_checks: bool = False, opening: Opening | None = None
+    ) -> None:
         """Call `make_room` first. From inside the validation loop, call `settle` once that has ended."""
         trainer, view = self._trainer, self._view
-        job = Job(checks_refuse=self._is_first, clips=clips, only_checks=only_checks)
+        job = Job(
+            checks_refuse=self._is_first,
+            clips=clips,
+            only_checks=only_checks,
+            is_stored=self._stored is not None,
+            opening=opening,
+        )
         self._is_first &= only_checks
         own_axis = private.own_step_axis(trainer)
         past = PastTrainer(trainer, state_key(self._config.prefix))
         taken = TakenAt(counter, log_step if own_axis is None else own_axis, clips or None, past)
         with kept_generators():
             is_ranked = self.publisher.has_savers and not only_checks
-            if is_ranked and view.in_validation and (normalizer := view.normalizer_state()):
-                taken.stored = lambda: {"normalizer": normalizer}
+            if self._stored is not None and not only_checks:
+                taken.stored = self._stored.begin_evaluation(is_ranked)
             if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                 past.hold_weights(view.scored_state_dict())
             self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
@@ -101,10 +121,17 @@ class Backlog:
             if (result := evaluation.salvage(is_ready)) is None:
                 break
             self._queue.popleft()
-            if not evaluation.only_checks:
-                self.publisher.publish(result, taken)
+            self._publish(result, evaluation, taken)
             # After SIGTERM the state is sound, and `last.ckpt` must know of the new ranking.
             self.publisher.conclude(refresh_last=is_preempted)
+
+    def _publish(self, result: EvalResult, evaluation: PendingScore, taken: TakenAt) -> None:
+        if self._stored is not None:
+            self._stored.end_evaluation(
+                taken.stored if isinstance(taken.stored, Scored) else None, evaluation.for_checkpoint
+            )
+        if not evaluation.only_checks:
+            self.publisher.publish(result, taken)
 
     def _advance(self) -> None:
         """One stage of the oldest evaluation."""
@@ -128,7 +155,6 @@ class Backlog:
             if result is not None:
                 self._queue.popleft()
                 self.publisher.introduce(evaluation.setup)
-                if not evaluation.only_checks:
-                    self.publisher.publish(result, taken)
+                self._publish(result, evaluation, taken)
                 if not (self._view.in_validation and self.publisher.has_savers):
                     self.publisher.conclude()

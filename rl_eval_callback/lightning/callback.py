@@ -8,9 +8,11 @@ from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch.utilities import rank_zero_info
 
 from rl_eval_callback import checkpoints
 from rl_eval_callback.lightning import config, private, timing
+from rl_eval_callback.lightning.opening import how_to_name, refuse_damaged_checkpoint
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.ranks import refuse_sharding
 from rl_eval_callback.lightning.scoring import Scoring
@@ -106,6 +108,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if self._is_fitting:
             earlier = session if session and session.trainer is trainer else None
             self._session, self._scoring = Session(trainer, pl_module, resolved, earlier), None
+            timing.BeforeHook(pl_module, "on_load_checkpoint", self._session.resuming.begin)
         else:
             latest = self._scoring or session
             known = None if latest is None else latest.known
@@ -115,13 +118,20 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         """The first batch is fetched before `on_train_start`, and may already step the training env."""
         assert self._session is not None
-        timing.AfterHook(pl_module, "on_fit_start", self._session.view.restore_statistics)
+        timing.remove_stand_ins(pl_module, "on_load_checkpoint")
+        refuse_damaged_checkpoint(trainer)
+        timing.AfterHook(pl_module, "on_fit_start", self._session.resuming.after_fit_start)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         assert self._session is not None
         self._late_batch_end = timing.overrides(pl_module, "on_train_batch_end")
         self._late_epoch_end = timing.overrides(pl_module, "on_train_epoch_end") or bool(timing.averagers(trainer))
-        timing.AfterHook(pl_module, "on_train_start", self._session.start)
+        timing.AfterHook(pl_module, "on_train_start", partial(self._start, self._session))
+
+    def _start(self, session: Session) -> None:
+        if unnamed := session.config.unnamed(has_env_statistics=session.view.env_statistics() is not None):
+            rank_zero_info(how_to_name(unnamed))
+        session.start()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         session = self._session
@@ -183,8 +193,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if session is None:
             return {}
         stored = {"format": checkpoints.FORMAT, "prefix": self.prefix, "settings": session.config.stored()}
-        statistics = {"normalizer": session.view.normalizer_state(), "policy_arrays": session.policy_arrays.changed()}
-        return stored | session.progress() | statistics
+        return stored | session.progress() | session.stored.for_checkpoint()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if reader := self._session if self._is_fitting else self._scoring:

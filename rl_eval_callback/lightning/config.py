@@ -14,6 +14,7 @@ from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.settings import Settings, parsers
 from rl_eval_callback.settings.parsers import is_unset, suggest_setting
+from rl_eval_callback.settings.selectors import imported
 from rl_eval_callback.settings.table import DEFAULT_INTERVAL, TABLE, OfTheCallback
 
 PARSERS = {name: setting.parser for name, setting in TABLE.items()}
@@ -60,6 +61,7 @@ class Config(OfTheCallback):
             )
         if not values.keys() & _INTERVALS and not values.get("during_validation"):
             values["every_n_steps"] = DEFAULT_INTERVAL
+        values |= {name: imported(name, values[name]) for name in values.keys() & {"policy", "normalizer"}}
         if values.get("background"):
             values["num_workers"] = values.get("num_workers") or 1
             if not values.setdefault("policy_in_workers", True):
@@ -73,6 +75,16 @@ class Config(OfTheCallback):
         values = {name: stored_settings.written(name, value) for name, value in self._values().items()}
         unstored = [name for name, value in values.items() if not stored_settings.is_builtin(value)]
         return {name: None if name in unstored else value for name, value in values.items()} | {"unstored": unstored}
+
+    def unnamed(self, has_env_statistics: bool) -> list[str]:
+        """The settings that a checkpoint cannot name for `rl-eval`. An env's statistics stand in for the env."""
+        stored = self.stored()
+        lost = [
+            name for name in PARSERS if name in stored["unstored"] or stored_settings.is_in_the_script(stored[name])
+        ]
+        lost += ["episode_metrics"] if None in (stored["episode_metrics"] or {}).values() else []
+        needed = (name for name in lost if TABLE[name].flag and not (name == "normalizer" and has_env_statistics))
+        return list(dict.fromkeys(needed))
 
     def hyperparameters(self, rows: int) -> dict[str, Any]:
         stored = {**self.stored(), "num_envs": rows}

@@ -6,20 +6,19 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from rl_eval_callback.checkpoints import CALLED, stored_values
+from rl_eval_callback.checkpoints.rebuilding import expected_opening, rebuild
 from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.envs.layers import batch_size
-from rl_eval_callback.errors import EvalError
-from rl_eval_callback.lightning import private
+from rl_eval_callback.errors import Checks, EvalError
+from rl_eval_callback.lightning import private, survey
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
-from rl_eval_callback.lightning.policy_arrays import restore_policy_arrays
+from rl_eval_callback.lightning.opening import refuse_damaged_checkpoint
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers import stored_statistics, take_statistics
-from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support.foreign import is_env
@@ -46,13 +45,16 @@ class Scoring:
         trainer, config = self._trainer, self._config
         view = ModuleView(trainer, self._module, config)
         view.in_validation, view.takes_average = trainer.validating, trainer.validating or self._stored is not None
-        known = self.known = self._recall(view)
+        refuse_damaged_checkpoint(trainer)
+        state = self._stored
+        known = self.known = self._recall(view) if state is None else self._rebuild(view, state)
+        opening = state and expected_opening(state, config.stored())
         if known.statistics is not None:
             view.config = replace(config, normalizer=known.statistics)
         with kept_generators(), closing(Dispatcher(config.env, config.settings)) as dispatcher, ExitStack() as stack:
             publisher = Publisher(trainer, config, None, stack)
             backlog = Backlog(view, dispatcher, ranks_of(trainer), publisher)
-            backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips)
+            backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips, opening=opening or None)
             publisher.reports.finish()
         self.result, self._outputs = publisher.result, private.evaluation_outputs(trainer)
 
@@ -63,21 +65,21 @@ class Scoring:
             output.update({f"{self._config.prefix}/{name}": value for name, value in self.result.metrics.items()})
 
     def _recall(self, view: ModuleView) -> WeightsContext:
-        weights, state = view.weights_fingerprint(), self._stored
-        untrained = {} if self.known is None else self.known.untrained_arrays
-        if state is None:
-            if self.known is not None and self.known.weights == weights:
-                return self.known
-            self._warn_of_blank_statistics()
-            return WeightsContext(weights, self._step(view), self.known and self.known.clips, None, untrained)
-        restore_policy_arrays({**untrained, **state["policy_arrays"]}, self._config, self._module)
-        stored = state["normalizer"] if self._config.normalizer is not None else None
-        if stored is not None and stored["kind"] == CALLED:
-            named = select("normalizer", self._config.normalizer, self._module)
-            stored_values.restore(stored["values"], entry_point(named), view.replacements())
-        return WeightsContext(
-            weights, state["step"], bool(state["clips"]), stored and stored_statistics(stored), untrained
-        )
+        weights = view.weights_fingerprint()
+        if self.known is not None and self.known.weights == weights:
+            return self.known
+        self._warn_of_blank_statistics()
+        return WeightsContext(weights, self._step(view), self.known and self.known.clips, None)
+
+    def _rebuild(self, view: ModuleView, state: Mapping[str, Any]) -> WeightsContext:
+        config, checks = self._config, Checks(self._config.settings.skip_checks)
+        stored = state["normalizer"] if config.normalizer is not None else None
+        statistics = stored and stored_statistics(stored)
+        played = replace(config, normalizer=statistics or config.normalizer)
+        rebuild(state, view.target(), lambda: survey.agent_of(played, self._module, view.replacements()), checks)
+        for note in checks.notes.values() if self._trainer.is_global_zero else ():
+            warnings.warn(note, stacklevel=1)
+        return WeightsContext(view.weights_fingerprint(), state["step"], bool(state["clips"]), statistics)
 
     def _step(self, view: ModuleView) -> int:
         with suppress(EvalError):  # The counter may be set only when training starts.

@@ -14,14 +14,14 @@ from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.listener import Listener
-from rl_eval_callback.lightning.policy_arrays import PolicyArrays
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.rescue import Rescue
+from rl_eval_callback.lightning.resuming import Resuming
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, TimeShare
+from rl_eval_callback.lightning.stored_state import StoredState
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
-from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.support.foreign import is_lightnings, patched
 from rl_eval_callback.support.generators import kept_generators
@@ -40,7 +40,8 @@ class Session:
         """`earlier` is this Trainer's previous fit, which this one carries on."""
         self.trainer, self.module, self.config = trainer, module, config
         self.view = ModuleView(trainer, module, config)
-        self.policy_arrays: PolicyArrays = earlier.policy_arrays if earlier else PolicyArrays(config, module)
+        self.stored = StoredState(self.view)
+        self.resuming = Resuming(self.view, self.stored, self._warn)
         self.record: Scoreboard = earlier.record if earlier else Scoreboard()
         self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)
         self.backlog: Backlog | None = None
@@ -56,7 +57,6 @@ class Session:
         """Whether training clips its actions; None until that is known."""
         self._is_unheard = self._played_clipped = False
         self._cost = TimeShare()
-        self._evaluated: list[int] | None = None
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
         self._rescue: Rescue | None = None
@@ -71,8 +71,7 @@ class Session:
         if state["owed"]:  # It was saved while its own weights awaited their score.
             self.schedule.mark = None
         self._resumed = state
-        self.view.resumed_statistics = state["normalizer"] and stored_statistics(state["normalizer"])
-        self.view.restore_statistics()
+        self.resuming.give_back()
         self._clips = state["clips"]
 
     def start(self) -> None:
@@ -81,11 +80,13 @@ class Session:
                 "`during_validation=True` needs a validation loop, and this fit has none. Give the module a "
                 "`validation_step` and a validation loader (`[0]` will do), or use `every_n_steps`."
             )
+        self.resuming.finish()
+        self.stored.note_start_of_training(self.resuming.entries)
         self._first_batch = self._checked_batches = self._counters.batches()
         self._epochs = self.trainer.current_epoch
         self._stuck_at: int | None = self.view.checked_counter()
         publisher = Publisher(self.trainer, self.config, self.record, self._stack)
-        self.backlog = Backlog(self.view, self._dispatcher, self._ranks, publisher)
+        self.backlog = Backlog(self.view, self._dispatcher, self._ranks, publisher, self.stored)
         if self._resumed and (lost := self._resumed["pending"]):
             self._warn(
                 f"The checkpoint was saved while the evaluations of the steps {lost} were pending. Unless the earlier "
@@ -163,9 +164,8 @@ class Session:
             self._warn(f"No validation ran from `start_after={self.config.start_after}` on, so nothing was evaluated.")
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
-        self.known = WeightsContext(
-            self.view.weights_fingerprint(), counter, self._clips_now(), statistics, self.policy_arrays.untrained()
-        )
+        self.known = WeightsContext(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)
+        self.stored.note_end_of_training()
 
     def close(self, error: BaseException | None = None) -> None:
         with self._stack:
@@ -223,7 +223,7 @@ class Session:
         return self._position(counter) >= self.config.start_after
 
     def _evaluate_if_moved(self) -> None:
-        moved, counter = self._ranks.leaders(self._evaluated != self.view.fingerprint(), self.view.counter())
+        moved, counter = self._ranks.leaders(self.stored.has_moved(), self.view.counter())
         if moved and self._has_begun(counter) and not self.config.during_validation:
             self._evaluate(counter, self._last_log_step())
 
@@ -271,7 +271,7 @@ class Session:
         started, self._is_checked = time.monotonic(), True
         self.backlog.make_room()
         if not only_checks:
-            self.schedule.mark, self._evaluated = self._position(counter), self.view.fingerprint()
+            self.schedule.mark = self._position(counter)
             self._played_clipped = bool(self._clips)
         with patched(self._listener, "is_paused", True):
             self.backlog.add(counter, log_step, self._clips_now(), only_checks)

@@ -28,7 +28,7 @@ class AfterHook:
 
     __slots__ = ("_action", "_before", "_hook", "_module")
 
-    def __init__(self, module: Module, hook: str, action: Callable[[], None]) -> None:
+    def __init__(self, module: Module, hook: str, action: Callable[..., None]) -> None:
         self._module, self._hook, self._action = module, hook, action
         attributes = module.__dict__
         self._before = attributes.get(hook)
@@ -51,8 +51,20 @@ class AfterHook:
         return getattr, (self._module, self._hook)
 
 
-def remove_stand_ins(module: Module) -> None:
-    for hook in list(vars(module)):
+class BeforeHook(AfterHook):
+    """Runs `action` first, with the hook's arguments."""
+
+    __slots__ = ()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self.remove()
+        self._action(*arguments, **keywords)
+        return getattr(self._module, self._hook)(*arguments, **keywords)
+
+
+def remove_stand_ins(module: Module, *hooks: str) -> None:
+    """By default, of all hooks."""
+    for hook in hooks or list(vars(module)):
         while isinstance(stand_in := vars(module).get(hook), AfterHook):
             stand_in.remove()
 

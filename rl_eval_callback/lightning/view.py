@@ -1,7 +1,7 @@
 """The module as the callback reads it: its counter, its agent, its statistics and whether they have moved."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rl_eval_callback.checkpoints import normalizer_state
+from rl_eval_callback.checkpoints.learned.target import Target
 from rl_eval_callback.envs.task import Training
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning import private, survey
-from rl_eval_callback.lightning.averaging import module_for, scored_tensors
+from rl_eval_callback.lightning.averaging import scored_tensors
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.normalizers import take_statistics
@@ -37,8 +37,6 @@ class WeightsContext(NamedTuple):
     step: int
     clips: bool | None
     statistics: EnvStatistics | None
-    untrained_arrays: Mapping[str, Any]
-    """The first values of the policy's arrays that the fit has changed. An early checkpoint holds none of them."""
 
 
 class ModuleView:
@@ -123,28 +121,25 @@ class ModuleView:
             return not before_first_batch or not _has_blank_statistics(reach)
         return True
 
-    def normalizer_state(self) -> dict[str, Any] | None:
-        if self.resumed_statistics is not None:
-            return self.resumed_statistics.state()
-        if self.config.normalizer is not None:
-            with suppress(EvalError):
-                selector, replacements = self.config.normalizer, self.replacements()
-                named = select("normalizer", selector, module_for([selector], self.module, replacements))
-                return normalizer_state(named, replacements)
+    def target(self) -> Target:
+        config = self.config
+        return Target(
+            self.module, config.policy, config.normalizer, self.replacements(), self.trainer.strategy.root_device
+        )
+
+    def env_statistics(self) -> EnvStatistics | None:
+        """As they are now, or as they will be once a resume has given them back."""
+        with suppress(EvalError):
+            return self.resumed_statistics or take_statistics(select("normalizer", self.config.normalizer, self.module))
         return None
 
     def hold_env_statistics(self) -> None:
         """From here on, use the training env's statistics as they are now."""
-        with suppress(EvalError):
-            if (statistics := take_statistics(select("normalizer", self.config.normalizer, self.module))) is not None:
-                self.config = replace(self.config, normalizer=statistics)
-
-    def fingerprint(self) -> list[int]:
-        """Changes with an optimizer step, a weight or a statistic. Summing bits as integers is exact and fast."""
-        statistics = [leaf for _, leaf in trees.leaves(self.normalizer_state())]
-        return [self.trainer.global_step, *self.weights_fingerprint(), *map(_bit_sum, statistics)]
+        if (statistics := self.env_statistics()) is not None:
+            self.config = replace(self.config, normalizer=statistics)
 
     def weights_fingerprint(self) -> list[int]:
+        """Summing bits as integers is exact and fast."""
         module = self.module
         buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC]
         replacements = self.replacements()

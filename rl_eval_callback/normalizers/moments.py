@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ class FrozenNormalizer(EnvStatistics):
     clip: float | None = None
     followed_by: tuple[str, ...] = ()
     description: str = "the training env's statistics"
+    parts: tuple[dict[str, Moments], ...] = ()
+    """Each sub-env's own, where `moments` pools several. A resume gives them back."""
 
     @classmethod
     def of(cls, env: Env) -> "FrozenNormalizer | None":
@@ -63,23 +65,19 @@ class FrozenNormalizer(EnvStatistics):
             float(epsilon),
             float(getattr(wrappers[0], clip)) if clip else None,
             tuple(after),
+            parts=tuple({key: _pooled([each]) for key, each in table.items()} for table in keyed if len(keyed) > 1),
         )
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "FrozenNormalizer":
-        moments = {
-            key: Moments(trees.to_numpy(entry["mean"]), trees.to_numpy(entry["var"]), entry["count"])
-            for key, entry in state["moments"].items()
-        }
-        return cls(moments, state["epsilon"], state["clip"], tuple(state["followed_by"]))
+        moments, parts = _read(state["moments"]), tuple(map(_read, state.get("parts", ())))
+        return cls(moments, state["epsilon"], state["clip"], tuple(state["followed_by"]), parts=parts)
 
     def state(self) -> dict[str, Any]:
         return {
             "kind": "moments",
-            "moments": {
-                key: {"mean": torch.tensor(mean), "var": torch.tensor(var), "count": samples}
-                for key, (mean, var, samples) in self.moments.items()
-            },
+            "moments": _written(self.moments),
+            "parts": list(map(_written, self.parts)),
             "epsilon": self.epsilon,
             "clip": self.clip,
             "followed_by": list(self.followed_by),
@@ -120,11 +118,16 @@ class FrozenNormalizer(EnvStatistics):
         wrappers, remote = _normalizing_layers(env), _normalizing_remote(env)
         if not wrappers and remote is None:
             raise EvalError("The env has no normalizing wrapper to take the statistics.")
-        for wrapper in wrappers:
-            wrapper.obs_rms = self._like(wrapper.obs_rms, shares=len(wrappers))
+        for wrapper, table in zip(wrappers, self._shared_out([each.obs_rms for each in wrappers]), strict=True):
+            wrapper.obs_rms = table
         if remote is not None:
-            tables = remote.get("obs_rms")
-            remote.set("obs_rms", [self._like(table, shares=len(tables)) for table in tables])
+            remote.set("obs_rms", self._shared_out(remote.get("obs_rms")))
+
+    def _shared_out(self, tables: Sequence[Any]) -> list[Any]:
+        """Each sub-env's own statistics; or, for another number of them, a share of the pooled ones."""
+        if len(tables) != len(self.parts):
+            return [self._like(table, shares=len(tables)) for table in tables]
+        return [replace(self, moments=part)._like(table) for part, table in zip(self.parts, tables, strict=True)]
 
     def _clip_for(self, wrapper: Env) -> dict[str, float]:
         attribute = integration_of(wrapper).clip_attribute
@@ -196,6 +199,20 @@ def _normalizing_remote(env: Env) -> SubprocessEnvs | None:
             "NormalizeObservation, or a SyncVectorEnv."
         )
     return remote
+
+
+def _written(moments: Mapping[str, Moments]) -> dict[str, Any]:
+    return {
+        key: {"mean": torch.tensor(mean), "var": torch.tensor(var), "count": samples}
+        for key, (mean, var, samples) in moments.items()
+    }
+
+
+def _read(stored: Mapping[str, Any]) -> dict[str, Moments]:
+    return {
+        key: Moments(trees.to_numpy(entry["mean"]), trees.to_numpy(entry["var"]), entry["count"])
+        for key, entry in stored.items()
+    }
 
 
 def _by_key(table: Any) -> dict[str, Any]:

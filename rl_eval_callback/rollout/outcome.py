@@ -7,7 +7,9 @@ from statistics import fmean
 
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Failure
+from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.results import Episode
+from rl_eval_callback.rollout.sample import Opening, Sample
 from rl_eval_callback.rollout.trajectories import Trajectory
 
 
@@ -41,6 +43,10 @@ class Outcome:
     videos: dict[int, bytes] = field(default_factory=dict)
     trajectories: dict[int, Trajectory] = field(default_factory=dict)
     duration_s: float = 0.0
+    memory: frozenset[MemoryName] = frozenset()
+    sample: Sample | None = None
+    opening: Opening | None = None
+    """These three are for a checkpoint."""
 
     def out_of_bounds_rate(self) -> float:
         tasks = defaultdict(list)
@@ -80,5 +86,7 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.tried_clipping |= part.tried_clipping
         merged.videos |= part.videos
         merged.trajectories |= part.trajectories
+        merged.memory |= part.memory
+        merged.sample, merged.opening = merged.sample or part.sample, merged.opening or part.opening
         merged.duration_s = max(merged.duration_s, part.duration_s)
     return merged

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from rl_eval_callback.rollout.sample import Opening
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -37,6 +39,10 @@ class Job:
     """Whether to clip actions. None plays unclipped, and checks that clipping would change nothing."""
     only_checks: bool = False
     """Whether to play just a few steps of each task, to check the set-up."""
+    is_stored: bool = False
+    """Whether a checkpoint may follow, which needs the policy's memory, a sample and the opening."""
+    opening: Opening | None = None
+    """How the first episode began when these weights were scored before."""
 
 
 def round_of(index: int, episodes: int, rows: int) -> range:

@@ -12,10 +12,12 @@ from rl_eval_callback.policies import memory
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.isolation import Isolation
+from rl_eval_callback.policies.memory_names import MemoryName, memory_of
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
 from rl_eval_callback.rollout.late_memory import LateMemory
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
+from rl_eval_callback.rollout.sample import Sample, Sampler
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
@@ -105,6 +107,15 @@ class PlannedActor:
                 afterwards = self._try_out(stack)
                 self._judges.checks.report(self._judges.policy_checks.of_on_step(self._evidence, afterwards))
 
+    def memory(self) -> frozenset[MemoryName]:
+        """After `finish`, as is `sample`."""
+        return memory_of(self._plain_trials)
+
+    def sample(self, sampler: Sampler) -> Sample | None:
+        questions = sampler.questions(with_info=isinstance(self._plan.convention, ExplicitActor))
+        answers = self._judges.policy_checks.answers(self._plain_trials, questions)
+        return answers and Sample(self._stage._replace(env=None), questions, answers)
+
     def describe_policy(self) -> str:
         plan = self._plan
         group = f" on the {name!r} group" if (name := plan.convention.inputs.group) else ""
@@ -155,6 +166,7 @@ class PlannedActor:
             self._experience.one_at_a_time = True
             raise StartOver
         logs = memory.users_logs(self._trials) if evidence.memory is None else []
+        self._plain_trials = self._trials
         evidence = self._evidence = replace(evidence, trials=with_shortcuts(self._trials))
         self._trials, self._plan = evidence.trials, evidence.trials.plan
         call = self._call = self._quickest_call()

@@ -36,6 +36,7 @@ from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedAc
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
 from rl_eval_callback.rollout.retrying import until_settled
+from rl_eval_callback.rollout.sample import Sampler
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path, Tracks
 from rl_eval_callback.rollout.trajectories import Trajectories
@@ -143,7 +144,9 @@ class Player:
         envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
         if attempt.hearing is not None:
             attempt.hearing.begin_try(waits=envs.can_build)
-        outcome = self._roll_out(envs, actor, attempt, stack)
+        is_sampled = (job.is_stored or job.opening) and not (first or job.replay or job.only_checks)
+        sampler = Sampler(envs) if is_sampled and checks.wants("same_as_scored") else None
+        outcome = self._roll_out(envs, actor, attempt, sampler, stack)
         if not outcome.episodes or job.replay:
             return outcome
         actor.finish()
@@ -151,12 +154,17 @@ class Player:
         if attempt.hearing is not None:
             attempt.hearing.tell_what_waits()
             actor.after_on_step()
+        if job.is_stored:
+            outcome.memory, outcome.sample = actor.memory(), actor.sample(sampler) if sampler else None
+        outcome.opening = sampler.opening if sampler and envs.is_seeded else None
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
         outcome.setup = SetupSummary(*descriptions, envs.rows, envs.step_limit, task)
         return outcome
 
-    def _roll_out(self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, stack: ExitStack) -> Outcome:
+    def _roll_out(
+        self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, sampler: Sampler | None, stack: ExitStack
+    ) -> Outcome:
         settings, job = self._settings, attempt.job
         recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
         envs.films = recorder is not None
@@ -165,6 +173,7 @@ class Player:
         is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
         observers = [self._observers(envs, attempt, recorder, stack) for _ in range(loops)]
+        observers[0].all += filter(None, [sampler])
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()

@@ -6,8 +6,10 @@ from typing import Protocol
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, Finding
+from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
+from rl_eval_callback.rollout.sample import Answers, Questions
 
 
 class PolicyChecks(Protocol):
@@ -24,3 +26,6 @@ class PolicyChecks(Protocol):
     def of_on_step(self, played: Evidence, afterwards: Evidence) -> Finding | None: ...
 
     def of_clipping(self, repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None: ...
+
+    def answers(self, trials: Trials, questions: Questions) -> Answers | None:
+        """For a checkpoint to keep, so that a rebuilt policy can be held to them."""

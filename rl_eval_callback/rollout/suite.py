@@ -160,7 +160,8 @@ class SuitePlayer:
             shard = job.shard.within(positions, total)
             has_work = 0 in shard.of(len(positions)) if job.only_checks else shard.low < shard.high
             if replay or (has_work and not job.replay):
-                yield name, replace(job, shard=shard, replay=replay)
+                own = replace(job, shard=shard, replay=replay)
+                yield name, replace(own, is_stored=False, opening=None) if positions.start else own
 
 
 def _source(env: object, settings: Settings) -> EnvSource:

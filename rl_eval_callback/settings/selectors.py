@@ -32,14 +32,20 @@ def select(setting: str, selector: Any, module: Any) -> Any:
     return selected
 
 
+def imported(setting: str, value: Any) -> Any:
+    """What a `package.module:name` stands for. Anything else is itself."""
+    if not isinstance(value, str) or ":" not in value:
+        return value
+    try:
+        return pkgutil.resolve_name(value.strip())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise EvalError(f"`{setting}={value!r}` cannot be imported: {quote(error)}") from error
+
+
 def function_named(setting: str, value: Any, module: Any = None) -> Any:
     """A function as it is, or by its `package.module:name`, or by its attribute path on the module."""
-    if isinstance(value, str) and ":" in value:
-        try:
-            value = pkgutil.resolve_name(value.strip())
-        except (ImportError, AttributeError, ValueError) as error:
-            raise EvalError(f"`{setting}={value!r}` cannot be imported: {quote(error)}") from error
-    elif isinstance(value, str) and module is not None:
+    value = imported(setting, value)
+    if isinstance(value, str) and module is not None:
         value = _follow(setting, value.removeprefix("self."), module)
     if not callable(value):
         raise EvalError(f"`{setting}` must be a function, or its import path as `package.module:name`, not {value!r}.")

@@ -53,15 +53,17 @@ class OfTheCallback:
         None,
         parsers.selector,
         "The policy's attribute path on the module.",
-        "Also a function of the module. By default, the module itself.",
-        Flag("PATH"),
+        "Also a function of the module, or its import path. By default, the module itself.",
+        Flag("PATH", "Write a function of the module as package.module:function."),
+        may_be_function=True,
     )
     normalizer: Any = row(
         None,
         parsers.selector,
         "The attribute path of the normalizer, or of the training env that holds it.",
-        "Also a function of the module, or the object itself.",
-        Flag("PATH"),
+        "Also a function of the module, its import path, or the object itself.",
+        Flag("PATH", "Write a function of the module as package.module:function."),
+        may_be_function=True,
     )
     step_counter: Any = row(
         None, parsers.selector, "An attribute path or a function of the module.", "By default `trainer.global_step`."

@@ -118,7 +118,10 @@ def test_a_number_that_grew_only_after_the_checkpoint_is_put_back():
 
 
 def test_an_array_that_training_never_changed_is_left_as_the_constructor_made_it():
-    assert validated(trainer_with(callback()), Centres(gain=2), best_of(Centres())[1]) == 10
+    path = best_of(Centres())[1]
+    with pytest.raises(EvalError, match="constructor argument"):
+        validated(trainer_with(callback()), Centres(gain=2), path)
+    assert validated(trainer_with(callback(skip_checks="same_as_scored")), Centres(gain=2), path) == 10
 
 
 def test_a_cache_that_has_grown_since_is_left_alone():

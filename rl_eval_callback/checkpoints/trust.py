@@ -47,7 +47,7 @@ class Trust:
             self.check_paths(import_paths(stored))
 
     def check_attribute(self, setting: str, path: str, module: nn.Module, flag: str) -> None:
-        if not self.everything and not _stays_in_users_code(path, module):
+        if not self.covers(path) and not stays_in_users_code(path, module):
             raise EvalError(
                 f"Its {setting} {path!r} is not a submodule of {type(module).__name__} or a method of your own class. "
                 f"If you trust it, pass `{flag} {path}`."
@@ -107,7 +107,7 @@ def _names_a_module(text: str) -> bool:
     return package in sys.modules or (spec is not None and not is_bare_folder)
 
 
-def _stays_in_users_code(path: str, module: nn.Module) -> bool:
+def stays_in_users_code(path: str, module: nn.Module) -> bool:
     """It may lead through submodules and the user's own objects, to one of those or to a method of the user's."""
     found: Any = module
     for name in path.split("."):

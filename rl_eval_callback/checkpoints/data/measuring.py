@@ -1,0 +1,139 @@
+"""Whether a value is data, how large it is, and a digest that tells whether it has changed. Nothing is copied."""
+
+import marshal
+import re
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.walking.holders import entries_of, items_of
+
+LIMIT = 64 * 2**20
+"""The bytes of data that one checkpoint holds at most, so that a replay buffer stays out."""
+PLAIN = frozenset({bool, int, float, str, type(None)})
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+
+_OVERHEAD = 64
+"""The bytes that each array or container counts for, beside its contents."""
+_GLANCE = 256
+"""Of a container that is over the limit, so many items make the digest."""
+_DEEPEST = 32
+_DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
+
+
+class NotData(Exception):
+    """The value is, or holds, some other object."""
+
+
+class Measure(NamedTuple):
+    digest: int
+    """The same in every process."""
+    size: int
+    """In bytes."""
+    numbers: int = 1
+    """How many values it holds."""
+    has_array: bool = False
+
+
+def measure(value: Any, is_excluded: Callable[[Any], bool] = lambda _: False, depth: int = 0) -> Measure:
+    """Raises `NotData`, also for an array that `is_excluded`."""
+    if type(value) in PLAIN:
+        # A device belongs to the machine, and would be wrong on another.
+        if type(value) is str and _DEVICE.fullmatch(value):
+            raise NotData
+        return _of_plain(value, 1)
+    if isinstance(value, (*trees.ARRAYS, np.generic)) and not is_excluded(value):
+        return _of_tensor(value) if isinstance(value, torch.Tensor) else _of_array(np.asarray(value))
+    if depth > _DEEPEST or not is_container(value):
+        raise NotData
+    contents = _of_container(value, lambda item: measure(item, is_excluded, depth + 1))
+    kind = next((cls.__name__ for cls in COLLECTIONS if isinstance(value, cls)), "mapping")
+    return contents._replace(digest=zlib.crc32(kind.encode(), contents.digest))
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, (dict, *COLLECTIONS)) or (
+        trees.is_tensordict(value) and not isinstance(value, torch.nn.Module)
+    )
+
+
+def is_mapping(container: object) -> bool:
+    return not isinstance(container, COLLECTIONS)
+
+
+def _of_plain(value: object, numbers: int) -> Measure:
+    content = marshal.dumps(value, 2)  # type: ignore[arg-type]  # Later versions depend on reference counts.
+    return Measure(zlib.crc32(content), len(content), numbers)
+
+
+def _of_tensor(tensor: torch.Tensor) -> Measure:
+    is_activation = tensor.grad_fn is not None
+    if is_activation or size_of(tensor) is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise NotData
+    flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
+    content = flat.view(torch.uint8)
+    if flat.nbytes > LIMIT:  # It is summed where it lies, which spares a copy from the GPU.
+        words = flat.view(torch.int32) if flat.element_size() >= 4 else content
+        content = words.sum(dtype=words.dtype).reshape(1)
+    return _of_bytes(content.cpu().numpy(), tensor)
+
+
+def _of_array(array: Any) -> Measure:
+    if array.dtype.kind not in "biufcU" or array.dtype.char in "gG" or np.ma.isMaskedArray(array):
+        raise NotData
+    return _of_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8), array)
+
+
+def _of_bytes(content: Any, array: trees.Array) -> Measure:
+    digest = zlib.crc32(content, zlib.crc32(f"{array.dtype}{tuple(array.shape)}".encode()))
+    return Measure(digest, array.nbytes + _OVERHEAD, size_of(array) or 0, has_array=True)
+
+
+def _of_container(container: Any, of_item: Callable[[Any], Measure]) -> Measure:
+    length = len(container.keys()) if is_mapping(container) else len(container)
+    items = _glance(container) if length > _GLANCE else _items(container)
+    whole = _of_items(items, of_item, isinstance(container, set | frozenset))
+    if length <= _GLANCE:
+        return whole
+    size, numbers = (each * length // _GLANCE for each in (whole.size, whole.numbers))
+    if size > 2 * LIMIT:  # Reading all of a replay buffer would take seconds.
+        return Measure((whole.digest + length) % 2**32, size, numbers, whole.has_array)
+    return _of_items(_items(container), of_item, isinstance(container, set | frozenset))
+
+
+def _items(container: Any) -> list[Any]:
+    return _flat(entries_of(container).items()) if is_mapping(container) else items_of(container)
+
+
+def _glance(container: Any) -> list[Any]:
+    """Its latest items."""
+    if is_mapping(container):
+        entries = container if isinstance(container, dict) else entries_of(container)
+        return _flat(list(islice(reversed(entries.items()), _GLANCE)))
+    return list(islice(container if isinstance(container, set | frozenset) else reversed(container), _GLANCE))
+
+
+def _flat(entries: Collection[tuple[Any, Any]]) -> list[Any]:
+    """Keys and items in turn. A key is marked, since it may well be "cpu"."""
+    return [each for key, item in entries for each in (f"{key}:" if type(key) is str else key, item)]
+
+
+def _of_items(items: list[Any], of_item: Callable[[Any], Measure], is_unordered: bool) -> Measure:
+    if not is_unordered and (PLAIN - {str}).issuperset(map(type, items)):
+        plain = _of_plain(items, len(items))
+        return plain._replace(size=plain.size + _OVERHEAD)
+    parts = list(map(of_item, items))
+    digests = [each.digest for each in parts]
+    return Measure(
+        _of_plain(sorted(digests) if is_unordered else digests, 0).digest,
+        sum(each.size for each in parts) + _OVERHEAD,
+        sum(each.numbers for each in parts),
+        any(each.has_array for each in parts),
+    )

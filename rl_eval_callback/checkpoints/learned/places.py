@@ -1,0 +1,261 @@
+"""The places that a policy or a normalizer keeps data in, found by walking it, and the path that names each.
+
+A path starts with `module`, `policy` or `normalizer`, or with the name of a closure's variable or a global, and goes on
+as Python would write it. Where two objects have one path, the second gets a `'`. A stored path is only ever looked up
+among these places, so a stranger's checkpoint can reach nothing else.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rl_eval_callback.checkpoints.data.measuring import PLAIN, is_container
+from rl_eval_callback.policies.journal.records import WHOLE
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_config, is_lightnings, is_users, package_of
+from rl_eval_callback.support.walking.code import assigned_in, names_in
+from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_torchs
+from rl_eval_callback.support.walking.reach import Reach
+from rl_eval_callback.support.walking.structure import MANY
+
+_LAST_STEP = re.compile(r"(.+?)(?:\.(\w+)|\[([^\[\]]+)\])")
+
+
+class Place(NamedTuple):
+    """An attribute, a variable or an entry. An array or a container that has no such name is a place as a whole."""
+
+    path: str
+    table: Any
+    """A dict, a list or a `View`; or, with the key `WHOLE`, the value itself."""
+    key: Any
+    owner: object
+    """The object whose attribute it is, or that holds its container."""
+    is_read: bool = True
+    """Whether the code that is called names it."""
+    is_writable: bool = True
+
+    def read(self) -> Any:
+        if self.key is WHOLE:
+            return self.table
+        if isinstance(self.table, list):
+            return self.table[self.key] if self.key < len(self.table) else ABSENT
+        return self.table.get(self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        if value is (current := self.read()):
+            return
+        if self.key is WHOLE:
+            raise ValueError("It can only be changed in place, and has another shape or type.")
+        if value is ABSENT:
+            del self.table[self.key]
+        elif isinstance(self.table, list) and current is ABSENT:
+            self.table.append(value)
+        else:
+            self.table[self.key] = value
+
+    def inside(self) -> Iterator["Place"]:
+        """The entries of its container."""
+        value = self.read()
+        if not isinstance(value, dict | list | tuple) or len(value) > MANY:
+            return
+        for key, item in entries_of(value).items() if isinstance(value, dict) else enumerate(value):
+            table, at = (item, WHOLE) if isinstance(value, tuple) else (value, key)
+            yield self._replace(path=f"{self.path}[{key!r}]", table=table, key=at)
+
+
+class _ReachFromModule(Reach):
+    """Names what the module holds by its path from there, so that it does not matter how the policy is selected."""
+
+    def __init__(self, roots: Mapping[str, object], module: nn.Module | None) -> None:
+        parts = [] if module is None else list(module.named_modules(prefix="module"))
+        held = ((f"module.{name}", each) for name, each in (vars(module) if parts else {}).items())
+        self._paths = {id(each): path for path, each in reversed([*parts, *held])}
+        super().__init__(roots)
+
+    def _visit(self, value: Any, path: str, owner: object, count: int) -> None:
+        is_named = path.startswith("module.")
+        super()._visit(value, path if is_named else self._paths.get(id(value), path), owner, count)
+
+
+class Places:
+    """Those of one policy or normalizer, as they are now."""
+
+    def __init__(self, roots: Mapping[str, object], module: nn.Module | None, from_module: bool = False) -> None:
+        """`roots` are what is called. Paths start with their names, or `from_module` where that holds the object."""
+        self._reach = _ReachFromModule(roots, module if from_module else None)
+        self._package = package_of(type(module))
+        self.hparams = _settings_in(getattr(module, "_hparams", None))
+        """The identities of the tables and configs that the module's hparams consist of."""
+        self.outermost: dict[str, Place] = {}
+        self._objects: dict[str, object] = {}
+        self._attributes: dict[int, dict[str, Place]] = {}
+        holders = list(_with_distinct_paths(self._reach.holders))
+        for holder in filter(_is_table_of_names, holders):
+            self._add_names(holder)
+        self._add_nameless([each for each in holders if not _is_table_of_names(each)])
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._reach
+
+    def find(self, path: str) -> Place | None:
+        """Also a place that is empty so far, and one that is reached by another way to the same object."""
+        if path in self.outermost or not (match := _LAST_STEP.fullmatch(path)):
+            return self.outermost.get(path)
+        start, attribute, key = match.groups()
+        parent = self.find(start)
+        if attribute is not None:
+            return self._attribute(self._objects.get(start, parent and parent.read()), attribute, path)
+        if parent is None:
+            return None
+        return next((each for each in parent.inside() if each.path.endswith(f"[{key}]")), _new_entry(parent, key, path))
+
+    def is_made_by_a_call(self, path: str) -> bool:
+        """Whether it lies in an object that the code assigns as it runs, such as the latest distribution."""
+        assigned = set().union(*(assigned_in(function.__code__) for function in self._reach.functions))
+        return not assigned.isdisjoint(re.findall(r"\.(\w+)(?=[.\[])", path))
+
+    @cached_property
+    def _read_names(self) -> set[str]:
+        """A text such as the "obs" of `batch["obs"]` names an attribute only for code that looks one up by text."""
+        names = self._reach.names
+        if not names.isdisjoint(("getattr", "attrgetter", "get_buffer", "vars", "__dict__")):
+            return names
+        return names & set().union(*(names_in(function.__code__) for function in self._reach.functions))
+
+    def _add_names(self, holder: Holder) -> None:
+        table, owner, is_writable = holder.contents, holder.owner, self._is_writable(holder)
+        is_of_object = holder.is_attributes and not isinstance(getattr(table, "source", None), type)
+        hidden = _internals(owner) if is_of_object else ()
+        if is_of_object:
+            self._objects[holder.path] = owner
+        for key, value in entries_of(table).items():
+            if key in hidden or not isinstance(key, str):
+                continue
+            is_read = not is_of_object or key in self._read_names or self._is_layers_own(owner, table, value)
+            is_own = is_read or key in self._reach.names or _may_go_with_what_is_read(owner, value)
+            path = holder.name(key)
+            while path in self.outermost and self.outermost[path].read() is not value:
+                path += "'"
+            place = Place(path, table, key, owner if is_of_object else None, is_read, is_writable and is_own)
+            self.outermost.setdefault(path, place)
+            if is_of_object:
+                self._attributes.setdefault(id(owner), {})[key] = place
+
+    def _is_layers_own(self, owner: object, table: object, value: object) -> bool:
+        """A weight or a buffer that a library's code reads, by a name that we have not seen."""
+        return isinstance(owner, nn.Module) and table is not vars(owner) and value in self._reach
+
+    def _is_writable(self, holder: Holder) -> bool:
+        source = holder.contents.source if isinstance(holder.contents, View) else None
+        if isinstance(source, dict):
+            name = source.get("__name__", "")
+            return is_users(name) or name.partition(".")[0] == self._package
+        is_of_code = isinstance(source, type) or (holder.is_attributes and isinstance(holder.owner, FunctionType))
+        return not is_of_code and not (holder.is_attributes and id(holder.owner) in self.hparams)
+
+    def _add_nameless(self, holders: list[Holder]) -> None:
+        """The arrays and containers in no attribute or variable, such as a partial's arguments."""
+        named = set(self.hparams)
+        for place in self.outermost.values():
+            self._note_contents(place.read(), named)
+        for holder in holders:
+            if id(holder.contents) not in named:
+                self._note_contents(holder.contents, named)
+                path = holder.path
+                while path in self.outermost:
+                    path += "'"
+                self.outermost[path] = Place(path, holder.contents, WHOLE, None)
+
+    def _note_contents(self, value: Any, named: set[int]) -> None:
+        if type(value) in PLAIN or (id(value) in named and not isinstance(value, tuple)):
+            return
+        named.add(id(value))
+        if is_container(value) and not trees.is_tensordict(value) and (value in self._reach or type(value) is tuple):
+            items = value.values() if isinstance(value, dict) else value
+            for item in list(items) if len(value) <= MANY else _ends(items):
+                self._note_contents(item, named)
+
+    def _attribute(self, owner: object, name: str, path: str) -> Place | None:
+        if name in (attributes := self._attributes.get(id(owner), {})):
+            return attributes[name]
+        if not any(owner is each for each in self._objects.values()):
+            return None
+        is_taken = name.startswith("__") or name in _internals(owner) or is_code(getattr(type(owner), name, None))
+        if is_taken or not hasattr(owner, "__dict__") or id(owner) in self.hparams:
+            return None
+        is_named = name in self._reach.names or (not is_lightnings(owner, "LightningModule") and _assigns(owner, name))
+        return Place(path, vars(owner), name, owner) if is_named else None
+
+
+def _may_go_with_what_is_read(owner: object, value: object) -> bool:
+    """As a count goes with a mean. But whatever else a LightningModule holds is training's own state."""
+    return not (isinstance(value, str) or is_torchs(owner) or is_lightnings(owner, "LightningModule"))
+
+
+def _is_table_of_names(holder: Holder) -> bool:
+    return holder.is_attributes or isinstance(holder.contents, View)
+
+
+def _with_distinct_paths(holders: list[Holder]) -> Iterator[Holder]:
+    owners: dict[str, int] = {}
+    for holder in holders:
+        path, identity = holder.path, id(holder.owner if holder.is_attributes else holder.contents)
+        while path and owners.setdefault(path, identity) != identity:
+            path += "'"
+        yield holder._replace(path=path)
+
+
+def _ends(items: Any) -> list[Any]:
+    """Of a long container the walk has seen only these."""
+    return [next(iter(items)), *([items[-1]] if hasattr(items, "__getitem__") else [])]
+
+
+def _new_entry(parent: Place, key_text: str, path: str) -> Place | None:
+    with suppress(ValueError, SyntaxError):
+        table, key = parent.read(), ast.literal_eval(key_text)
+        if isinstance(table, dict) or (isinstance(table, list) and isinstance(key, int) and key >= 0):
+            return parent._replace(path=path, table=table, key=key)
+    return None
+
+
+def _assigns(owner: object, name: str) -> bool:
+    methods = (each for base in type(owner).__mro__ for each in vars(base).values() if isinstance(each, FunctionType))
+    return not is_torchs(owner) and any(name in assigned_in(method.__code__) for method in methods)
+
+
+def _internals(owner: object) -> frozenset[str]:
+    """The attributes that torch and Lightning keep on a module."""
+    if not isinstance(owner, nn.Module):
+        return frozenset()
+    stock = (base for base in type(owner).__mro__ if base.__name__ == "LightningModule")
+    return _of_lightning(list(stock)[-1]) if is_lightnings(owner, "LightningModule") else MODULE_INTERNALS
+
+
+@cache
+def _of_lightning(cls: type) -> frozenset[str]:
+    return frozenset({*vars(cls()), "_hparams", "_hparams_initial", "_hparams_name"})
+
+
+def _settings_in(hparams: object) -> set[int]:
+    """An hparam with methods of its own, such as a normalizer that the constructor was given, is no setting."""
+    found: set[int] = set()
+    waiting = [hparams]
+    while waiting:
+        value: Any = waiting.pop()
+        has_methods = any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items())
+        if id(value) in found or not (isinstance(value, (dict, list, tuple, *trees.ARRAYS)) or is_config(value)):
+            continue
+        if is_config(value) and has_methods:
+            continue
+        found.add(id(value))
+        parts = getattr(value, "__dict__", {}) if is_config(value) else value
+        if isinstance(parts, dict | list | tuple) and len(parts) <= MANY:
+            waiting += parts.values() if isinstance(parts, dict) else parts
+    return found

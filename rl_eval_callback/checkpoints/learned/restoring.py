@@ -1,0 +1,156 @@
+"""Put a checkpoint's entries back: all at once for scoring, or in step with the module's hooks for a resume."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rl_eval_callback.checkpoints.data.decoding import Decoder
+from rl_eval_callback.checkpoints.data.encoding import Encoder
+from rl_eval_callback.checkpoints.data.measuring import NotData, measure
+from rl_eval_callback.checkpoints.learned.capturing import Entry, entries_for, untrained
+from rl_eval_callback.checkpoints.learned.finding import Datum, is_memory
+from rl_eval_callback.checkpoints.learned.places import Place, Places
+from rl_eval_callback.checkpoints.learned.target import Part, Target
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.policies.journal.records import WHOLE
+from rl_eval_callback.policies.memory_names import MemoryName
+from rl_eval_callback.support.walking.holders import ABSENT
+
+
+class LeftOut(NamedTuple):
+    """The entries that the module did not get, by the reason."""
+
+    unplaced: dict[str, Entry]
+    """It has no place for them."""
+    too_large: dict[str, Entry]
+    """The checkpoint has only their digest, and the module holds something else."""
+    made_by_a_call: dict[str, Entry]
+    """They lie in an object that the policy makes as it runs, so they seldom matter."""
+
+    def add(self, other: "LeftOut") -> None:
+        for ours, theirs in zip(self, other, strict=True):
+            ours.update(theirs)
+
+
+def put_back(target: Target, part: Part, entries: Mapping[str, Entry], memory: Collection[MemoryName] = ()) -> LeftOut:
+    """Also takes back what the module has learned in this process, and the checkpoint had not learned yet."""
+    writer = _Writer(target, part, memory)
+    writer.write(_earlier_values(target, part, entries))
+    return writer.write(entries)
+
+
+class Resumption:
+    """Gives one part back what it had learned, around hooks that may restore it, make it, or make it anew."""
+
+    def __init__(
+        self, target: Target, part: Part, entries: Mapping[str, Entry], memory: Collection[MemoryName]
+    ) -> None:
+        """Call it before the module's `on_load_checkpoint`."""
+        self._target, self._part, self._memory = target, part, memory
+        entries = {path: each for path, each in entries.items() if each["resumes"]}
+        self._entries = _earlier_values(target, part, entries) | entries
+        self._seen = self._look(_Writer(target, part, memory))
+        self._has_loaded = False
+
+    def give_back(self) -> LeftOut:
+        """Call it after each hook. A value that the hook has set is left alone, unless a new fit starts with it."""
+        writer = _Writer(self._target, self._part, self._memory)
+        for path, (owner, digest) in self._look(writer).items():
+            owner_before, digest_before = self._seen.get(path, (ABSENT, None))
+            is_by_the_hook = digest != digest_before and (owner is owner_before or not self._has_loaded)
+            if is_by_the_hook and not (self._has_loaded and digest == self._entries[path].get("initial")):
+                del self._entries[path]
+        left_out = writer.write(self._entries)
+        self._seen, self._has_loaded = self._look(writer), True
+        return left_out
+
+    def _look(self, writer: "_Writer") -> dict[str, tuple[object, int | None]]:
+        places = ((path, writer.find(path, entry)) for path, entry in self._entries.items())
+        return {path: (place.owner, _digest(place.read())) for path, place in places if place is not None}
+
+
+def _earlier_values(target: Target, part: Part, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    earlier = untrained(target.module, part).items()
+    return {path: each for path, each in earlier if "value" in each and path not in entries}
+
+
+class _Writer:
+    def __init__(self, target: Target, part: Part, memory: Collection[MemoryName]) -> None:
+        self._target, self._part, self._memory = target, part, memory if part == "policy" else ()
+        self._places = cache(partial(_places_if_any, target, part))
+
+    def find(self, path: str, entry: Entry) -> Place | None:
+        places = self._places_for(entry)
+        return None if places is None else places.find(path)
+
+    def write(self, entries: Mapping[str, Entry]) -> LeftOut:
+        left_out, decoder = LeftOut({}, {}, {}), None
+        for path, entry in entries.items():
+            places, place = self._places_for(entry), self.find(path, entry)
+            if places is None or place is None:
+                is_made = places is not None and self._part == "policy" and places.is_made_by_a_call(path)
+                (left_out.made_by_a_call if is_made else left_out.unplaced)[path] = entry
+            elif _digest(self._value_at(place)) == entry["digest"] or is_memory(place, self._memory):
+                continue
+            elif "value" not in entry:
+                left_out.too_large[path] = entry
+            else:
+                decoder = decoder or Decoder(self._target.accelerator, places.hparams)
+                if not (place.is_writable and self._put(place, entry["value"], decoder)):
+                    left_out.unplaced[path] = entry
+        return left_out
+
+    def _places_for(self, entry: Entry) -> Places | None:
+        return self._places(entry.get("from_module", True))
+
+    def _value_at(self, place: Place) -> Any:
+        value = place.read()
+        return self._target.replacements.get(id(value), value)
+
+    def _put(self, place: Place, encoded: Any, decoder: Decoder) -> bool:
+        current = self._value_at(place)
+        is_average = current is not place.read()
+        if not _may_be_replaced(current):
+            return False
+        self._remember(place, current)
+        if isinstance(encoded, dict) and (is_average or place.key is WHOLE):
+            encoded = {**encoded, "in_place": True}
+        try:
+            value = decoder(encoded, None if current is ABSENT else current)
+        except Exception as error:
+            raise EvalError(f"What the checkpoint holds for `{place.path}` is damaged. ({error!r})") from error
+        if value is current:
+            return True
+        # A module's tables of weights take nothing but tensors.
+        is_of_tensors = isinstance(place.owner, torch.nn.Module) and place.table is place.owner._parameters
+        if place.key is WHOLE or is_average or is_of_tensors:
+            return False
+        place.write(value)
+        return True
+
+    def _remember(self, place: Place, current: Any) -> None:
+        earlier = untrained(self._target.module, self._part)
+        if self._target.module is not None and place.path not in earlier:
+            earlier[place.path] = {}
+            with suppress(NotData):
+                earlier |= entries_for({place.path: Datum(place, current, measure(current))}, Encoder())
+
+
+def _may_be_replaced(current: Any) -> bool:
+    """Only data is, so that a stranger's checkpoint cannot take away a submodule or a function."""
+    return current is ABSENT or isinstance(current, torch.Tensor) or _digest(current) is not None
+
+
+def _places_if_any(target: Target, part: Part, from_module: bool) -> Places | None:
+    with suppress(EvalError):
+        return target.places(part, from_module)
+    return None
+
+
+def _digest(value: Any) -> int | None:
+    with suppress(NotData):
+        return measure(value).digest
+    return None

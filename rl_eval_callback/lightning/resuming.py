@@ -1,0 +1,90 @@
+"""Give a resumed fit's policy and normalizer back what they had learned. Nothing here ends the fit: it warns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from rl_eval_callback.checkpoints.formats import State, migrated, state_key
+from rl_eval_callback.checkpoints.learned.capturing import Entry
+from rl_eval_callback.checkpoints.learned.restoring import LeftOut, Resumption
+from rl_eval_callback.checkpoints.learned.target import PARTS, Part
+from rl_eval_callback.checkpoints.rebuilding import (
+    entries_of,
+    is_another_policy,
+    memory_in,
+    other_answers,
+    what_is_left,
+)
+from rl_eval_callback.checks.same_as_scored import NAME
+from rl_eval_callback.errors import EvalError
+from rl_eval_callback.lightning import survey
+from rl_eval_callback.lightning.stored_state import StoredState
+from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.normalizers import stored_statistics
+from rl_eval_callback.policies.agent import Agent
+
+
+class Resuming:
+    """The module may make its objects in any hook up to `on_train_start`, so `give_back` follows each.
+
+    In a fit that resumes nothing, every method does nothing.
+    """
+
+    def __init__(self, view: ModuleView, stored: StoredState, warn: Callable[[str], None]) -> None:
+        self._view, self._stored, self._warn = view, stored, warn
+        self.entries: dict[Part, Mapping[str, Entry]] = {}
+        self._resumptions: dict[Part, Resumption] = {}
+        self._left_out = LeftOut({}, {}, {})
+        self._unconfirmed: State | None = None
+        """The resumed state, until its sample has been answered alike."""
+
+    def begin(self, checkpoint: Mapping[str, Any]) -> None:
+        """Before the module's `on_load_checkpoint`, so that what that restores can be told."""
+        view = self._view
+        if not (stored := checkpoint.get("callbacks", {}).get(state_key(view.config.prefix))):
+            return
+        state, target = migrated(stored), view.target()
+        view.resumed_statistics = state["normalizer"] and stored_statistics(state["normalizer"])
+        memory = self._stored.memory = frozenset(memory_in(state))
+        for part in PARTS:
+            self.entries[part] = {**state["unplaced"].get(part, {}), **entries_of(state, part)}
+            self._resumptions[part] = Resumption(target, part, self.entries[part], memory)
+        is_checked = state["sample"] is not None and NAME not in view.config.settings.skip_checks
+        self._unconfirmed = state if is_checked and not is_another_policy(state, target) else None
+
+    def give_back(self) -> None:
+        self._view.restore_statistics()
+        self._left_out = LeftOut({}, {}, {})
+        for part, resumption in self._resumptions.items():
+            left_out = resumption.give_back()
+            self._left_out.add(left_out)
+            self._stored.unplaced[part] = left_out.unplaced
+
+    def after_fit_start(self) -> None:
+        """The sample is asked now, since fetching the first batch may already move the statistics."""
+        self.give_back()
+        self._other_answers()
+
+    def finish(self) -> None:
+        """When training starts."""
+        self.give_back()
+        self._resumptions.clear()
+        if message := self._other_answers() or what_is_left(self._left_out):
+            kept = " Later checkpoints keep it." if self._left_out.unplaced else ""
+            self._warn(f"The resume may not carry on from the policy that was saved. {message}{kept} ({NAME})")
+
+    def _other_answers(self) -> str | None:
+        if (state := self._unconfirmed) is None:
+            return None
+        try:
+            message = other_answers(state, self._agent, self._left_out)
+        except EvalError:  # The policy does not exist yet, or the first evaluation will say what is wrong.
+            return None
+        self._unconfirmed = state if message else None
+        return message
+
+    def _agent(self) -> Agent:
+        view, statistics = self._view, self._view.resumed_statistics
+        is_named = statistics is not None and view.config.normalizer is not None
+        config = replace(view.config, normalizer=statistics) if is_named else view.config
+        return survey.agent_of(config, view.module, view.replacements())

@@ -1,0 +1,109 @@
+"""What goes with the weights during one fit: what the policy and the normalizer have learned, and their sample."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_eval_callback.checkpoints import stored_sample
+from rl_eval_callback.checkpoints.data.measuring import measure
+from rl_eval_callback.checkpoints.formats import CALLED
+from rl_eval_callback.checkpoints.learned.capturing import Capture, Entry
+from rl_eval_callback.checkpoints.learned.finding import Found, data_of
+from rl_eval_callback.checkpoints.learned.target import PARTS, Part
+from rl_eval_callback.lightning import timing
+from rl_eval_callback.lightning.view import ModuleView
+from rl_eval_callback.policies.memory_names import MemoryName
+from rl_eval_callback.rollout.outcome import Outcome
+
+_NO_SAMPLE = {"sample": None, "opening": None}
+
+
+@dataclass(frozen=True)
+class Look:
+    """At the policy and the normalizer, at one moment. It holds their live values."""
+
+    found: dict[Part, Found]
+    env_statistics: dict[str, Any] | None
+
+    def digests(self) -> list[object]:
+        return [*(each.digests() for each in self.found.values()), measure(self.env_statistics).digest]
+
+
+@dataclass
+class Scored:
+    """The state that one evaluation plays."""
+
+    global_step: int
+    memory: frozenset[MemoryName]
+    """What was known to be memory by then."""
+    fingerprint: list[object]
+    learned: dict[str, Any]
+    """Empty, unless the score may rank a checkpoint."""
+    sample: dict[str, Any] = field(default_factory=_NO_SAMPLE.copy)
+    """It arrives with the score."""
+
+    def __call__(self) -> dict[str, Any]:
+        return self.learned | self.sample
+
+
+class StoredState:
+    def __init__(self, view: ModuleView) -> None:
+        """Call it before the module's `setup`."""
+        self._view = view
+        self.memory = frozenset[MemoryName]()
+        self.unplaced: dict[Part, dict[str, Entry]] = {}
+        """What a resumed checkpoint holds and the module has no place for. Later checkpoints keep it."""
+        self._captures = {part: Capture(view.module, part, found) for part, found in self._find(self.memory).items()}
+        self._scored: Scored | None = None
+
+    def note_start_of_training(self, resumed: Mapping[Part, Mapping[str, Entry]]) -> None:
+        for part, found in self._find(self.memory).items():
+            self._captures[part].note_start_of_training(found, resumed.get(part, {}))
+
+    def note_end_of_training(self) -> None:
+        for part, found in self._find(self.memory).items():
+            self._captures[part].changed(found)
+
+    def begin_evaluation(self, is_ranked: bool) -> Scored:
+        look = self._look(self.memory)
+        fingerprint = [*look.digests(), self._view.weights_fingerprint()]
+        learned = self._learned(look) if is_ranked else {}
+        self._scored = Scored(self._view.trainer.global_step, self.memory, fingerprint, learned)
+        return self._scored
+
+    def end_evaluation(self, scored: Scored | None, outcome: Outcome) -> None:
+        """`scored` is None for one that only checked the set-up."""
+        self.memory |= outcome.memory
+        if scored is not None:
+            sample, opening = stored_sample.written(outcome.sample), stored_sample.written_opening(outcome.opening)
+            scored.sample = {"sample": sample, "opening": opening, "memory": sorted(self.memory)}
+
+    def has_moved(self, look: Look | None = None) -> bool:
+        """Since the latest evaluation began: an optimizer step, a weight, or anything that would be stored."""
+        scored = self._scored
+        if scored is None or scored.global_step != self._view.trainer.global_step:
+            return True
+        look = look if look is not None and scored.memory == self.memory else self._look(scored.memory)
+        return scored.fingerprint != [*look.digests(), self._view.weights_fingerprint()]
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        look, scored = self._look(self.memory), self._scored
+        has_sample = scored is not None and scored.sample != _NO_SAMPLE
+        # Until its first average, `WeightAveraging` saves other weights than those that are scored.
+        is_scored = has_sample and not timing.awaits_first_average(self._view.trainer) and not self.has_moved(look)
+        sample = scored.sample if scored is not None and is_scored else _NO_SAMPLE
+        return self._learned(look) | sample | {"memory": sorted(self.memory), "unplaced": self.unplaced}
+
+    def _learned(self, look: Look) -> dict[str, Any]:
+        replacements = self._view.replacements()
+        policy, values = (self._captures[part].entries(look.found[part], replacements) for part in PARTS)
+        called = {"kind": CALLED, "values": values} if look.found["normalizer"].exists else None
+        return {"policy": policy, "normalizer": look.env_statistics or called}
+
+    def _look(self, memory: frozenset[MemoryName]) -> Look:
+        statistics = self._view.env_statistics()
+        return Look(self._find(memory), None if statistics is None else statistics.state())
+
+    def _find(self, memory: frozenset[MemoryName]) -> dict[Part, Found]:
+        target = self._view.target()
+        return {part: data_of(target, part, memory) for part in PARTS}

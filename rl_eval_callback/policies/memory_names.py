@@ -1,0 +1,63 @@
+"""Name a policy's memory in a way that holds for every copy of it, so that a checkpoint can leave that out."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from rl_eval_callback.policies.journal.records import WHOLE, Place
+from rl_eval_callback.policies.trials import Trials, disturbed
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.walking.holders import ABSENT
+
+MemoryName = tuple[str, str]
+"""The class of an object, and one of its attributes, with any subscripts. A variable's class is empty."""
+
+_LAST_NAME = re.compile(r"(\w+)'*((?:\[[^\[\]]*\])*)'*$")
+
+
+def memory_name(owner: object, path: str) -> MemoryName:
+    match = _LAST_NAME.search(path)
+    name = match[1] + match[2] if match else path
+    is_attribute = owner is not None and match is not None and match.start() > 0
+    return (type(owner).__qualname__ if is_attribute else ""), name
+
+
+def memory_of(trials: Trials) -> frozenset[MemoryName]:
+    """What `reset()` blanks, and what each call writes anew. Call it after the episodes, which show late memory too."""
+    places = trials.state()
+    if not places:
+        return frozenset()
+    found: list[Place] = []
+    with suppress(Exception):  # The policy need not bear an observation that we made up.
+        if trials.plan.remembers:
+            found += _changed_by(trials, places, trials.plan.reset)
+            trials.journal.rewind()
+            found += _changed_by(trials, places, trials.plan.reset)
+        trials.fresh()
+        other = trials.observing(disturbed(2))
+        rewritten = _changed_by(trials, trials.state(), lambda: trials.call(other, reset=False))
+        # Reading a learned table may add the rows that it lacks.
+        found += [place for place in rewritten if not place.is_new_entry]
+    return frozenset(map(_name_of, found))
+
+
+def _changed_by(trials: Trials, places: Iterable[Place], action: Callable[[], object]) -> list[Place]:
+    before = {place: place.read() for place in places}
+    action()
+    trials.journal.note_changes()
+    return [place for place in trials.state() if not _still_holds(place, before.get(place, place.saved))]
+
+
+def _still_holds(place: Place, value: object) -> bool:
+    """Also as another array of the same numbers, as after `self.mean = self.mean.float()`."""
+    now = place.read()
+    return place.holds(value) or (isinstance(now, trees.ARRAYS) and trees.same(now, value))
+
+
+def _name_of(place: Place) -> MemoryName:
+    """A dict whose entries come and go is memory as a whole."""
+    holder = place.record.holder
+    is_whole = place.key is WHOLE or (
+        isinstance(holder.contents, dict) and not holder.is_attributes and place.read() is ABSENT
+    )
+    return memory_name(place.owner, holder.path if is_whole else place.name)
