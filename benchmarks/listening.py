@@ -14,12 +14,10 @@ from benchmarks.overheads import QUIET
 from benchmarks.timing import with_threads
 from examples.ppo import PPO
 from rl_eval_callback.checks.recording.between_layers import BetweenLayers, Follower
-from rl_eval_callback.checks.recording.inputs import LayerListener
 from rl_eval_callback.lightning.listener import Listener
 
 HOOKS = {
     Listener: ("after_batch", "_on_action", "_on_observation"),
-    LayerListener: ("_on_call",),
     BetweenLayers: ("_before", "_after"),
     Follower: ("__torch_function__",),  # With training's own call inside it.
 }

@@ -76,7 +76,7 @@ class StepChecks:
 
     @property
     def has_stopped_hearing(self) -> bool:
-        return self._recorder is not None and not self._recorder.inputs.is_on
+        return self._recorder is not None and not self._recorder.is_on
 
     def compared(self) -> dict[str, str | None]:
         """For the observations and the actions, why they could not be held to training's; None if they were."""

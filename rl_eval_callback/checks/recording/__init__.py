@@ -1,14 +1,18 @@
 """Record what training does between an observation and the next `env.step`. The comparisons read only that record."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rl_eval_callback.checks.recording.inputs import Call, LayerListener
-from rl_eval_callback.checks.recording.noiseless import Exit
-from rl_eval_callback.checks.recording.outputs import OutputFollower
+from rl_eval_callback.checks.recording.between_layers import BetweenLayers
+from rl_eval_callback.checks.recording.inputs import Call, FirstInputs
+from rl_eval_callback.checks.recording.noiseless import Exit, Noiseless
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import uncompiled
 from rl_eval_callback.support.trees import Array, Tree
 
 
@@ -35,31 +39,86 @@ class Record(NamedTuple):
     """The tensors that may have become the action."""
 
 
-class Recorder:
-    """`ours` says which layers to hear, and how many values they have in one step."""
+class Recorder(BetweenLayers[Noiseless]):
+    """Of one step at a time. It hears only calls with as many values as in `ours`, and so no minibatch."""
 
     def __init__(
         self, ours: Expected, module: nn.Module, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
     ) -> None:
-        self.inputs = LayerListener(ours.inputs, module, compiled, is_training)
-        sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
-        self._outputs = OutputFollower(sizes, 0 if ours.action is None else ours.action.size, is_training)
-        self.inputs.without_noise = self._outputs.without_noise
+        super().__init__(is_training)
+        self.inputs = FirstInputs(ours.inputs, module, compiled)
         self.can_follow = bool(ours.inputs) and compiled is None
         """Under a mode, compiled code would be compiled again."""
+        self.is_on = False
+        self._output_sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
+        self._action_size = 0 if ours.action is None else ours.action.size
+        self._follows = False
 
     def begin_step(self, follows_outputs: bool, follows_observation: bool) -> None:
-        self.inputs.switch(on=not self.inputs.is_deaf)
-        if self.can_follow and (follows_outputs or follows_observation):
-            self._outputs.begin_step(follows_observation)
+        """Unless it follows the observation, it begins at the first layer, which spares an update that comes before."""
+        self.stop()
+        if self.inputs.is_deaf:
+            return
+        self.is_on, self._follows = True, self.can_follow and (follows_outputs or follows_observation)
+        if self.inputs.wrappers is None:
+            self.begin(Noiseless(self._action_size, hears_every_draw=True) if follows_observation else None)
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_update))
+        for wrapper in self.inputs.wrappers or ():
+            self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._before_compiled)))
 
     def end_step(self, action: Tree) -> Record:
-        return Record(action, list(self.inputs.heard), self.inputs.acting_calls(), self._outputs.end_step(action))
+        follower, self._follows = self.follower, False
+        self.forget()
+        if follower is not None and isinstance(action, torch.Tensor):
+            follower.note_exit(action)
+        return Record(action, list(self.inputs.heard), self.inputs.acting_calls(), follower.exits if follower else [])
 
     def end_batch(self) -> None:
-        self._outputs.end_batch()
+        """Only the way from an observation may go on into the next."""
+        if self.follower is not None and not self.follower.hears_every_draw:
+            self.forget()
 
     def stop(self) -> None:
         """Until the next step begins, nothing is hooked."""
-        self._outputs.close()
-        self.inputs.switch(on=False)
+        self.close()
+        self.inputs.clear()
+        self.is_on = False
+
+    def on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self.inputs.add(module, arguments, self._without_noise)
+
+    def on_output(self, layer: nn.Module, output: object) -> None:
+        values = trees.first_leaf(output) if self._follows else None
+        if isinstance(values, torch.Tensor) and values.numel() == self._output_sizes.get(layer):
+            self.follower = self.follower or Noiseless(self._action_size)
+            with suppress(RuntimeError):  # Inside `vmap`, a tensor has no values.
+                self.follower.start_from(layer, values)
+
+    def _without_noise(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """None if that is not known."""
+        if self.follower is None or not self.follower.hears_every_draw:
+            return tensor
+        quiet = self.follower.quiet_of(tensor)
+        return None if quiet is None else quiet.values[-1]
+
+    def _before_compiled(self, wrapper: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._hears() and self._is_wanted():
+            self.on_call(uncompiled(wrapper), arguments)
+
+    def _on_update(self, *_: object) -> None:
+        if self._hears():
+            self.inputs.optimizer_steps += 1
+
+
+class _Hook:
+    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
+
+    def __init__(self, listen: Callable[..., None] | None = None) -> None:
+        self._listen = listen
+
+    def __call__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._listen is not None:
+            self._listen(module, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()

@@ -46,6 +46,7 @@ class BetweenLayers(Generic[F]):
 
     def begin(self, follower: F | None) -> None:
         self.close()
+        # Not on the layers themselves, where copies of the module would take them along.
         hooks = nn.modules.module
         self._hooks.enter_context(hooks.register_module_forward_pre_hook(self._before))
         self._hooks.enter_context(hooks.register_module_forward_hook(self._after, always_call=True))
@@ -60,6 +61,9 @@ class BetweenLayers(Generic[F]):
         self.forget()
         self._hooks.close()
 
+    def on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        """Of any module. The next two hear only torch's own layers, and not their parts."""
+
     def on_input(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
         pass
 
@@ -67,10 +71,14 @@ class BetweenLayers(Generic[F]):
         pass
 
     def _before(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if self._hears() and self._running is None and is_layer(module):
+        if not self._hears():
+            return
+        if self._running is None and is_layer(module):
             self._running = module
             self._switch(on=False)
-            if self._is_wanted():
+        if self._is_wanted():
+            self.on_call(module, arguments)
+            if module is self._running:
                 self.on_input(module, arguments)
 
     def _after(self, module: nn.Module, arguments: object, output: object) -> None:

@@ -1,17 +1,13 @@
-"""Hear what training gives the policy's first layers."""
+"""What training gives the policy's first layers."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rl_eval_callback.checks.recording.between_layers import is_capturing
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a, uncompiled
 from rl_eval_callback.support.trees import Array
@@ -37,32 +33,23 @@ class Call(NamedTuple):
         return 3e-2 if any(map(trees.is_half_precision, self.given)) else 1e-3
 
 
-class LayerListener:
-    """Hears what training gives the first layers between one observation and the action that follows it."""
+class FirstInputs:
+    """The calls of the first layers between one observation and the action that follows it."""
 
-    def __init__(
-        self,
-        inputs: Mapping[nn.Module, Array],
-        module: Any,
-        compiled: list[nn.Module] | None,
-        is_training: Callable[[], bool],
-    ) -> None:
+    def __init__(self, inputs: Mapping[nn.Module, Array], module: Any, compiled: list[nn.Module] | None) -> None:
         """`inputs` are those of our own call. `compiled` holds the module's `torch.compile` wrappers, or is None."""
         self._sizes = {layer: values.size for layer, values in inputs.items()}
         # A hook would change what is compiled, so there only a wrapper is heard, which runs outside its graph.
-        self._wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
-        audible = list(self._sizes) if self._wrappers is None else list(map(uncompiled, self._wrappers))
+        self.wrappers = None if compiled is None else [each for each in compiled if uncompiled(each) in self._sizes]
+        audible = list(self._sizes) if self.wrappers is None else list(map(uncompiled, self.wrappers))
         self._innermost = next((layer for layer in reversed(self._sizes) if layer in audible), None)
         self._copies: list[nn.Module] = []
         if self._innermost is not None and not any(is_a(layer, "_DropoutNd") for layer in self._sizes):
             self._copies = [each for each in module.modules() if _is_copy(each, self._innermost)]
             self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
-        self._module, self._is_training, self._thread = module, is_training, threading.get_ident()
-        self._optimizer_steps = 0
-        self._hooks = ExitStack()
+        self._module = module
         self.heard: deque[Call] = deque(maxlen=256)
-        self.without_noise: Callable[[torch.Tensor], torch.Tensor | None] = lambda tensor: tensor
-        self.is_on = False
+        self.optimizer_steps = 0
         self.other_steps = 0
         """Those that other envs have taken since the observation."""
 
@@ -70,19 +57,9 @@ class LayerListener:
     def is_deaf(self) -> bool:
         return self._innermost is None
 
-    def switch(self, on: bool) -> None:
+    def clear(self) -> None:
         self.heard.clear()
         self.other_steps = 0
-        if not on:
-            self._hooks.close()
-        elif not self.is_on and self._wrappers is None:
-            # Not on the layer itself, where copies of the module would take it along.
-            self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
-            self._hooks.enter_context(register_optimizer_step_post_hook(self._on_update))
-        elif not self.is_on:
-            for wrapper in self._wrappers or ():
-                self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._on_call)))
-        self.is_on = on
 
     def acting_calls(self) -> list[Call]:
         """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
@@ -92,41 +69,26 @@ class LayerListener:
             return []
         return [each for each in calls if each.updates == self._updates]
 
-    def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+    def add(
+        self,
+        module: nn.Module,
+        arguments: tuple[Any, ...],
+        without_noise: Callable[[torch.Tensor], torch.Tensor | None],
+    ) -> None:
+        """It is kept only if it is of a first layer, with as many values as one step has."""
+        if module not in self._sizes:
             return
-        module = module if self._wrappers is None else uncompiled(module)
-        if module in self._sizes and self._is_training() and not is_capturing():
-            leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
-            if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
-                quiet = list(map(self.without_noise, leaves))
-                known = [each.detach().clone() for each in quiet if each is not None]
-                given, is_copy = known if len(known) == len(leaves) else [], module in self._copies
-                layer = self._innermost if is_copy and self._innermost is not None else module
-                self.heard.append(Call(layer, given, self._updates, is_copy))
-
-    def _on_update(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            self._optimizer_steps += 1
+        leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
+        if sum(leaf.numel() for leaf in leaves) == self._sizes[module] and not any(map(_is_traced, leaves)):
+            known = [each.detach().clone() for each in map(without_noise, leaves) if each is not None]
+            given, is_copy = known if len(known) == len(leaves) else [], module in self._copies
+            layer = self._innermost if is_copy and self._innermost is not None else module
+            self.heard.append(Call(layer, given, self._updates, is_copy))
 
     @property
     def _updates(self) -> int:
         """Lightning counts only the steps of the optimizers that it has wrapped."""
-        return int(self._module.global_step) + self._optimizer_steps
-
-
-class _Hook:
-    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
-
-    def __init__(self, listen: Callable[..., None] | None = None) -> None:
-        self._listen = listen
-
-    def __call__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if self._listen is not None:
-            self._listen(module, arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+        return int(self._module.global_step) + self.optimizer_steps
 
 
 def _is_copy(candidate: nn.Module, layer: nn.Module) -> bool:
