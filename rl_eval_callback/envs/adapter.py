@@ -134,12 +134,15 @@ class SingleAdapter(Adapter):
         return None, self._whole.length
 
 
+GYMNASIUMS_API = (
+    "Let it have `reset(self, *, seed=None, options=None)`, which returns (observation, info), and a `step` that "
+    "returns (observation, reward, terminated, truncated, info)."
+)
+
+
 def checked_reset(result: object) -> tuple[Tree, Any]:
     if not isinstance(result, tuple) or len(result) != 2:
-        raise EvalError(
-            "The env's `reset` must return (observation, info), as in Gymnasium. For an env with the old `gym` API, "
-            "pass `lambda: shimmy.GymV21CompatibilityV0(env=make_env())`."
-        )
+        raise EvalError(f"The env's `reset` returned no pair, as in the old `gym` API. {GYMNASIUMS_API}")
     return result
 
 

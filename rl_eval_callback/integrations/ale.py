@@ -26,10 +26,14 @@ class AleAdapter(VectorAdapter):
         options = getattr(self.core.spec, "kwargs", {})
         switched_on = [name for name, default in _DEFAULTS.items() if options.get(name, default)]
         if switched_on:
+            # Also one that is off already, since the line would otherwise bring its default back.
+            written = ", ".join(
+                f"{name}=False" for name, default in _DEFAULTS.items() if default or name in switched_on
+            )
             raise EvalError(
                 "ALE's vector env gives the raw score of whole games only with "
                 f"{' and '.join(switched_on)} off, which we can see only if `make_vec` built it. Write "
-                f"`gymnasium.make_vec(env_id, num_envs, {', '.join(f'{name}=False' for name in switched_on)})`."
+                f"`gymnasium.make_vec(env_id, num_envs, {written})`, with your other options as they are."
             )
         if self.core.batch_size != self.rows:
             raise EvalError("ALE's vector env must step all its rows together. Leave `batch_size` out.")

@@ -2,9 +2,12 @@
 
 import gymnasium
 
+from rl_eval_callback.envs.adapter import GYMNASIUMS_API
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.support.foreign import Env, is_a, is_env, parameters_of
+from rl_eval_callback.support.foreign import Env, is_a, is_env, package_of, parameters_of
 from rl_eval_callback.support.libraries import Integration
+
+_BY_HAND = f"Wrap it in a `gymnasium.Env`. {GYMNASIUMS_API}"
 
 
 class Unconverted(Integration):
@@ -17,10 +20,7 @@ class Unconverted(Integration):
             and not hasattr(env, "num_envs")
             and list(parameters_of(cls.reset)) == ["self"]
         ):
-            raise EvalError(
-                "The env has the old `gym` API. Let it have `reset(self, *, seed=None, options=None)`, which returns "
-                "(observation, info), and a `step` that returns (observation, reward, terminated, truncated, info)."
-            )
+            raise EvalError(f"The env has the old `gym` API. {GYMNASIUMS_API}")
         if not is_env(env) or (is_a(env, "Env") and not isinstance(env, gymnasium.Env)):
             if hasattr(env, "possible_agents") or is_a(env, "ParallelEnv", "AECEnv"):
                 raise EvalError(
@@ -29,10 +29,21 @@ class Unconverted(Integration):
                     "sum, or in one that plays the other agents itself."
                 )
             if hasattr(cls, "observation_spec") and hasattr(cls, "action_spec"):
-                raise EvalError("This is a dm_env env. Convert it: `shimmy.DmControlCompatibilityV0(env)`.")
+                raise EvalError(f"This is a dm_env env. {_for_dm_env(env)}")
             if hasattr(env, "action_space") and not hasattr(env, "num_envs"):
-                version = 26 if "seed" in parameters_of(env.reset) else 21
-                raise EvalError(
-                    f"This is an env of the old `gym`, or at least no `gymnasium.Env`. Convert it: "
-                    f"`shimmy.GymV{version}CompatibilityV0(env=env)`."
-                )
+                raise EvalError(f"This is an env of the old `gym`, or at least no `gymnasium.Env`. {_for_gym(env)}")
+
+
+def _for_dm_env(env: Env) -> str:
+    """Shimmy converts only dm_control's."""
+    return "Convert it: `shimmy.DmControlCompatibilityV0(env)`." if hasattr(env, "physics") else _BY_HAND
+
+
+def _for_gym(env: Env) -> str:
+    """Shimmy converts only the old `gym`'s own spaces, and seeds an env from before 0.26 by its `seed` method."""
+    core: Env = getattr(env, "unwrapped", env)  # A wrapper's `reset` takes any keywords.
+    parameters = parameters_of(core.reset)
+    version = 26 if "seed" in parameters and "return_info" not in parameters else 21
+    if package_of(type(env.action_space)) != "gym" or (version == 21 and not hasattr(core, "seed")):
+        return _BY_HAND
+    return f"Convert it: `shimmy.GymV{version}CompatibilityV0(env=env)`."

@@ -1,4 +1,4 @@
-"""An env with another API is told so, with the converter or the recipe. The classes here are look-alikes."""
+"""An env with another API is told so, with the recipe. These look-alikes are none that Shimmy could convert."""
 
 import gymnasium
 import numpy as np
@@ -32,6 +32,11 @@ class OldApiOnANewBase(Gym21, gymnasium.Env):
     pass
 
 
+class ResetWithoutInfo(Env, gymnasium.Env):
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2)
+
+
 class Environment:
     """`dm_env.Environment`."""
 
@@ -56,10 +61,11 @@ class ParallelEnv:
 @pytest.mark.parametrize(
     ("cls", "advice"),
     [
-        (Gym21, "shimmy.GymV21CompatibilityV0"),
-        (Gym26, "shimmy.GymV26CompatibilityV0"),
+        (Gym21, "old `gym`.*Wrap it in a `gymnasium.Env`"),
+        (Gym26, "old `gym`.*Wrap it in a `gymnasium.Env`"),
         (OldApiOnANewBase, "old `gym` API.*seed=None"),
-        (Environment, "dm_env env.*shimmy"),
+        (ResetWithoutInfo, "old `gym` API.*seed=None"),
+        (Environment, "dm_env env.*Wrap it in a `gymnasium.Env`"),
         (ParallelEnv, "PettingZoo env.*dicts by agent"),
     ],
 )
