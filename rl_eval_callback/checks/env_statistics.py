@@ -32,6 +32,15 @@ def known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: boo
     return None
 
 
+def normalized_twice(env: Env, normalizer: Normalizer | None) -> Finding | None:
+    if normalizer is None or (wrapper := normalizer.caller_in(env)) is None:
+        return None
+    return _finding(
+        f"The evaluation env's {type(wrapper).__name__} and `normalizer` would both normalize, since that wrapper "
+        f"calls {normalizer.description} too. Leave one of them out."
+    )
+
+
 def _finding(message: str) -> Finding:
     return Finding("env_statistics", message, always_refuses=True)
 

@@ -25,6 +25,8 @@ class _EnvChecks:
 
     def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
         normalizer = request.normalizer
+        if checks.wants("env_statistics"):
+            checks.report(env_statistics.normalized_twice(env, normalizer))
         checks.report(env_statistics.known_normalizers(env, normalizer, is_installed))
         same_task.check_training_task(task, request.training.tasks, normalizer is not None, self.settings, checks)
 

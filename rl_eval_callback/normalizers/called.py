@@ -1,7 +1,6 @@
 """A normalizer that is a module, a function or an object with a `normalize` method. It is called where it is."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -38,14 +37,8 @@ class CalledNormalizer(Normalizer):
             return self._first_call(observations)
         return self.call(self._place(observations), **self.options)
 
-    def install(self, env: Env, stack: ExitStack) -> bool:
-        """A wrapper's own call is neither frozen nor sure to have the latest statistics, so it cannot stand in."""
-        if (wrapper := wrapper_that_calls(self.live, env)) is not None:
-            raise EvalError(
-                f"The evaluation env's {type(wrapper).__name__} and `normalizer` would both normalize, since that "
-                f"wrapper calls {self.description} too. Leave one of them out."
-            )
-        return False
+    def caller_in(self, env: Env) -> Env | None:
+        return wrapper_that_calls(self.live, env)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CalledNormalizer, (self.named,)

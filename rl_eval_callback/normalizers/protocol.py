@@ -25,6 +25,10 @@ class Normalizer(ABC):
         """Have the env's own normalizer apply these statistics until the stack closes. False if it cannot."""
         return False
 
+    def caller_in(self, env: Env) -> Env | None:
+        """A wrapper that calls it. That call is not frozen, and may lack the latest statistics, so it cannot serve."""
+        return None
+
 
 class AppliedElsewhere(Normalizer):
     """Tells a worker that only steps envs that there is a normalizer."""

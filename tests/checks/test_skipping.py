@@ -73,3 +73,16 @@ def test_a_refusal_is_turned_off_by_the_name_that_it_gives(case):
     with pytest.raises(EvalError, match=re.escape(f'`skip_checks=["{name}"]`')):
         evaluate(make(), env, num_episodes=3)
     assert len(evaluate(make(), env, num_episodes=3, skip_checks=[name]).episodes) == 3
+
+
+def test_a_function_may_be_applied_twice_on_purpose():
+    def halve(obs):
+        return obs / 2
+
+    def env():
+        return gym.wrappers.TransformObservation(Digits(), halve, None)
+
+    with pytest.raises(EvalError, match=r'would both normalize.*skip_checks=\["env_statistics"\]'):
+        played(lambda obs: obs[:, :1], env, normalizer=halve)
+    twice = played(lambda obs: obs[:, :1], env, normalizer=halve, skip_checks=["env_statistics"])
+    assert twice == alone(lambda obs: obs[:, :1] / 4)
