@@ -63,16 +63,20 @@ def expected_for(
 ) -> Expected:
     """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
     with tried_on(agent, settings, env, observations, lessons) as trials:
-        plan, first = trials.plan, trials.first
-        with _layer_outputs(trials) as outputs:
-            inputs = _first_inputs(trials, trials.fresh)
-        if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
-            trials.fresh(trials.observing(disturbed(3)))
-            again = _first_inputs(trials, lambda: trials.call(seed=1, reset=False))
-            inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
-        steady = plan.reader.deterministic and not plan.remembers and not plan.convention.takes_mask
-        action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
-        return Expected({} if isinstance(plan.convention, ExplicitActor) else inputs, action, outputs)
+        return expected_of(trials, settings)
+
+
+def expected_of(trials: Trials, settings: Settings) -> Expected:
+    plan, first = trials.plan, trials.first
+    with _layer_outputs(trials) as outputs:
+        inputs = _first_inputs(trials, trials.fresh)
+    if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
+        trials.fresh(trials.observing(disturbed(3)))
+        again = _first_inputs(trials, lambda: trials.call(seed=1, reset=False))
+        inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
+    steady = plan.reader.deterministic and not plan.remembers and not plan.convention.takes_mask
+    action = trees.flat_values(first.actions.values) if steady and not settings.n_action_steps else None
+    return Expected({} if isinstance(plan.convention, ExplicitActor) else inputs, action, outputs)
 
 
 @contextmanager

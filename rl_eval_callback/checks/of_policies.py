@@ -17,13 +17,14 @@ class AllPolicyChecks:
     """Implements `PolicyChecks`."""
 
     def before_play(self, evidence: Evidence, task: Task, checks: Checks) -> Iterator[Finding]:
+        means = evidence.trials.copy.agent.training.means
         in_order: list[tuple[str, Check]] = [
             ("two_ways_to_act", two_ways.two_ways),
             ("finite", finite.non_finite_weights),
             ("memory", self.of_memory),
             ("two_ways_to_act", sampling.sampling),
             ("row_mixing", row_mixing.row_mixing),
-            ("unused_normalizer", lambda evidence: unused_normalizer(evidence.trials, task)),
+            ("unused_normalizer", lambda evidence: unused_normalizer(evidence.trials, task, means)),
         ]
         return filter(None, (check(evidence) for name, check in in_order if checks.wants(name)))
 

@@ -5,7 +5,7 @@ Names only say which arrays to try. Whether the policy applies one is settled by
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any
@@ -52,10 +52,10 @@ def _is_copy(array: Array, mean: Array) -> bool:
     return bool(values.any()) and np.allclose(trees.flat_values(array), values, 1e-5, 0)
 
 
-def unused_normalizer(trials: Trials, task: Task) -> Finding | None:
+def unused_normalizer(trials: Trials, task: Task, means: Sequence[HeldMean]) -> Finding | None:
     """`task` is the evaluation env's."""
     plan = trials.plan
-    if not (means := trials.copy.agent.training.means):
+    if not means:
         return None
     shapes = [leaf.shape[not plan.reader.unbatched :] for _, leaf in trees.leaves(trials.step.observation)]
     sizes = {False: sum(map(math.prod, shapes)), True: math.prod(getattr(plan.space, "shape", None) or (0,))}
@@ -69,7 +69,7 @@ def unused_normalizer(trials: Trials, task: Task) -> Finding | None:
             fitting += tabled
         if any(each.is_loose for each in fitting) and _is_processed(trials, task, of_actions):
             fitting = [each for each in fitting if not each.is_loose]
-        if fitting and not any(_is_applied(trials, each) for each in fitting):
+        if fitting and not any(_is_applied(trials, each, means) for each in fitting):
             return Finding("unused_normalizer", _refusal(fitting[0]))
     return None
 
@@ -104,11 +104,11 @@ def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
     return any(are_processors[-1:] if of_actions else are_processors[:1])
 
 
-def _is_applied(trials: Trials, held: HeldMean) -> bool:
+def _is_applied(trials: Trials, held: HeldMean, means: Sequence[HeldMean]) -> bool:
     copy = trials.copy
     mean, arrays = copy.counterpart(held.array), [each for part in copy.structures.values() for each in part.arrays()]
     # A position and the action that aims at it may have the same statistics.
-    tabled = (each for each in copy.agent.training.means if isinstance(each, InProcessor))
+    tabled = (each for each in means if isinstance(each, InProcessor))
     opposite = {id(copy.counterpart(each.array)) for each in tabled if each.of_actions != held.of_actions}
     candidates = [array for array in arrays if array is mean or (id(array) not in opposite and _is_copy(array, mean))]
     # One that is still the user's own is not ours to change, so code that names it is believed.

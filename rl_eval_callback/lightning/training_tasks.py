@@ -10,7 +10,7 @@ import gymnasium as gym
 from torch import nn
 
 from rl_eval_callback.checks import same_env, same_task
-from rl_eval_callback.checks.acts_as_training import expected_for, tried_on
+from rl_eval_callback.checks.acts_as_training import expected_of, tried_on
 from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.checks.wrappers import WrapperListener
 from rl_eval_callback.envs.layers import (
@@ -143,9 +143,8 @@ class TrainingTasks:
             self._compare_tasks(ours, checks)
         if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
             agent, finding = view.agent(), None
-            agent.training = replace(agent.training, means=means)
             with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])], Lessons()) as trials:
-                finding = unused_normalizer(trials, ours)
+                finding = unused_normalizer(trials, ours, means)
             checks.report(finding)
 
     def judge_batch(self, before: Mapping[nn.Module, list[Array]], ours: Task, checks: Checks) -> None:
@@ -157,14 +156,13 @@ class TrainingTasks:
         with suppress(Exception), ExitStack() as stack:
             env = source.build(self._settings.seed)
             stack.callback(source.close, env)
-            step = self._settings, env, [_blank(env)] * (self._settings.n_obs_steps or 1), Lessons()
-            first_layer = list(expected_for(agent, *step).inputs)[-1]
+            history = [_blank(env)] * (self._settings.n_obs_steps or 1)
+            trials = stack.enter_context(tried_on(agent, self._settings, env, history, Lessons()))
+            first_layer = list(expected_of(trials, self._settings).inputs)[-1]
             applied = "An array that training applies to each batch before the policy's first layer"
             advice = "Do to the observations what training does in a method of the module, and name it in `normalizer`"
-            means = (HeldMean(applied, "", each, advice, is_loose=True) for each in before.get(first_layer, ()))
-            agent.training = replace(agent.training, means=tuple(means))
-            with tried_on(agent, *step) as trials:
-                finding = unused_normalizer(trials, ours)
+            means = [HeldMean(applied, "", each, advice, is_loose=True) for each in before.get(first_layer, ())]
+            finding = unused_normalizer(trials, ours, means)
         checks.report(finding)
 
 
