@@ -1,9 +1,11 @@
 """Is the evaluation env the training env's task, and are a vector env's rows one task?"""
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from rl_eval_callback.envs.batch import LocalEnvs
@@ -22,16 +24,22 @@ class _Constructing(BaseException):
 
 
 def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
-    """An env without a spec does not show which defaults were meant. So hear the factory call training's class."""
+    """An env without a spec does not show which defaults were meant. So hear the factory call training's class.
+
+    No description can tell that: `Env()`, a slip, and `Env(width=1)`, a held-out variant, build the same env.
+    """
     training, cls = Task.of(env), type(all_layers(env, rows=1)[-1])
     lacks = ours.name == training.name and training.arguments.keys() - ours.arguments.keys()
     if not lacks or ours.chosen is not None or source.factory is None:
         return ours
     owner: Any = defining_class(cls, "__init__")
-    constructor = owner.__init__
+    constructor, thread = owner.__init__, threading.get_ident()
 
+    @wraps(constructor)
     def stop(*arguments: Any, **keywords: Any) -> None:
-        raise _Constructing(*signature_of(constructor).bind(*arguments, **keywords).arguments)
+        if threading.get_ident() == thread:
+            raise _Constructing(*signature_of(constructor).bind(*arguments, **keywords).arguments)
+        constructor(*arguments, **keywords)  # A collector may be building an env meanwhile.
 
     try:
         owner.__init__ = stop

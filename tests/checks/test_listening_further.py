@@ -1,6 +1,7 @@
 """Training is also heard when it acts on a history, acts rarely, or steps its env from a callback."""
 
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import lightning as L
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError
+from tests import agents
 from tests.fakes import Echo
 from tests.training import Climber, callback, fit
 
@@ -81,3 +83,13 @@ def test_the_evaluation_env_is_refused_once_training_is_heard_to_step_it():
     module.eval_env = Echo()
     with pytest.raises(EvalError, match="separate_env"):
         fit(module, callback(module.eval_env), max_steps=3)
+
+
+def test_another_thread_can_build_trainings_env_while_we_find_out_what_the_factory_sets():
+    def make():
+        with ThreadPoolExecutor(1) as collector:
+            assert collector.submit(lambda: agents.Slope(7.0).width).result() == 7
+        return agents.Slope()
+
+    with pytest.raises(EvalError, match=r"has width=3\.0"):
+        fit(agents.OffPolicy(lambda: agents.Slope(3.0)), callback(make, policy="actor"), max_steps=20)
