@@ -31,6 +31,7 @@ EARLY_BATCHES = 20
 """A check that fires within so many batches of the policy's first acting refuses. Later it only warns."""
 
 _STEPS_OF_A_LOOK, _FEWEST_STEPS_OF_A_LOOK = 256, 32
+_CHECKS_OF_STEPS = frozenset({"acts_as_training", "loop_actions", "separate_env", "training_task"})
 
 
 class Listener:
@@ -156,6 +157,12 @@ class Listener:
     def _clipping_is_open(self) -> bool:
         return bool(self._steps and self._steps.clipping) and self.clips is None
 
+    def _wants_steps(self) -> bool:
+        """Whether to clip is learned from them too, whichever checks are skipped."""
+        settings = self._view.config.settings
+        may_clip = settings.clip_actions is None and (self._steps is None or self._steps.clipping is not None)
+        return may_clip or not _CHECKS_OF_STEPS.issubset(settings.skip_checks)
+
     def _look(self) -> None:
         if self._steps is not None:
             self._steps.begin_look()
@@ -166,7 +173,7 @@ class Listener:
                 self._steps_left = _STEPS_OF_A_LOOK
                 return
         self.close()
-        if self._view.is_compiled:  # Its graph would take our stand-ins in.
+        if self._view.is_compiled or not self._wants_steps():  # A compiled step would take our stand-ins in.
             return
         self._steps_left = _STEPS_OF_A_LOOK
         if self._steps is None:

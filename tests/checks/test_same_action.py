@@ -321,6 +321,16 @@ def test_with_the_checks_skipped_no_layer_is_hooked():
     train(Loop(explore, lambda loop, obs: loop.net(obs)), skip_checks=skipped)
 
 
+def test_with_every_comparison_skipped_and_clipping_settled_the_env_is_not_hooked_either():
+    def explore(loop, obs):
+        assert not nn.modules.module._global_forward_pre_hooks | nn.modules.module._global_forward_hooks
+        assert not vars(loop.env).keys() & {"step", "reset", "__getstate__"}
+        return (2 * loop.net(obs)).numpy()
+
+    skipped = ["acts_as_training", "loop_actions", "separate_env", "training_task"]
+    train(Loop(explore, lambda loop, obs: loop.net(obs)), skip_checks=skipped, clip_actions=False)
+
+
 def test_an_action_in_a_form_of_the_envs_own_is_no_evidence():
     def explore(loop, obs):
         return [[*(2 * loop.net(obs)).tolist()[0], *[0.0] * (loop.global_step % 3)]]
