@@ -13,6 +13,7 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.checks.recording import Expected, Record
 from rl_eval_callback.checks.recording.between_layers import is_layer
 from rl_eval_callback.checks.recording.inputs import Call
+from rl_eval_callback.checks.recording.sources import last_layers
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
 from rl_eval_callback.envs.wrappers import input_wrappers
@@ -59,11 +60,15 @@ def tried_on(
 
 
 def expected_for(
-    agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons
+    agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons, follows: bool
 ) -> Expected:
-    """`observations` holds the history that `n_obs_steps` asks for, oldest first."""
+    """`observations` holds the history that `n_obs_steps` asks for, oldest first. `follows` costs one more call."""
     with tried_on(agent, settings, env, observations, lessons) as trials:
-        return expected_of(trials, settings)
+        ours = expected_of(trials, settings)
+        if not follows or ours.action is None:
+            return ours
+        layers = last_layers(lambda: trials.fresh().actions.values, ours.action.size)
+        return ours._replace(last_layers=frozenset(map(trials.copy.original_of, layers)))
 
 
 def expected_of(trials: Trials, settings: Settings) -> Expected:
@@ -138,7 +143,7 @@ class SameInput:
             f"We would not act as training does. For the same observation, training gave the policy's first layer "
             f"({type(call.layer).__name__}) values that start {theirs}, and we would give it {own}. Name what "
             "training does to observations in `normalizer`, or do it in a method of the module and name that in "
-            "`policy`."
+            "`policy`. If it only adds noise outside torch, skip this check."
         )
 
 

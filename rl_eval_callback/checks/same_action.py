@@ -1,14 +1,14 @@
 """Is our action the one that training would have sent to its env without its exploration noise?"""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import nn
 
+from rl_eval_callback.checks.recording import Expected
 from rl_eval_callback.checks.recording.noiseless import Exit, Quiet
 from rl_eval_callback.policies.trials import agree
 from rl_eval_callback.support import trees
@@ -61,6 +61,10 @@ class SameAction:
     def wants_our_answer(self) -> bool:
         return self.is_open and bool(self._ways)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.is_open and self._mismatches > 0
+
     def reopen(self) -> None:
         self._steps.clear()
         self._ways: list[tuple[Quiet, Hop]] = []
@@ -74,12 +78,14 @@ class SameAction:
             self._steps.clear()
         self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_HOP else []
 
-    def compare(self, action: Array, outputs: Mapping[nn.Module, torch.Tensor]) -> str | None:
-        """With our action and our layers' outputs for the latest step. Gives the refusal once there is enough."""
-        ours, differences = self._clipped(action.reshape(self._rows, -1)), []
+    def compare(self, expected: Expected) -> str | None:
+        """With what we make of the latest step. Gives the refusal once there is enough."""
+        if expected.action is None:
+            return None
+        ours, differences = self._clipped(expected.action.reshape(self._rows, -1)), []
         for quiet, hop in self._ways:
             is_coarse = any(trees.is_half_precision(each.values) for each in quiet.sources)
-            if not _is_from(quiet, outputs, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
+            if not _is_from(quiet, expected, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
                 return None
             theirs = [self._clipped(hop.nearest(values, ours)) for values in quiet.values]
             slack = (1e-1 if is_coarse else 1e-4) * max(np.abs(ours).max(), 0.1) * (self._bounds is not None)
@@ -131,8 +137,11 @@ def _line(left: Array, sent: Array) -> tuple[float, ...] | None:
     return (slope, offset, x.min(), x.max()) if is_exact else None
 
 
-def _is_from(quiet: Quiet, outputs: Mapping[nn.Module, torch.Tensor], tolerance: float) -> bool:
-    """Whether each layer behind it gave what it gives us: not so with other weights, a memory or dropout."""
+def _is_from(quiet: Quiet, ours: Expected, tolerance: float) -> bool:
+    """Whether the scored weights made it: not so with others, a memory, dropout or one head of an ensemble."""
+    if {each.layer for each in quiet.sources} < ours.last_layers:
+        return False
+    outputs = ours.outputs
     return all(each.layer in outputs and agree(outputs[each.layer], each.values, tolerance) for each in quiet.sources)
 
 
@@ -140,7 +149,7 @@ def _refusal(theirs: Array, ours: Array, quiet: Quiet, hop: Hop) -> str:
     changes = list(quiet.changes)
     slope, offset = (each[~np.isnan(hop.slope)] for each in (hop.slope, hop.offset))
     if not np.allclose([slope - 1, offset], 0, atol=1e-4):
-        line = f"{_numbers(slope)} * action + {_numbers(offset)}".replace("+ -", "- ")
+        line = f"{_numbers(slope)} * action + {_numbers(offset)}".replace("+ -", "- ").removesuffix(" + 0")
         changes.append(f"`{line}` outside torch")
     differs = np.abs(np.nan_to_num(theirs - ours)).ravel().argsort()[::-1][:3]
     return (

@@ -168,8 +168,8 @@ class StepChecks:
                 self._note("acts_as_training", inputs.compare(record, ours, self._before_update, self._history[-1]))
         if actions is not None and actions.is_open:
             actions.add(record.exits, record.action)
-            if actions.wants_our_answer and (ours := ours or self._expect()).action is not None:
-                self._note("loop_actions", actions.compare(ours.action, ours.outputs))
+            if actions.wants_our_answer:
+                self._note("loop_actions", actions.compare(ours := ours or self._expect()))
         return ours
 
     def _wants_a_record(self) -> bool:
@@ -183,9 +183,10 @@ class StepChecks:
     def _expect(self) -> Expected:
         lacking = (self._history.maxlen or 1) - len(self._history)
         history = [self._history[0]] * lacking + list(self._history)
+        env, follows = self._heard or self.env, bool(self._same_action and self._same_action.is_in_doubt)
         try:
             with patched(self, "is_trying", True):
-                return expected_for(self._view.agent(), self._settings, self._heard or self.env, history, self._lessons)
+                return expected_for(self._view.agent(), self._settings, env, history, self._lessons, follows)
         except Exception:  # The policy is meant for the evaluation env's observations, and these are others.
             return Expected({}, None)
 

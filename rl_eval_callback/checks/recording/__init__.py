@@ -25,6 +25,8 @@ class Expected(NamedTuple):
     """None if it does not follow from that observation alone."""
     outputs: Mapping[nn.Module, torch.Tensor] = {}
     """What each layer gave last."""
+    last_layers: frozenset[nn.Module] = frozenset()
+    """Those that the action is computed from, if that was asked for and could be followed."""
 
 
 class Record(NamedTuple):
