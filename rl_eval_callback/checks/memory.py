@@ -4,8 +4,8 @@ from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.trying import Evidence
 
 _BLANK_IT = (
-    "Give it a `reset()` method without arguments that blanks that state, or subclass `Actor`, or pass a function "
-    "`policy(obs, state) -> (action, state)`, whose `state` is None at the start."
+    "Give it a `reset()` method without arguments that blanks that state, or subclass `Actor`, or name a method of "
+    "the form `policy(obs, state) -> (action, state)`, whose `state` is None at the start."
 )
 
 

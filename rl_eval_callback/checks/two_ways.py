@@ -11,6 +11,6 @@ def two_ways(evidence: Evidence) -> Finding | None:
     first, second = (name.partition(".")[2] or "forward" for name in methods)
     return Finding(
         "two_ways_to_act",
-        f"The policy's `{first}` and `{second}` choose different actions. Name the one that acts: add "
-        f"'.{first}' or '.{second}' to `policy`.",
+        f"The policy's `{first}` and `{second}` choose different actions. Name the one that acts in `policy`: add "
+        f"{first!r} or {second!r} to its path.",
     )

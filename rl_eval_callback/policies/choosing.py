@@ -191,7 +191,7 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping) and len(keys := list(observation.keys())) == 1:
-        advice += f" It was given a dict; to pick from it, write `lambda obs: actor(obs[{keys[0]!r}])`."
+        advice += f" It was given a dict. Name a method in `policy` that passes on `obs[{keys[0]!r}]`."
     elif isinstance(observation, Mapping):
         advice += " It was given a dict. Name a method in `policy` that takes from it what training takes."
     error = EvalError(

@@ -53,7 +53,8 @@ def _is_action_mask(trials: Trials) -> bool:
         if (masked.actions.values == unmasked.actions.values).any() and not masked.is_like(unmasked):
             raise EvalError(
                 f"{trials.plan.convention.description} uses `mask`, but still picks actions that it forbids. If it "
-                "is the env's action mask, call the parameter `action_mask`. If not, pass `lambda obs: policy(obs)`."
+                "is the env's action mask, call the parameter `action_mask`. If not, name a method in `policy` that "
+                "takes only the observations."
             )
     return True
 
@@ -68,7 +69,8 @@ def _refuse_dropped_state(trials: Trials) -> None:
     if has_cell or (isinstance(convention, BySignature) and _takes_it_back(trials, convention)):
         raise EvalError(
             f"{convention.description} seems to return a recurrent state, but has no `state` parameter that takes it "
-            "back. Pass a function `policy(obs, state) -> (action, state)`; `state` is None at the start."
+            "back. Name a method in `policy` of the form `policy(obs, state) -> (action, state)`; `state` is None at "
+            "the start."
         )
 
 

@@ -46,9 +46,9 @@ class BySignature(Convention):
         for name, parameter in self.parameters.items():
             if is_required(parameter) and name not in filled:
                 raise EvalError(
-                    f"{name_of(function)} needs an argument {name!r} that we cannot fill. Name the network itself in "
-                    "`policy`, or pass a function of the observations alone, or `policy(obs, state) -> (action, "
-                    "state)` for a recurrent policy, or a subclass of `Actor`."
+                    f"{name_of(function)} needs an argument {name!r} that we cannot fill. In `policy`, name the "
+                    "network itself, a method that takes only the observations, a subclass of `Actor` or, for a "
+                    "recurrent policy, a method of the form `policy(obs, state) -> (action, state)`."
                 )
         shown = ["obs", *filter(None, (state, mask)), *(f"{name}={value}" for name, value in self.keywords.items())]
         self.description = f"{name_of(function)}({', '.join(shown)})"

@@ -1,6 +1,6 @@
 """A refusal's advice, followed as it is written, gives the plain loop's score."""
 
-import re
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from rl_eval_callback import EvalError, evaluate
+from rl_eval_callback import evaluate
+from tests.checks.advice import code_in, refusal, run_from, settings_from
 from tests.checks.test_same_action import Loop, Scatter, train
-from tests.fakes import plain_loop
+from tests.fakes import Corridor, Echo, identity, plain_loop, records, zeros
 
 THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
 
@@ -18,14 +19,6 @@ THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
 def plain_score(act, env):
     episodes = plain_loop(lambda: env, lambda obs: act(torch.tensor(obs)[None])[0].numpy(), 2, cap=3)
     return pytest.approx(np.mean([total for total, _ in episodes]), abs=1e-5)
-
-
-def refusal(run, *arguments, **settings):
-    with pytest.raises(EvalError) as raised:
-        run(*arguments, **settings)
-    message = str(raised.value).partition(" If this check is wrong")[0].partition("\n")[0]
-    assert len(message) <= 450
-    return message
 
 
 def test_for_a_mean_and_a_log_std():
@@ -95,17 +88,13 @@ def test_the_layer_that_is_named_is_the_one_that_failed():
     assert "The layer that failed takes 16" in refusal(evaluate, policy, Scatter)
 
 
-def code_in(message):
-    return re.findall("`([^`]*)`", message)[-1]
-
-
 def test_for_a_reward_of_several_parts():
     class TwoGoals(Scatter):
         def step(self, action):
             obs, reward, *rest = super().step(action)
             return obs, np.array([reward, 1.0]), *rest
 
-    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], TwoGoals, **THREE_STEPS))
+    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], TwoGoals, **THREE_STEPS), "gymnasium")
     result = evaluate(lambda obs: obs[:, :2], lambda: eval(line, {"gymnasium": gym, "env": TwoGoals()}), **THREE_STEPS)
     assert result.metrics["avg_reward"] - 3 == plain_score(lambda obs: obs[:, :2], Scatter())
 
@@ -115,6 +104,73 @@ def test_for_a_success_of_several_parts():
         def step(self, action):
             return *super().step(action)[:4], {"success": np.array([True, self.np_random_seed % 2 == 0])}
 
-    line = code_in(refusal(evaluate, lambda obs: obs[:, :2], Stacks, **THREE_STEPS))
-    result = evaluate(lambda obs: obs[:, :2], Stacks, **eval(f"dict({line})"), **THREE_STEPS)
+    message = refusal(evaluate, lambda obs: obs[:, :2], Stacks, **THREE_STEPS)
+    result = evaluate(lambda obs: obs[:, :2], Stacks, **settings_from(message, "success="), **THREE_STEPS)
     assert result.metrics["success_rate"] == 0.5
+
+
+def test_for_episode_metrics_that_are_no_mapping():
+    example = run_from(refusal(evaluate, identity, Echo, episode_metrics=[max]), "{")
+    result = evaluate(lambda obs: obs[:, :2], Scatter, episode_metrics=example, **THREE_STEPS)
+    best = []
+    for episode in result.episodes:
+        env = Scatter()
+        paid = [env.reset(seed=episode.seed)[0][0], env.step(0)[0][0], env.step(0)[0][0]]
+        best.append(max(paid))
+    assert result.metrics["metrics/max_step_reward"] == pytest.approx(np.mean(best))
+
+
+@pytest.mark.parametrize(("piece", "limit"), [("clip_actions=True", 5), ("clip_actions=False", np.inf)])
+def test_for_actions_that_leave_the_box(piece, limit):
+    def act(obs):
+        return 20 * obs[:, :2]
+
+    run = partial(evaluate, act, Scatter, num_episodes=2, max_episode_steps=3)
+    result = run(**settings_from(refusal(run), piece))
+    assert result.metrics["avg_reward"] == plain_score(lambda obs: act(obs).clamp(-limit, limit), Scatter())
+
+
+def test_for_the_old_api_on_gymnasiums_base():
+    class Old(Corridor):
+        def reset(self):
+            return super().reset()[0]
+
+    signature, methods = code_in(refusal(evaluate, zeros, Old), "reset("), {}
+    exec(f"def {signature}: return Corridor.reset(self, seed=seed, options=options)", {"Corridor": Corridor}, methods)
+    result = evaluate(zeros, type("New", (Old,), methods), num_episodes=3)
+    assert records(result) == plain_loop(Corridor, lambda _: 0, 3)
+
+
+def test_for_an_async_env_whose_episodes_end_at_once():
+    short = partial(Corridor, (1, 2, 1, 1))  # The rows then take turns at having just ended.
+
+    def make(shared_memory=False):
+        return gym.vector.AsyncVectorEnv([short] * 2, shared_memory=shared_memory)
+
+    options = settings_from(refusal(evaluate, zeros, make, num_episodes=4), "shared_memory")
+    result = evaluate(zeros, partial(make, **options), num_episodes=4)
+    assert records(result) == plain_loop(short, lambda _: 0, 4)
+
+
+@pytest.mark.parametrize("piece", ["policy_in_workers=", "num_workers="])
+def test_for_on_step_with_workers(piece):
+    run = partial(evaluate, zeros, Corridor, num_episodes=2, num_workers=1, policy_in_workers=True, on_step=id)
+    assert records(run(**settings_from(refusal(run), piece))) == plain_loop(Corridor, lambda _: 0, 2)
+
+
+def test_for_a_write_to_the_weights_in_mid_episode():
+    class Counts(nn.Module):
+        def __init__(self, write):
+            super().__init__()
+            self.count, self.write = nn.Parameter(torch.zeros(())), write
+
+        def forward(self, obs):
+            if (obs[:, 0] == 50).any():
+                self.write(self.count)
+            return zeros(obs)
+
+    env = partial(Corridor, (60,))
+    message = refusal(evaluate, Counts(lambda count: torch.add(count, 1, out=count)), env, num_episodes=2)
+    policy = Counts(lambda count: getattr(count, code_in(message, "add"))(1))
+    assert records(evaluate(policy, env, num_episodes=2)) == plain_loop(env, lambda _: 0, 2)
+    assert policy.count == 0

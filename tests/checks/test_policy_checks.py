@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
+from tests.checks.advice import run_from, settings_from
 from tests.fakes import Echo, plain_loop
 from tests.remembering import EPISODES, Choices, Digits, alone, close_to, played
 
@@ -272,7 +273,7 @@ def test_a_policy_for_a_plain_array_is_told_to_pick_from_the_dict():
 
     actor = nn.Linear(2, 1)
     message = refusal(actor, env)
-    assert "`lambda obs: actor(obs['digits'])`" in message
+    assert "passes on `obs['digits']`" in message
     assert "wrappers" not in message
     assert played(lambda obs: actor(obs["digits"]), env) == close_to(alone(actor))
 
@@ -301,13 +302,12 @@ def test_both_pieces_of_advice_for_a_noisy_net_work():
     noisy, quiet = Noisy(2, 2), Quiet(2, 2)
     message = refusal(noisy, Choices)
     assert "`self.training` is false" in message
-    assert "return `scores.argmax(-1)` and pass `deterministic=False`" in message
     assert played(quiet, Choices) == alone(lambda obs: quiet.eval()(obs).argmax(1), env=Choices)
 
     def with_noise(obs):
-        return noisy(obs).argmax(-1)
+        return run_from(message, "scores", scores=noisy(obs))
 
     first_round_seed = 5
-    ours = played(with_noise, Choices, deterministic=False, num_episodes=1, seed=first_round_seed)
+    ours = played(with_noise, Choices, **settings_from(message, "deterministic"), num_episodes=1, seed=first_round_seed)
     torch.manual_seed(first_round_seed)
     assert ours == plain_loop(Choices, lambda obs: with_noise(torch.as_tensor(obs)), 1, seed=first_round_seed)

@@ -23,6 +23,8 @@ from rl_eval_callback import evaluate
 from tests.checks.advice import code_in, refusal, run_from, settings_from
 from tests.ecosystem.oracles import assert_close, envpool_loop, lean, torchrl_loop
 from tests.ecosystem.policies import call_on_tensordict, with_memory
+from tests.ecosystem.stand_ins import IsaacLike, RslRlWrapper, approach
+from tests.ecosystem.test_isaac import approach_loop
 from tests.ecosystem.test_normalizers import KEY, actor, pendulum, torchrl_pendulum, torque
 from tests.fakes import SEED, plain_loop, records
 
@@ -234,3 +236,18 @@ def test_torchrls_line_for_the_recurrent_mode():
     with run_from(message, "set_recurrent_mode", set_recurrent_mode=set_recurrent_mode):
         actions = policy(steps.clone())["action"]
     assert torch.equal(actions, build(default_recurrent_mode=True)(steps)["action"])
+
+
+def test_rsl_rls_attribute_for_the_wrapped_env():
+    def keeping_it_in(name):
+        class Wrapper(RslRlWrapper):
+            def __init__(self):
+                vars(self).update({name: IsaacLike(3)}, num_envs=3, num_actions=1)
+
+            def __getattr__(self, wanted):
+                return object.__getattribute__(self, name if wanted == "env" else wanted)
+
+        return Wrapper
+
+    name = code_in(refusal(evaluate, approach, keeping_it_in("simulator")), "env")
+    assert records(evaluate(approach, keeping_it_in(name), num_episodes=3)) == approach_loop(3)
