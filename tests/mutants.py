@@ -93,6 +93,8 @@ MUTANTS = [
         (9, "checks/env_statistics.py", "learns_its_own(env)", "False", "normalizers"),
         # The comparison with training.
         (9, "checks/same_action.py", "self._mismatches += 1", "pass", "same_action -k lacks"),
+        (9, "checks/same_action.py", "< ours.last_layers:", "!= ours.last_layers:", "exploration_without_draws"),
+        (6, "checks/of_envs.py", 'if checks.wants("env_statistics"):', "if False:", "normalized_twice"),
         (9, "checks/same_env.py", "if _matters(each, env, seed)", "if True", "same_env"),
         (
             7,
