@@ -23,7 +23,7 @@ _HOW = {
 
 def how_to_name(settings: Sequence[str]) -> str:
     lines = (f"  {name}: write {_HOW.get(name, 'numbers, text, arrays, lists and dicts only')}" for name in settings)
-    heading = "A checkpoint cannot name these settings of RLEvalCallback, so `rl-eval` will need a flag for each."
+    heading = "A checkpoint cannot name these settings of the evaluation, so `rl-eval` will need a flag for each."
     return "\n".join((heading, *lines))
 
 

@@ -23,7 +23,7 @@ def select(setting: str, selector: Any, module: Any) -> Any:
         except Exception as error:
             raise EvalError(
                 f"The function given as `{setting}` is called with the module, and raised {quote(error)}. If it is "
-                f"itself the {setting}, pass `{setting}=lambda module: that_function`."
+                f"itself the {setting}, make it a method of the module and give that method's name."
             ) from error
     else:
         return selector

@@ -116,7 +116,8 @@ def test_a_thread_that_never_pauses_loses_nothing(options):
         thread.join()
     assert list(module.table) == list(range(1, len(made.seen) + 1))
     assert module.replay[-1] == [len(made.seen)]
-    assert trainer.logger.scores() == diagonal(*range(6))
+    # What the policy reads may have moved again by the end, which is then scored too.
+    assert trainer.logger.scores() in (diagonal(*range(6)), diagonal(*range(6), 5))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
