@@ -50,8 +50,15 @@ def _from_format_2(state: State) -> State:
     state = dict(state)
     if (normalizer := state.get("normalizer")) is not None and normalizer["kind"] == CALLED:
         state["normalizer"] = {"kind": CALLED, "values": _entries(normalizer["values"])}
-    learned = {path: each | {"from_module": False} for path, each in _entries(state.pop("policy_arrays", {})).items()}
-    return state | {"format": 3, "policy": learned, "memory": [], "unplaced": {}, "sample": None, "opening": None}
+    learned = {path: each | {"from_module": False} for path, each in _entries(state.get("policy_arrays", {})).items()}
+    return state | {
+        "format": 3,
+        "policy_arrays": learned,
+        "memory": [],
+        "unplaced": {},
+        "sample": None,
+        "opening": None,
+    }
 
 
 def _entries(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

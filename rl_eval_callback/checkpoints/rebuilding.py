@@ -79,7 +79,7 @@ def expected_opening(state: State, settings: Mapping[str, Any]) -> Opening | Non
 
 def entries_of(state: State, part: Part) -> Mapping[str, Entry]:
     if part == "policy":
-        return state["policy"]  # type: ignore[no-any-return]
+        return state["policy_arrays"]  # type: ignore[no-any-return]
     normalizer = state["normalizer"]
     return normalizer["values"] if normalizer is not None and normalizer["kind"] == CALLED else {}
 

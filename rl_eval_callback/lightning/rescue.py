@@ -101,7 +101,7 @@ def _exists(path: str) -> bool:
 
 def _has_diverged(module: torch.nn.Module, our_state: dict[str, Any]) -> bool:
     """That is often why evaluations fail. Only weights need be finite, since a mask may hold infinity."""
-    statistics = [*module.buffers(), our_state["normalizer"], our_state["policy"]]
+    statistics = [*module.buffers(), our_state["normalizer"], our_state["policy_arrays"]]
     weights = filter(_is_dense, module.parameters())
     return _has_nan(statistics) or not all(each.isfinite().all() for each in weights)
 

@@ -98,7 +98,7 @@ class StoredState:
         replacements = self._view.replacements()
         policy, values = (self._captures[part].entries(look.found[part], replacements) for part in PARTS)
         called = {"kind": CALLED, "values": values} if look.found["normalizer"].exists else None
-        return {"policy": policy, "normalizer": look.env_statistics or called}
+        return {"policy_arrays": policy, "normalizer": look.env_statistics or called}
 
     def _look(self, memory: frozenset[MemoryName]) -> Look:
         statistics = self._view.env_statistics()

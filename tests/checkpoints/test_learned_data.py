@@ -323,7 +323,7 @@ class Guarded(Scales):
 )
 def test_a_strangers_checkpoint_cannot_write_outside_the_policys_own_data(path):
     checkpoint = torch.load(ranked(Guarded())[0], weights_only=True)
-    checkpoint["callbacks"][KEY]["policy"][path] = {"value": 5, "digest": 0, "resumes": True}
+    checkpoint["callbacks"][KEY]["policy_arrays"][path] = {"value": 5, "digest": 0, "resumes": True}
     module = Guarded()
     with pytest.raises(EvalError, match="which the rebuilt module lacks"):
         restore_policy(checkpoint, module)
@@ -334,7 +334,7 @@ def test_a_strangers_checkpoint_cannot_write_outside_the_policys_own_data(path):
 @pytest.mark.parametrize("door", ["command", "restore_policy"])
 def test_stored_text_is_vetted_as_hparams_are(door):
     checkpoint = torch.load(path := ranked(Scales("text"))[0], weights_only=True)
-    checkpoint["callbacks"][KEY]["policy"]["module.scaler.table"]["value"] = "os:system"
+    checkpoint["callbacks"][KEY]["policy_arrays"]["module.scaler.table"]["value"] = "os:system"
     torch.save(checkpoint, path)
     with pytest.raises(EvalError, match="import path 'os:system'"):
         through(door, Scales, path)

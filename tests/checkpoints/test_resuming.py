@@ -171,7 +171,10 @@ def test_memory_is_neither_stored_nor_restored():
             self(torch.ones(3, 1))
 
     train(Remembers(), 3)
-    assert set(torch.load("last.ckpt")["callbacks"][KEY]["policy"]) == {"module.moments.mean", "module.moments.count"}
+    assert set(torch.load("last.ckpt")["callbacks"][KEY]["policy_arrays"]) == {
+        "module.moments.mean",
+        "module.moments.count",
+    }
     (module := Remembers()).is_done = True
     assert (train(module, 5, "last.ckpt").state, module.queue, statistics(module)) == ({"hidden": 0}, [], ([1], 3))
 
