@@ -52,8 +52,9 @@ def workloads():
             return torch.optim.Adam(self.parameters())
 
     class Cameras(gym.Env):
-        camera = gym.spaces.Box(0, 1, (3, 224, 224))
-        observation_space, action_space = gym.spaces.Dict(top=camera, wrist=camera), gym.spaces.Box(-9, 9, (1,))
+        def __init__(self):
+            cameras = {name: gym.spaces.Box(0, 1, (3, 224, 224)) for name in ("top", "wrist")}
+            self.observation_space, self.action_space = gym.spaces.Dict(cameras), gym.spaces.Box(-9, 9, (1,))
 
         def reset(self, *, seed=None, options=None):
             self.observation_space.seed(seed)

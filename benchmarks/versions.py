@@ -9,6 +9,7 @@ import multiprocessing
 import sys
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -121,7 +122,8 @@ def side_by_side(serve, compare, other, *words):
                 compare(name, pipes)
     finally:
         for pipe, server in zip(pipes, servers, strict=True):
-            pipe.send(None)
+            with suppress(BrokenPipeError):  # It has died, and the other must still be stopped.
+                pipe.send(None)
             server.join()
 
 

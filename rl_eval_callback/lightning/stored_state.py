@@ -10,7 +10,7 @@ from rl_eval_callback.checkpoints.formats import CALLED
 from rl_eval_callback.checkpoints.learned.capturing import Capture, Entry
 from rl_eval_callback.checkpoints.learned.finding import Found, data_of
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part
-from rl_eval_callback.lightning import timing
+from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.rollout.outcome import Outcome
@@ -34,9 +34,12 @@ class Scored:
     """The state that one evaluation plays."""
 
     global_step: int
+    batches: int
     memory: frozenset[MemoryName]
     """What was known to be memory by then."""
-    fingerprint: list[object]
+    digests: list[object]
+    weights: list[int]
+    weights_at_a_glance: list[object]
     learned: dict[str, Any]
     """Empty, unless the score may rank a checkpoint."""
     sample: dict[str, Any] = field(default_factory=_NO_SAMPLE.copy)
@@ -49,7 +52,7 @@ class Scored:
 class StoredState:
     def __init__(self, view: ModuleView) -> None:
         """Call it before the module's `setup`."""
-        self._view = view
+        self._view, self._batches = view, private.Counters(view.trainer).batches
         self.memory = frozenset[MemoryName]()
         self.unplaced: dict[Part, dict[str, Entry]] = {}
         """What a resumed checkpoint holds and the module has no place for. Later checkpoints keep it."""
@@ -66,9 +69,9 @@ class StoredState:
 
     def begin_evaluation(self, is_ranked: bool) -> Scored:
         look = self._look(self.memory)
-        fingerprint = [*look.digests(), self._view.weights_fingerprint()]
-        learned = self._learned(look) if is_ranked else {}
-        self._scored = Scored(self._view.trainer.global_step, self.memory, fingerprint, learned)
+        view, learned = self._view, self._learned(look) if is_ranked else {}
+        weights = view.weights_fingerprint(), view.weights_at_a_glance()
+        self._scored = Scored(view.trainer.global_step, self._batches(), self.memory, look.digests(), *weights, learned)
         return self._scored
 
     def end_evaluation(self, scored: Scored | None, outcome: Outcome) -> None:
@@ -83,8 +86,13 @@ class StoredState:
         scored = self._scored
         if scored is None or scored.global_step != self._view.trainer.global_step:
             return True
+        is_saving = look is not None
         look = look if look is not None and scored.memory == self.memory else self._look(scored.memory)
-        return scored.fingerprint != [*look.digests(), self._view.weights_fingerprint()]
+        if scored.digests != look.digests():
+            return True
+        if is_saving and scored.batches == self._batches():  # Only a hook can have run, such as one that averages.
+            return scored.weights_at_a_glance != self._view.weights_at_a_glance()
+        return scored.weights != self._view.weights_fingerprint()
 
     def for_checkpoint(self) -> dict[str, Any]:
         look, scored = self._look(self.memory), self._scored

@@ -21,6 +21,7 @@ from rl_eval_callback.normalizers import take_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.tensors import Replacements
+from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a, uncompiled
@@ -140,10 +141,21 @@ class ModuleView:
 
     def weights_fingerprint(self) -> list[int]:
         """Summing bits as integers is exact and fast."""
+        return list(map(_bit_sum, self._weights()))
+
+    def weights_at_a_glance(self) -> list[object]:
+        """A few values of each tensor. Reading all of a large model would add a tenth to the time of saving it."""
+        dense = (each.detach() for each in self._weights() if size_of(each))
+        return [
+            each.as_strided((min(each.shape[-1], 4),), each.stride()[-1:]).tolist() if each.ndim else each.item()
+            for each in dense
+        ]
+
+    def _weights(self) -> list[torch.Tensor]:
         module = self.module
         buffers = [each for each in module.buffers() if not trees.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC]
         replacements = self.replacements()
-        return [_bit_sum(replacements.get(id(each), each)) for each in (*module.parameters(), *buffers)]
+        return [replacements.get(id(each), each) for each in (*module.parameters(), *buffers)]
 
     def data(self) -> list[object]:
         """What holds training's envs and data, beside the module."""

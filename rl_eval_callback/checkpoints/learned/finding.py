@@ -65,7 +65,7 @@ def is_memory(place: Place, memory: Collection[MemoryName]) -> bool:
 class _Finder:
     def __init__(self, places: Places, module: nn.Module | None, part: Part, memory: Collection[MemoryName]) -> None:
         self._places, self._part, self._memory = places, part, memory
-        self._in_state_dict = {id(each): each for each in _state_tensors(module)}
+        self._module = module
 
     def found(self) -> Found:
         places = [each for each in self._places.outermost.values() if each.is_writable]
@@ -85,8 +85,8 @@ class _Finder:
         """Its whole value or, if that holds other things too, those of its entries that are data."""
         if self._memory and is_memory(place, self._memory):
             return
-        value, (_, name) = place.read(), memory_name(place.owner, place.path)
-        if not any(each.startswith(f"{name}[") for _, each in self._memory):
+        value = place.read()
+        if not any(each.startswith(f"{memory_name(place.owner, place.path)[1]}[") for _, each in self._memory):
             with suppress(NotData):
                 yield Datum(place, value, measure(value, self._is_left_to_lightning))
                 return
@@ -96,10 +96,16 @@ class _Finder:
 
     def _is_left_to_lightning(self, array: Any) -> bool:
         """A normalizer's statistics are stored in any case, so that one can be filled without its module."""
+        if not isinstance(array, torch.Tensor):
+            return False
         if id(array) not in self._in_state_dict:
-            return isinstance(array, torch.Tensor) and address_of(array) in self._addresses
+            return address_of(array) in self._addresses
         is_weights = isinstance(array, nn.Parameter) and (array.requires_grad or (size_of(array) or 0) > _SMALL)
         return is_weights or self._part == "policy"
+
+    @cached_property
+    def _in_state_dict(self) -> dict[int, torch.Tensor]:
+        return {id(each): each for each in _state_tensors(self._module)}
 
     @cached_property
     def _addresses(self) -> set[int]:

@@ -21,7 +21,7 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_config, is_lightnings, is_users, package_of
 from rl_eval_callback.support.walking.code import assigned_in, names_in
 from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
-from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_torchs
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_plain_layer, is_torchs
 from rl_eval_callback.support.walking.reach import Reach
 from rl_eval_callback.support.walking.structure import MANY
 
@@ -97,6 +97,8 @@ class Places:
         self._objects: dict[str, object] = {}
         self._attributes: dict[int, dict[str, Place]] = {}
         holders = list(_with_distinct_paths(self._reach.holders))
+        if from_module:  # Most of a policy is torch's own layers, and looking at each would slow every save.
+            holders = self._without_plain_weights(holders, module)
         for holder in filter(_is_table_of_names, holders):
             self._add_names(holder)
         self._add_nameless([each for each in holders if not _is_table_of_names(each)])
@@ -128,6 +130,20 @@ class Places:
         if not names.isdisjoint(("getattr", "attrgetter", "get_buffer", "vars", "__dict__")):
             return names
         return names & set().union(*(names_in(function.__code__) for function in self._reach.functions))
+
+    def _without_plain_weights(self, holders: list[Holder], module: nn.Module | None) -> list[Holder]:
+        """Of the module's own plain layers, only what a state dict lacks and the user's code names can be learned."""
+        layers = {id(each) for each in (module.modules() if module is not None else ()) if is_plain_layer(type(each))}
+
+        def is_needed(holder: Holder) -> bool:
+            layer: Any = holder.owner
+            if id(layer) not in layers or isinstance(holder.contents, nn.Parameter):
+                return id(layer) not in layers
+            if holder.contents is vars(layer):
+                return not MODULE_INTERNALS.issuperset(self._read_names.intersection(holder.contents))
+            return holder.contents is not layer._parameters and holder.contents is not layer._modules
+
+        return list(filter(is_needed, holders))
 
     def _add_names(self, holder: Holder) -> None:
         table, owner, is_writable = holder.contents, holder.owner, self._is_writable(holder)

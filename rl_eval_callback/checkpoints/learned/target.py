@@ -1,5 +1,6 @@
 """A module with its policy and its normalizer: what data is taken from, and given back to."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,8 +34,9 @@ class Target:
         """Raises `EvalError` if it does not exist yet."""
         if part == "policy" and self.policy is None:
             return self.module
-        with kept_generators():
-            return select(part, getattr(self, part), self.module)
+        selector = getattr(self, part)
+        with kept_generators() if is_function_of_module(selector) else nullcontext():
+            return select(part, selector, self.module)
 
     def places(self, part: Part, from_module: bool = True) -> Places | None:
         """None for a normalizer that is not called. Its paths start at itself, since it may have no module."""
