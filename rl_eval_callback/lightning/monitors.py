@@ -89,8 +89,12 @@ class Monitors:
         for config in self._plateaus:
             stack.enter_context(patched(config, "frequency", sys.maxsize))
         watched = [(each, each.monitor) for each in (*self.savers, *self._stoppers)]
+        self.modes: dict[str, str] = {}
+        """The mode of each monitored metric, by its name without the prefix."""
         for monitor, name in (*watched, *((config.scheduler, config.monitor) for config in self._plateaus)):
-            if getattr(monitor, "mode", None) == "min" and is_higher_better(name):
+            if mode := getattr(monitor, "mode", None):
+                self.modes.setdefault(name.removeprefix(f"{prefix}/"), mode)
+            if mode == "min" and is_higher_better(name):
                 warnings.warn(
                     f"{type(monitor).__name__} takes a lower {name!r} as better. Pass mode='max'.", stacklevel=1
                 )

@@ -1,9 +1,11 @@
-"""What becomes of a finished evaluation: the loggers, the Trainer's metrics, the monitors and the record."""
+"""What becomes of a finished evaluation: the record, the loggers, the Trainer's metrics and the monitors."""
 
 import logging
+import math
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -12,11 +14,12 @@ from lightning.pytorch.utilities import rank_zero_info
 from rl_eval_callback.checkpoints import state_key
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning import private
-from rl_eval_callback.lightning.config import Config
+from rl_eval_callback.lightning.config import Config, hparam_stem
 from rl_eval_callback.lightning.monitors import Monitors, PastTrainer
 from rl_eval_callback.lightning.private import Trainer
+from rl_eval_callback.lightning.record_keeper import RecordKeeper
 from rl_eval_callback.lightning.schedule import describe_schedule
-from rl_eval_callback.reporting.loggers import Reports
+from rl_eval_callback.reporting.loggers import Reports, join_tensorboards_hparams
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import SetupSummary
 
@@ -27,26 +30,48 @@ _log = logging.getLogger("rl_eval_callback")
 
 @dataclass
 class Scoreboard:
-    """The last result and the best by return and by success, each as {"step", "global_step", "metrics"}."""
+    """Which fit this is, and its last result and best ones, each as {"step", "global_step", "metrics"}."""
 
     last: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
     best_success: dict[str, Any] | None = None
+    best_monitored: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the name of any other metric that is monitored."""
+    fit: str = field(default_factory=lambda: str(uuid.uuid4()))
+    """From the operating system's randomness, which no seed repeats and training does not draw from."""
+    resumed_fits: list[dict[str, Any]] = field(default_factory=list)
+    """Each earlier {"fit"} with the {"step"} of its checkpoint that was resumed, oldest first."""
 
     @classmethod
     def resumed(cls, state: Mapping[str, Any]) -> Self:
-        return cls(state["last"], state["best"], state["best_success"])
+        """For a new fit that goes on from a checkpoint. Those of formats 1 and 2 name no fit."""
+        earlier = [*state["resumed_fits"], {"fit": state["fit"], "step": state["step"]}] if state.get("fit") else []
+        bests = state["best"], state["best_success"], state.get("best_monitored", {})
+        return cls(state["last"], *bests, resumed_fits=earlier)
 
     def state(self) -> dict[str, Any]:
         """Its part of our state in a checkpoint."""
         return dict(vars(self))
 
-    def add(self, entry: dict[str, Any]) -> None:
-        self.last = entry
-        for name, metric in (("best", "avg_reward"), ("best_success", "success_rate")):
-            best, score = getattr(self, name), entry["metrics"].get(metric)
-            if score is not None and (best is None or score > best["metrics"][metric]):
-                setattr(self, name, entry)
+    def add(self, entry: dict[str, Any], modes: Mapping[str, str]) -> None:
+        """`modes` has "max" or "min" for each monitored metric."""
+        bests = {"avg_reward": self.best, "success_rate": self.best_success, **self.best_monitored}
+        for name, mode in {**modes, "avg_reward": "max", "success_rate": "max"}.items():
+            best, score, sign = bests.get(name), entry["metrics"].get(name, math.nan), 1 if mode == "max" else -1
+            if not math.isnan(score) and (best is None or sign * score > sign * best["metrics"][name]):
+                bests[name] = entry
+        self.last, self.best, self.best_success = entry, bests.pop("avg_reward"), bests.pop("success_rate")
+        self.best_monitored = {name: best for name, best in bests.items() if best}
+
+    def summary(self) -> dict[str, float]:
+        """Each best score and its step, under the names that W&B shows."""
+        bests = [("avg_reward", "best_step", self.best), ("success_rate", "best_success_step", self.best_success)]
+        bests += [(name, f"best_{name}_step", best) for name, best in self.best_monitored.items()]
+        summary: dict[str, float] = {}
+        for name, step_key, best in bests:
+            if best:
+                summary |= {f"best_{name}": best["metrics"][name], step_key: best["step"]}
+        return summary
 
 
 @dataclass
@@ -62,20 +87,34 @@ class TakenAt:
     """Gives the parts of our state that go with these weights, and that a checkpoint would not hold by itself."""
 
 
+def prepare_loggers(trainer: Trainer, config: Config, stack: ExitStack) -> None:
+    """At the set-up of a fit, before Lightning logs the module's hparams and before we know the number of rows."""
+    settings = config.hyperparameters(config.settings.num_envs or 0)
+    if not config.settings.num_envs:
+        del settings[f"{hparam_stem(config.prefix)}_num_envs"]
+    join_tensorboards_hparams(trainer.loggers, settings, stack)
+
+
 class Publisher:
-    def __init__(self, trainer: Trainer, config: Config, record: Scoreboard | None, stack: ExitStack) -> None:
-        """Outside a fit there is no `record`, and the monitors are left alone."""
+    def __init__(
+        self, trainer: Trainer, config: Config, board: Scoreboard | None, stack: ExitStack, fit: str | None = None
+    ) -> None:
+        """Outside a fit there is no `board`, the monitors are left alone, and `fit` is the one that trained."""
         self._trainer = trainer
         self._config = config
-        self._record = record
+        self._board = board
         loggers = trainer.loggers if trainer.is_global_zero else []
         self.reports = Reports(
             loggers, config.prefix, config.step_counter is not None, trainer.default_root_dir, private.wandb_keys
         )
         self._keys: set[str] = set()
         self._failures = 0
-        self._monitors = None if record is None else Monitors(trainer, config.prefix, config.settings.tasks, stack)
+        self._monitors = None if board is None else Monitors(trainer, config.prefix, config.settings.tasks, stack)
         self.has_savers = bool(self._monitors and self._monitors.savers)
+        if board is not None:  # Any rank may have to save a checkpoint.
+            fit = board.fit = trainer.strategy.broadcast(board.fit)
+        savers = self._monitors.savers if self._monitors else []
+        self._keeper = RecordKeeper(trainer, config, fit, board.resumed_fits if board else [], savers)
         self._unconcluded: list[tuple[EvalResult, dict[str, torch.Tensor], TakenAt]] = []
         self.result: EvalResult | None = None
         self.setup: SetupSummary | None = None
@@ -102,9 +141,10 @@ class Publisher:
         self._monitors.warn_of_misspelt()
 
     def publish(self, result: EvalResult, taken: TakenAt) -> None:
-        """To the loggers and the Trainer's metrics. `conclude` does the rest."""
+        """To the record, the loggers and the Trainer's metrics. `conclude` does the rest."""
         result = replace(result, step=taken.counter, prefix=self._config.prefix)
         self._failures, self.result = 0, result
+        self._keeper.add(result, taken.trainer.global_step, self.setup)
         scores = self._announce(
             {**result.metrics, "failed": 0.0}, result if self._trainer.is_global_zero else None, taken
         )
@@ -114,8 +154,8 @@ class Publisher:
         """Let the monitors act on what has been published, and then call the `on_rl_eval_end` hooks."""
         while self._unconcluded:
             result, scores, taken = self._unconcluded.pop(0)
-            if self._record is not None and self._monitors is not None:
-                self._judge(self._record, self._monitors, result, scores, taken)
+            if self._board is not None and self._monitors is not None:
+                self._judge(self._board, self._monitors, result, scores, taken)
                 if refresh_last:
                     self._monitors.refresh_last()
             self._call_hooks(result)
@@ -134,26 +174,21 @@ class Publisher:
 
     def _judge(
         self,
-        record: Scoreboard,
+        board: Scoreboard,
         monitors: Monitors,
         result: EvalResult,
         scores: dict[str, torch.Tensor],
         taken: TakenAt,
     ) -> None:
         metrics = {name: value for name, value in result.metrics.items() if name != "duration_s"}
-        record.add({"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics})
-        summary: dict[str, float] = {}
-        if best := record.best:
-            summary |= {"best_avg_reward": best["metrics"]["avg_reward"], "best_step": best["step"]}
-        if best := record.best_success:
-            summary |= {"best_success_rate": best["metrics"]["success_rate"], "best_success_step": best["step"]}
-        self.reports.log_best(summary)
+        board.add({"step": taken.counter, "global_step": taken.trainer.global_step, "metrics": metrics}, monitors.modes)
+        self.reports.log_best(board.summary())
 
         def our_state(callback_states: dict[str, Any]) -> None:
             key = state_key(self._config.prefix)
             callback_states[key] = {
                 **callback_states[key],
-                **record.state(),
+                **board.state(),
                 **taken.stored(),
                 "owed": False,
                 "pending": [],

@@ -1,1 +1,1 @@
-"""Results for people: loggers, W&B and the terminal."""
+"""Results for people: the record, loggers, W&B and the terminal."""

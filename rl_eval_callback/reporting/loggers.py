@@ -1,18 +1,37 @@
 """Send each evaluation to each of the Trainer's loggers, in the form that it can take."""
 
+import os
 import re
+from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
+
+import fsspec
 
 from rl_eval_callback.reporting.wandb_run import WandbReport, histogram, videos_may_fail
 from rl_eval_callback.results import Episode, EvalResult
-from rl_eval_callback.support.foreign import is_lightnings
+from rl_eval_callback.support.foreign import is_lightnings, patched
 
 
 def film_name(episode: Episode) -> str:
     task = "" if episode.task is None else re.sub(r"[^\w.-]", "_", episode.task) + "-"
     return f"{task}seed={episode.seed}.mp4"
+
+
+def join_tensorboards_hparams(loggers: Sequence[Any], settings: dict[str, Any], stack: ExitStack) -> None:
+    """Until `stack` closes, our settings go along with any hparams that a `TensorBoardLogger` is given.
+
+    TensorBoard shows only the first set of a run, and Lightning logs the module's before training starts.
+    """
+    for logger in loggers:
+        if is_lightnings(logger, "TensorBoardLogger"):
+            stack.enter_context(patched(logger, "log_hyperparams", partial(_joined, logger.log_hyperparams, settings)))
+
+
+def _joined(log: Callable[..., None], settings: dict[str, Any], params: Any, *others: Any, **keywords: Any) -> None:
+    log({**(vars(params) if isinstance(params, Namespace) else params or {}), **settings}, *others, **keywords)
 
 
 def _accepts(logger: Any, settings: dict[str, Any]) -> bool:
@@ -36,7 +55,7 @@ class Reports:
         wandb_keys: Callable[[Any], tuple[str, bool]],
     ) -> None:
         """`wandb_keys` gives a W&B logger's own prefix, and whether it logs Lightning's step."""
-        self._prefix = prefix
+        self._prefix, self._own_axis = prefix, own_axis
         self._loggers = loggers
         self._wandb = [
             WandbReport(logger, prefix, own_axis, *wandb_keys(logger))
@@ -54,16 +73,19 @@ class Reports:
                     _accepts(logger, {name: value})
 
     def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
+        counter = int(scalars[f"{self._prefix}/step"])
         for report in self._wandb:
             report.log(scalars, result, step)
         for logger in self._others:
-            logger.log_metrics(dict(scalars), step)
+            # These two can plot against nothing but the step that they are given.
+            axis = counter if self._own_axis and is_lightnings(logger, "TensorBoardLogger", "MLFlowLogger") else step
+            logger.log_metrics(dict(scalars), axis)
             if result is not None and is_lightnings(logger, "TensorBoardLogger"):
-                logger.experiment.add_histogram(f"{self._prefix}/returns", result.returns, step, histogram(result)[1])
+                logger.experiment.add_histogram(f"{self._prefix}/returns", result.returns, axis, histogram(result)[1])
             logger.save()
         if result is not None and result.videos and not self._wandb:
             with videos_may_fail():
-                self._write_videos(result, int(scalars[f"{self._prefix}/step"]))
+                self._write_videos(result, counter)
 
     def log_best(self, summary: dict[str, float]) -> None:
         for report in self._wandb:
@@ -75,12 +97,13 @@ class Reports:
 
     def _write_videos(self, result: EvalResult, counter: int) -> None:
         log_dir = next(filter(None, (getattr(logger, "log_dir", None) for logger in self._loggers)), self._root)
-        folder = Path(log_dir, "videos", self._prefix)
-        folder.mkdir(parents=True, exist_ok=True)
+        files, folder = fsspec.url_to_fs(os.path.join(log_dir, "videos", self._prefix))
+        files.makedirs(folder, exist_ok=True)
         for index, video in result.videos.items():
-            path = folder / f"step={counter}-{film_name(result.episodes[index])}"
+            path = f"{folder}/step={counter}-{film_name(result.episodes[index])}"
             try:
-                path.write_bytes(video)
-            except OSError:
-                path.unlink(missing_ok=True)
+                files.pipe_file(path, video)
+            except Exception:
+                with suppress(FileNotFoundError):
+                    files.rm_file(path)
                 raise

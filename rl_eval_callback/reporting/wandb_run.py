@@ -96,7 +96,7 @@ def histogram(result: EvalResult) -> tuple[Any, Any]:
 def videos_may_fail() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except Exception as error:  # Remote stores have errors of their own.
         warnings.warn(f"The videos could not be saved; the scores stand. ({quote(error)})", stacklevel=1)
 
 
