@@ -1,24 +1,24 @@
-"""Score each checkpoint, and print what was found."""
+"""`rl-eval` with `--module`: score each checkpoint, and print what was found."""
 
 import os
 import pkgutil
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from rl_eval_callback.cli import json_lines, plots, tables
+from rl_eval_callback.cli import json_lines, outputs, tables
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.ranking import Metric
-from rl_eval_callback.cli.runs import Run, Scored, find_checkpoints, runs_of
+from rl_eval_callback.cli.runs import Run, Scored, Tell, find_checkpoints, labelled, runs_of
 from rl_eval_callback.cli.scoring import Scorer
+from rl_eval_callback.cli.summaries import BEST, HELD_OUT, summaries_of
 from rl_eval_callback.cli.trust import Trust
+from rl_eval_callback.cli.whole_curves import whole_curves
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
 from rl_eval_callback.lightning import config
@@ -26,30 +26,28 @@ from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings
 
 
-def run(options: Namespace) -> int:
+def run(options: Namespace, tell: Tell) -> int:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # As `python -m` does.
-    tell = cache(lambda note: tqdm.write(f"rl-eval: {note}"))  # Each note once.
     failed: list[Path] = []
     # The user's code may print, and standard output is for the results.
     with redirect_stdout(sys.stderr):
-        try:
-            groups = find_checkpoints(options.paths)
-            metric = options.metric and Metric.named(options.metric, options.prefix or "eval").name
-            _check_outputs(options)
-            loader = _loader(options, tell)
-        except EvalError as error:
-            tell(str(error))
-            return 2
+        groups = find_checkpoints(labelled(options.paths, options.labels))
+        metric = options.metric and Metric.named(options.metric, options.prefix or "eval").name
+        outputs.check(options)
+        if options.film is not None:
+            require_encoder()
+        loader = _loader(options, tell)
         with closing(Scorer(loader, metric, options.film)) as scorer:
             board = _score(scorer, list(groups), options.film_dir, failed)
             runs = runs_of(board, groups, metric, options.mode, tell)
             if options.held_out:
                 _score_held_out(scorer, runs, failed)
     if runs:
-        print(*(json_lines.lines(runs) if options.json else tables.lines(runs)), sep="\n")
-        if options.plot:
-            plots.save(runs, options.plot)
+        over_runs = [each for each in summaries_of(runs, [HELD_OUT]) if len(each.scores) > 1]
+        print(*(json_lines.of_checkpoints if options.json else tables.of_checkpoints)(runs, over_runs), sep="\n")
+        curves = whole_curves(runs, options.paths, loader, tell) if options.plot else runs
+        outputs.save(options, curves, summaries_of(runs, [BEST, HELD_OUT]))
     return int(bool(failed))
 
 
@@ -79,16 +77,7 @@ def _may_fail(path: Path, outcome: str, failed: list[Path]) -> Iterator[None]:
         tqdm.write(f"rl-eval: {path} {outcome}. {error}")
 
 
-def _check_outputs(options: Namespace) -> None:
-    if options.plot:
-        if find_spec("matplotlib") is None:
-            raise EvalError("`--plot` needs matplotlib. Install this package's `[plot]` extra.")
-        plots.check_format(options.plot)
-    if options.film is not None:
-        require_encoder()
-
-
-def _loader(options: Namespace, tell: Callable[[str], None]) -> Loader:
+def _loader(options: Namespace, tell: Tell) -> Loader:
     """Refuses at once what would be wrong for every checkpoint."""
     flags = config.parse({name: value for name, value in vars(options).items() if name in config.PARSERS})
     try:

@@ -1,36 +1,52 @@
-"""Runs as JSON: a line for each checkpoint, then one for each summary and each comparison."""
+"""Runs as JSON: a line for each checkpoint or evaluation, then one for each summary and each comparison."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from rl_eval_callback.cli.runs import Run
-from rl_eval_callback.cli.summaries import Comparison, Summary, comparisons_of, summaries_of
-from rl_eval_callback.results import Episode
+from rl_eval_callback.cli.summaries import Comparison, Summary, comparisons_of
 
 
-def lines(runs: Sequence[Run]) -> Iterator[str]:
-    summaries = list(summaries_of(runs))
-    for run in runs:
-        yield from map(json.dumps, _checkpoints(run))
-    yield from (json.dumps(_summary(each)) for each in summaries)
-    yield from (json.dumps(_comparison(each)) for each in comparisons_of(summaries))
+def of_checkpoints(runs: Sequence[Run], summaries: Sequence[Summary]) -> Iterator[str]:
+    return _lines((line for run in runs for line in _checkpoints(run)), summaries)
+
+
+def of_records(runs: Sequence[Run], summaries: Sequence[Summary]) -> Iterator[str]:
+    return _lines((line for run in runs for line in _evaluations(run)), summaries)
+
+
+def _lines(scores: Iterable[dict[str, Any]], summaries: Sequence[Summary]) -> Iterator[str]:
+    for lines in (scores, map(_summary, summaries), map(_comparison, comparisons_of(summaries))):
+        yield from (json.dumps(_finite(line)) for line in lines)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return list(map(_finite, value)) if isinstance(value, list) else value
 
 
 def _checkpoints(run: Run) -> Iterator[dict[str, Any]]:
-    for scored, verdict in zip(run.checkpoints, run.verdicts(), strict=True):
+    for scored, verdict in zip(run.scores, run.verdicts(), strict=True):
         line: dict[str, Any] = {"checkpoint": str(scored.path), "step": scored.step, "verdict": verdict}
-        line |= {"run": str(run.folder), "task": run.task, "metric": run.metric.name, "metrics": scored.result.metrics}
+        line |= {"run": run.folder, "task": run.task, "metric": run.metric.name, "metrics": scored.result.metrics}
         if verdict == "best" and run.held_out is not None:
             line["held_out"] = run.held_out.metrics
-        yield line | {"episodes": list(map(_episode, scored.result.episodes))}
+        yield line | {"episodes": list(map(asdict, scored.result.episodes))}
 
 
-def _episode(episode: Episode) -> dict[str, Any]:
-    info = {key: value if math.isfinite(value) else None for key, value in episode.info.items()}  # JSON has no NaN.
-    return asdict(episode) | {"info": info}
+def _evaluations(run: Run) -> Iterator[dict[str, Any]]:
+    shared = {"run": run.folder, "path": run.group, "task": run.task, "metric": run.metric.name}
+    for scored in run.scores:
+        yield shared | {"stage": "fit", "step": scored.step, "metrics": scored.result.metrics}
+    if run.held_out is not None:
+        yield shared | {"stage": "test", "step": run.held_out.step, "metrics": run.held_out.metrics}
 
 
 def _summary(summary: Summary) -> dict[str, Any]:
@@ -38,6 +54,7 @@ def _summary(summary: Summary) -> dict[str, Any]:
         "group": summary.group,
         "task": summary.task,
         "metric": summary.metric.name,
+        "score": summary.kind,
         "runs": len(summary.scores),
         "mean": summary.mean,
         "iqm": summary.iqm,
@@ -53,6 +70,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "second": comparison.second.group,
         "task": comparison.first.task,
         "metric": comparison.first.metric.name,
+        "score": comparison.first.kind,
         "probability_of_improvement": comparison.probability,
         "p_value": comparison.p_value,
         "verdict": comparison.verdict,

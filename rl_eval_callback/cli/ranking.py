@@ -1,7 +1,7 @@
 """Which metric ranks checkpoints, and whether one score can be told from another."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -40,6 +40,11 @@ class Metric:
             raise EvalError(f"There is no metric {name!r}.{hint}")
         return cls(name)
 
+    @classmethod
+    def monitored(cls, name: str, mode: str) -> Self:
+        """`ModelCheckpoint` minimizes unless it is told otherwise, and nobody wants the lowest return."""
+        return cls(name, "max" if is_higher_better(name) else mode)
+
     @property
     def sign(self) -> int:
         return 1 if self.mode == "max" else -1
@@ -61,9 +66,14 @@ def monitored(checkpoint: Mapping[str, Any], prefix: str) -> Metric | None:
     for match in filter(None, (_MONITOR.match(str(key)) for key in checkpoint.get("callbacks", ()))):
         name = match["name"].removeprefix(f"{prefix}/")
         if name != match["name"] and _is_ours(name):
-            # `ModelCheckpoint` minimizes unless it is told otherwise, and nobody wants the lowest return.
-            return Metric(name, "max" if is_higher_better(name) else match["mode"])
+            return Metric.monitored(name, match["mode"])
     return None
+
+
+def lacking(name: str, metrics: Collection[str]) -> str:
+    """What to say of scores that have these metrics, and not the one that `--metric` names."""
+    hint = did_you_mean(name, metrics, 0.8) or f" It has {', '.join(metrics)}."
+    return f"Its scores have no {name!r} for `--metric` to rank by.{hint}"
 
 
 def is_worse(result: EvalResult, best: EvalResult, metric: Metric) -> bool:

@@ -1,7 +1,9 @@
-"""Checkpoints, sorted into runs. A run is the checkpoints of one folder that were scored on one task."""
+"""Scores, sorted into runs. A run is one curve of a record, or the checkpoints of one folder on one task."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,12 +11,19 @@ from rl_eval_callback.cli.ranking import RETURN, Metric, is_worse
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.results import EvalResult
 
+NEARLY = 0.95
+"""A run with this share of the longest one's steps has not ended early. Runs often end a few steps apart."""
 
-@dataclass(frozen=True)
+Tell = Callable[[str], None]
+"""Says something to the user, beside the results."""
+
+
+@dataclass(frozen=True, slots=True)
 class Scored:
-    """One checkpoint and its result."""
+    """One set of weights and its result."""
 
     path: Path
+    """The checkpoint, or the record."""
     step: int
     global_step: int
     task: str
@@ -22,72 +31,91 @@ class Scored:
     monitored: Metric | None
     result: EvalResult
 
+    def value(self, name: str) -> float:
+        """NaN if it has no such metric."""
+        return self.result.metrics.get(name, math.nan)
+
 
 @dataclass
 class Run:
-    group: Path
-    """The path on the command line under which it was found."""
-    checkpoints: list[Scored]
+    group: str
+    """The label of the path on the command line under which it was found."""
+    folder: str
+    scores: list[Scored]
     """By step."""
     metric: Metric
     held_out: EvalResult | None = None
-    """Of the best checkpoint."""
-
-    @property
-    def folder(self) -> Path:
-        return self.checkpoints[0].path.parent
+    """Of the best checkpoint, or of the one that `trainer.test` was given."""
 
     @property
     def task(self) -> str:
-        return self.checkpoints[0].task
+        return self.scores[0].task
 
-    @property
+    @cached_property
     def best(self) -> Scored:
         """The return breaks ties, which rates often have."""
 
-        def rank(scored: Scored) -> tuple[float, float]:
-            return self.metric.sign * scored.result.metrics[self.metric.name], scored.result.metrics[RETURN.name]
+        def rank(scored: Scored) -> list[float]:
+            values = self.metric.sign * scored.value(self.metric.name), scored.value(RETURN.name)
+            return [-math.inf if math.isnan(value) else value for value in values]
 
-        return max(self.checkpoints, key=rank)
+        return max(self.scores, key=rank)
 
     def verdicts(self) -> list[str]:
-        best = self.best
-
         def verdict(scored: Scored) -> str:
-            return "worse" if is_worse(scored.result, best.result, self.metric) else "tied"
+            return "worse" if is_worse(scored.result, self.best.result, self.metric) else "tied"
 
-        return ["best" if each is best else verdict(each) for each in self.checkpoints]
+        return ["best" if each is self.best else verdict(each) for each in self.scores]
 
 
-def find_checkpoints(paths: Sequence[Path]) -> dict[Path, Path]:
-    """Each file, with its group: the folder that was given, or else its own."""
-    groups: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise EvalError(f"{path} does not exist.")
+def labelled(paths: Sequence[str], labels: Sequence[str] | None) -> dict[str, str | None]:
+    """Each path with the label that `--labels` gives it."""
+    if labels is None:
+        return dict.fromkeys(paths)
+    if len(labels) != len(paths):
+        raise EvalError(
+            f"`--labels` has {len(labels)} names for {len(paths)} paths. Give one for each, with commas between them "
+            "and double quotes around a name that holds a comma."
+        )
+    if len(set(labels) - {""}) < len(labels):
+        raise EvalError("`--labels` needs a different name for each path, or their runs would be taken together.")
+    return dict(zip(paths, labels, strict=True))
+
+
+def find_checkpoints(paths: Mapping[str, str | None]) -> dict[Path, str]:
+    """Each file, with its group: the label, or the folder that was given, or else its own."""
+    groups: dict[Path, str] = {}
+    for text, label in paths.items():
+        if not (path := Path(text)).exists():
+            raise EvalError(f"{text} does not exist.")
         found = sorted(path.rglob("*.ckpt")) if path.is_dir() else [path]
         if not found:
             raise EvalError(f"{path} holds no *.ckpt file.")
         for file in found:
-            groups.setdefault(file, path if path.is_dir() else path.parent)
+            groups.setdefault(file, label or str(path if path.is_dir() else path.parent))
     return groups
 
 
 def runs_of(
-    board: Sequence[Scored], groups: dict[Path, Path], name: str | None, mode: str | None, tell: Callable[[str], None]
+    board: Sequence[Scored], groups: dict[Path, str], name: str | None, mode: str | None, tell: Tell
 ) -> list[Run]:
-    """`name` and `mode` are the flags that choose the metric."""
+    """Of checkpoints. `name` and `mode` are the flags that choose the metric."""
     runs = []
-    for checkpoints in grouped(board, lambda scored: (scored.path.parent, scored.task)).values():
-        checkpoints.sort(key=lambda scored: (scored.step, scored.global_step))
-        metric = next(filter(None, (scored.monitored for scored in reversed(checkpoints))), RETURN)
-        if name not in (None, metric.name):
-            metric = Metric(str(name))
-        if not all(metric.name in scored.result.metrics for scored in checkpoints):
-            tell(f"The monitored {metric.name!r} is not among the scores here, so the return ranks in its place.")
-            metric = RETURN
-        runs.append(Run(groups[checkpoints[0].path], checkpoints, Metric(metric.name, mode or metric.mode)))
+    for (folder, _), scores in grouped(board, lambda scored: (scored.path.parent, scored.task)).items():
+        scores.sort(key=lambda scored: (scored.step, scored.global_step))
+        runs.append(Run(groups[scores[0].path], str(folder), scores, ranking_metric(scores, name, mode, tell)))
     return runs
+
+
+def ranking_metric(scores: Sequence[Scored], name: str | None, mode: str | None, tell: Tell) -> Metric:
+    """The one that the flags name, or else the monitored one, or else the return."""
+    metric = next(filter(None, (scored.monitored for scored in reversed(scores))), RETURN)
+    if name not in (None, metric.name):
+        metric = Metric(str(name))
+    if not any(metric.name in scored.result.metrics for scored in scores):
+        tell(f"The monitored {metric.name!r} is not among the scores here, so the return ranks in its place.")
+        metric = RETURN
+    return Metric(metric.name, mode or metric.mode)
 
 
 def shared_metric(runs: Sequence[Run]) -> Metric:

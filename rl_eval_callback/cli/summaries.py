@@ -1,17 +1,25 @@
-"""Held-out scores over runs. Each run counts once, however many episodes it played."""
+"""Scores over runs. Each run counts once, however many episodes it played."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rl_eval_callback.cli.ranking import Metric
 from rl_eval_callback.cli.runs import Run, grouped, shared_metric
-from rl_eval_callback.support.statistics import CONFIDENCE, interquartile_mean, mean_interval
+from rl_eval_callback.results import EvalResult
+from rl_eval_callback.support.statistics import CONFIDENCE, interquartile_mean, mean_interval, rank_test
 
 ENOUGH_RUNS = 5
+FINAL, BEST, HELD_OUT = "final", "best", "held_out"
+
+_RESULT: dict[str, Callable[[Run], EvalResult | None]] = {
+    FINAL: lambda run: run.scores[-1].result,
+    BEST: lambda run: run.best.result,
+    HELD_OUT: lambda run: run.held_out,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class Summary:
     task: str
     metric: Metric
     scores: list[float]
+    kind: str = HELD_OUT
+    """Which score of each run this is."""
 
     @property
     def mean(self) -> float:
@@ -62,30 +72,30 @@ class Comparison:
 
 
 def interval_over_runs(scores: Sequence[float], metric: Metric) -> tuple[float, float]:
-    """Of the mean of two or more runs. A bootstrap would be far too narrow for so few."""
-    interval = mean_interval(np.array(scores))
-    assert interval is not None
+    """Of the mean; NaN for a single run. A bootstrap would be far too narrow for so few."""
+    interval = mean_interval(np.array(scores)) or (math.nan, math.nan)
     return (max(interval[0], 0.0), min(interval[1], 1.0)) if metric.is_rate else interval
 
 
-def summaries_of(runs: Sequence[Run]) -> Iterator[Summary]:
-    """For each task and each path that holds several runs of it."""
-    for task, of_task in grouped(runs, lambda run: run.task).items():
+def summaries_of(runs: Sequence[Run], kinds: Iterable[str]) -> list[Summary]:
+    """For each task, kind of score and path. A run without a finite score of that kind is not among its scores."""
+    summaries = []
+    for (task, of_task), kind in itertools.product(grouped(runs, lambda run: run.task).items(), kinds):
         metric = shared_metric(of_task)
         for group, members in grouped(of_task, lambda run: run.group).items():
-            held_out = [run.held_out.metrics for run in members if run.held_out is not None]
-            if len(scores := [each[metric.name] for each in held_out if metric.name in each]) > 1:
-                yield Summary(str(group), task, metric, scores)
+            values = (result.metrics.get(metric.name, math.nan) for result in filter(None, map(_RESULT[kind], members)))
+            if scores := list(filter(math.isfinite, values)):
+                summaries.append(Summary(group, task, metric, scores, kind))
+    return summaries
 
 
 def comparisons_of(summaries: Sequence[Summary]) -> list[Comparison]:
-    return [compare(one, other) for one, other in itertools.combinations(summaries, 2) if one.task == other.task]
+    """Of each pair of paths that hold several runs."""
+    alike = grouped((each for each in summaries if len(each.scores) > 1), lambda each: (each.task, each.kind))
+    return [compare(*pair) for members in alike.values() for pair in itertools.combinations(members, 2)]
 
 
 def compare(first: Summary, second: Summary) -> Comparison:
-    from scipy import stats
-
-    samples = [first.metric.sign * np.array(each.scores) for each in (first, second)]
-    # By permutation, since the usual approximation overstates the evidence of a few runs with tied scores.
-    test = stats.mannwhitneyu(*samples, method=stats.PermutationMethod(random_state=0))
-    return Comparison(first, second, float(test.statistic) / math.prod(map(len, samples)), float(test.pvalue))
+    return Comparison(
+        first, second, *rank_test(*(first.metric.sign * np.array(each.scores) for each in (first, second)))
+    )

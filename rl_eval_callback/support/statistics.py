@@ -1,12 +1,16 @@
-"""Summaries of a sample of episodes. All are closed-form, so they repeat exactly."""
+"""Summaries of a sample of episodes or of runs. All repeat exactly."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
 CONFIDENCE = 0.95
+_MOST_SPLITS = 9999
 
 
 def interquartile_mean(values: NDArray[np.float64]) -> float:
@@ -69,3 +73,31 @@ def rate_interval(successes: float, count: float) -> tuple[float, float]:
     centre = (successes + quantile**2 / 2) / (count + quantile**2)
     margin = quantile * (successes * (count - successes) / count + quantile**2 / 4) ** 0.5 / (count + quantile**2)
     return 0.0 if successes == 0 else centre - margin, 1.0 if successes == count else centre + margin
+
+
+def rank_test(first: NDArray[np.float64], second: NDArray[np.float64]) -> tuple[float, float]:
+    """Mann and Whitney's test: the share of pairs that `first` wins, a tie counting half, and the two-sided p.
+
+    By permutation, since the usual approximation overstates the evidence of a few tied values. SciPy has this test,
+    but importing it takes longer than a whole report.
+    """
+    pooled = np.concatenate([first, second])
+    wins = (pooled[:, None] > pooled).sum(1) + (pooled[:, None] == pooled).sum(1) / 2
+    splits = _splits(len(pooled), len(first))
+    found, by_chance = wins[: len(first)].sum(), splits @ wins
+    p_value = 2 * min((by_chance <= found).mean(), (by_chance >= found).mean())
+    # Among themselves, the values of `first` win half of their pairs.
+    return (float(found) - len(first) ** 2 / 2) / (len(first) * len(second)), min(float(p_value), 1.0)
+
+
+@lru_cache(maxsize=2)
+def _splits(total: int, chosen: int) -> NDArray[np.float64]:
+    """A row of ones and zeros for each way to choose. Of too many, the first and a fixed sample of the others."""
+    if math.comb(total, chosen) > _MOST_SPLITS:
+        sample = np.tile(np.arange(total) < chosen, (_MOST_SPLITS + 1, 1))
+        sample[1:] = np.random.default_rng(0).permuted(sample[1:], axis=1)
+        return sample.astype(np.float64)
+    ways = np.array(list(itertools.combinations(range(total), chosen)))
+    rows = np.zeros((len(ways), total), np.float64)
+    np.put_along_axis(rows, ways, 1, axis=1)
+    return rows
