@@ -132,7 +132,9 @@ def _draw_runs(axes: "Axes", runs: Sequence[Run], panel: _Panel, colour: Any, fa
     is_partial = (counts > 1) & ~has_all
     if has_all.any():  # Over a few ragged steps at an end, the mean would only jump as one run after another leaves.
         first, last = steps[has_all][[0, -1]]
-        is_partial &= (steps > last) & (last < NEARLY * steps[-1]) | (steps < first) & (first > (1 - NEARLY) * steps[-1])
+        is_partial &= (steps > last) & (last < NEARLY * steps[-1]) | (steps < first) & (
+            first > (1 - NEARLY) * steps[-1]
+        )
     if is_partial.any():
         joined = np.convolve(is_partial, [1, 1, 1])[1:-1] > 0  # With the neighbours, to meet the solid line.
         axes.plot(steps, np.where(joined, mean, np.nan), color=colour, linewidth=1.4, linestyle="--", zorder=3)

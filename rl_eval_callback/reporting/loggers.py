@@ -5,7 +5,6 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 import fsspec
@@ -27,11 +26,22 @@ def join_tensorboards_hparams(loggers: Sequence[Any], settings: dict[str, Any], 
     """
     for logger in loggers:
         if is_lightnings(logger, "TensorBoardLogger"):
-            stack.enter_context(patched(logger, "log_hyperparams", partial(_joined, logger.log_hyperparams, settings)))
+            # Callbacks share one stand-in. They close in the order of their set-up, so nested ones would not unwind.
+            if not isinstance(logger.log_hyperparams, _WithSettings):
+                stack.enter_context(patched(logger, "log_hyperparams", _WithSettings(logger.log_hyperparams)))
+            logger.log_hyperparams.settings |= settings
 
 
-def _joined(log: Callable[..., None], settings: dict[str, Any], params: Any, *others: Any, **keywords: Any) -> None:
-    log({**(vars(params) if isinstance(params, Namespace) else params or {}), **settings}, *others, **keywords)
+class _WithSettings:
+    """Stands in for a logger's `log_hyperparams`."""
+
+    def __init__(self, log: Callable[..., None]) -> None:
+        self._log = log
+        self.settings: dict[str, Any] = {}
+
+    def __call__(self, params: Any, *others: Any, **keywords: Any) -> None:
+        given = vars(params) if isinstance(params, Namespace) else params or {}
+        self._log({**given, **self.settings}, *others, **keywords)
 
 
 def _accepts(logger: Any, settings: dict[str, Any]) -> bool:

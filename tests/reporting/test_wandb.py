@@ -7,19 +7,21 @@ from functools import partial
 
 import pytest
 import wandb
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from rl_eval_callback.reporting import dashboard
 from rl_eval_callback.results import METRIC_NAMES
-from tests.fakes import SEED, Corridor, zeros
+from tests.fakes import SEED, Corridor, Echo, zeros
 from tests.rollout.test_video import Filmed
 from tests.training import Climber, callback, fit
 from tests.wandb_runs import OfflineRun
 
 
-def logged_run(module, evaluation, steps, **logger):
+def logged_run(module, evaluation, steps, *others, ckpt_path=None, **logger):
     try:
-        fit(module, evaluation, max_steps=steps, logger=WandbLogger(**logger), log_every_n_steps=1)
+        options = {"max_steps": steps, "logger": WandbLogger(**logger), "log_every_n_steps": 1}
+        fit(module, evaluation, *others, ckpt_path=ckpt_path, **options)
     finally:
         wandb.finish()
         wandb.teardown()  # Also ends its service, which keeps the working folder it started in.
@@ -37,6 +39,24 @@ def test_scores_settings_and_the_best_are_read_back():
     assert {run.axes[f"eval/{name}"] for name in ("avg_reward", "returns", "episodes", "step")} == {
         "trainer/global_step"
     }
+
+
+class Trades(Echo):
+    def step(self, action):
+        return *super().step(action)[:4], {"profit": [5.0, 9.0, 2.0, 4.0, 6.0][int(action[0])]}
+
+
+@pytest.mark.parametrize(("mode", "best"), [("max", (9, 1)), ("min", (2, 2))])
+def test_the_summary_has_the_best_of_the_monitored_metric_also_from_before_a_resume(mode, best):
+    def callbacks():
+        saver = ModelCheckpoint("saved", monitor="eval/metrics/profit", mode=mode, save_last=True)
+        return callback(Trades, every_n_steps=1, info_keys=["profit"]), saver
+
+    fit(Climber(), *callbacks(), max_steps=2)
+    evaluation, saver = callbacks()
+    summary = logged_run(Climber(), evaluation, 4, saver, ckpt_path="saved/last.ckpt").summary
+    assert (summary["eval/best_metrics/profit"], summary["eval/best_metrics/profit_step"]) == best
+    assert saver.best_model_score == best[0]
 
 
 @pytest.mark.parametrize(
