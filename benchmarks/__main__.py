@@ -7,7 +7,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 
 
 def main():
-    from benchmarks import copying, costly, listening, overheads, peers, soak, untuned, witness
+    from benchmarks import copying, costly, listening, overheads, peers, reports, soak, untuned, witness
 
     sections = {
         "peers": peers.run,
@@ -16,6 +16,7 @@ def main():
         "copying": copying.run,
         "witness": witness.run,
         "listening": listening.run,
+        "reports": reports.run,
         "untuned": untuned.run,
         "soak": soak.run,
     }

@@ -37,7 +37,10 @@ def of_records(runs: Sequence[Run], summaries: Sequence[Summary]) -> Iterator[st
     alike = grouped(runs, lambda run: (run.task, run.metric))
     decimals = {key: decimals_for(run.best.value(run.metric.name) for run in alike[key]) for key in alike}
     yield f"Each run from its first score to its final one, ranked by {_ranked_by(runs)}:"
-    yield from _aligned([_curve_row(run, numbers[run.task], decimals[run.task, run.metric]) for run in runs])
+    is_mixed = len({run.metric for run in runs}) > 1
+    names = ({"task": numbers[run.task], "metric": run.metric.label * is_mixed} for run in runs)
+    rows = (_curve_row(run, decimals[run.task, run.metric]) for run in runs)
+    yield from _aligned([name | row for name, row in zip(names, rows, strict=True)])
     yield from _task_key(numbers)
     if summaries:
         yield from ("", "Over runs:")
@@ -61,12 +64,12 @@ def _task_key(numbers: dict[str, str]) -> Iterator[str]:
         yield from (f"  task {index}: {task}" for task, index in numbers.items())
 
 
-def _curve_row(run: Run, task: str, decimals: int) -> Row:
+def _curve_row(run: Run, decimals: int) -> Row:
     def shown(result: EvalResult | None) -> str:
         return number(result.metrics.get(run.metric.name) if result else None, run.metric, decimals)
 
     first, last = run.scores[0], run.scores[-1]
-    row = {"task": task, "scores": str(len(run.scores)), "steps": f"{last.step:,}", "first": shown(first.result)}
+    row = {"scores": str(len(run.scores)), "steps": f"{last.step:,}", "first": shown(first.result)}
     for share in (0.25, 0.5, 0.75):
         reached = bisect_right(run.scores, share * last.step, key=lambda scored: scored.step)
         row[f"{share:.0%}"] = shown(run.scores[reached - 1].result) if reached else ""

@@ -1,4 +1,4 @@
-"""The shell lines of `docs/command.md` work as they are written."""
+"""The shell lines of `docs/command.md` and `docs/record.md` work as they are written."""
 
 import json
 import re
@@ -10,9 +10,10 @@ import pytest
 
 from tests.commands import command, train
 from tests.processes import ROOT
+from tests.records import lines_in
 from tests.training import callback
 
-PAGE = (ROOT / "docs/command.md").read_text()
+PAGE = "".join((ROOT / "docs" / name).read_text() for name in ("command.md", "record.md"))
 LINES = "".join(re.findall(r"^```bash\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)).splitlines()
 PROJECT = """
 from tests.cli.test_cli_settings import Swings as Agent
@@ -44,8 +45,15 @@ def test_each_line_scores_and_writes_what_it_says(project):
         line, _, target = line.partition(" > ")
         program, *arguments = shlex.split(line)
         output = command(*arguments).out
-        assert (program, "runs/ppo/seed0/step=1.ckpt" in output) == ("rl-eval", True)
+        named = "runs/ppo/seed0/step=1.ckpt" if "--module" in arguments else "runs/ppo/seed0"
+        assert (program, named in output) == ("rl-eval", True)
         if target:
             documented = set(re.findall(r"`(\w+)`", PAGE))
             assert {key for row in output.splitlines() for key in json.loads(row)} <= documented
-    assert all(Path(name).exists() for name in ("curve.png", "curves.png", "films/step=1-seed=1000000.mp4"))
+    written = "curve.png", "curves.png", "curves.pdf", "scores.tex", "films/step=1-seed=1000000.mp4"
+    assert all(Path(name).exists() for name in written)
+
+
+def test_each_key_of_the_record_is_documented(project):
+    line = lines_in("runs/ppo/seed0")[0]
+    assert {*line, *line["episodes"][0]} <= set(re.findall(r"`(\w+)`", PAGE.partition("## The format")[2]))
