@@ -4,6 +4,7 @@ import posixpath
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 
 import fsspec
 
@@ -48,11 +49,19 @@ def run(options: Namespace, tell: Tell) -> int:
     return int(bool(failures))
 
 
-def find_records(path: str) -> list[str]:
-    """In this folder and below it, each spelt as the folder is."""
+def find_records(path: str, walked: Sequence[Path] = ()) -> list[str]:
+    """In this folder and below it, each spelt as the folder is. Links are followed, unless they lead back."""
     files, root = fsspec.url_to_fs(path)
-    found = (each for each in files.find(root) if posixpath.basename(each) == record.FILE_NAME)
-    return [posixpath.join(path, posixpath.relpath(each, root)) for each in found]
+    found, walked = [], [*walked, Path(root).resolve()]
+    for each, details in files.find(root, detail=True).items():
+        spelt = posixpath.join(path, posixpath.relpath(each, root))
+        if posixpath.basename(each) == record.FILE_NAME:
+            found.append(spelt)
+        elif details.get("islink") and files.isdir(each):
+            target = Path(each).resolve()
+            if not any(target.is_relative_to(folder) or folder.is_relative_to(target) for folder in walked):
+                found += find_records(spelt, walked)
+    return found
 
 
 def read_records(urls: Iterable[str], tell: Tell) -> tuple[dict[str, list[record.Line]], list[str]]:

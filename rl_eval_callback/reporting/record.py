@@ -59,7 +59,7 @@ class Line(_Signed):
 
 
 _encode = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode  # The hook is for NumPy's numbers.
-_decode = msgspec.json.Decoder(Line).decode
+_decode = msgspec.json.Decoder(Line, strict=False).decode  # Not strict, since pandas may save a step as 1.0.
 
 
 def append(url: str, line: Line, episodes: Sequence[Episode]) -> None:

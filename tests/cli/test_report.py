@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
@@ -125,6 +126,22 @@ def test_a_folder_may_have_an_odd_name_or_be_a_link():
     os.symlink("sweep", "link")
     assert curves("sweep/lr=[1e-3]*") == {"sweep/lr=[1e-3]*": [(1, 1)]}
     assert curves("link") == {"link/lr=[1e-3]*": [(1, 1)]}
+
+
+def test_runs_that_are_linked_into_a_folder_count_and_a_link_back_adds_none():
+    for folder in ("ppo/own", "scratch/linked", "sac/0"):
+        write_fit(folder, {1: 1.0})
+    for link, target in (("ppo/linked", "../scratch/linked"), ("ppo/latest", "own"), ("ppo/own/project", "../..")):
+        os.symlink(target, link)
+    assert list(curves("ppo")) == ["ppo/linked", "ppo/own"]
+    assert not command("ppo").err
+
+
+def test_a_record_that_pandas_has_saved_again_is_read():
+    write_fit("run", {1: 1.0, 2: 2.0})
+    table = pd.read_json("run/evaluations.jsonl", lines=True).astype({"step": float})
+    table.to_json("run/evaluations.jsonl", orient="records", lines=True)
+    assert curves("run") == {"run": [(1, 1), (2, 2)]}
 
 
 @pytest.mark.parametrize(
