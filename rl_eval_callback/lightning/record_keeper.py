@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import fsspec
 
@@ -20,12 +20,13 @@ from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import SetupSummary
 from rl_eval_callback.support.foreign import is_lightnings
 
-_WITHOUT_A_FOLDER: WeakSet[Monitor] = WeakSet()
+_WITHOUT_A_FOLDER: WeakValueDictionary[int, Monitor] = WeakValueDictionary()
+"""By identity, since a subclass may not be hashable."""
 
 
 def note_savers_without_a_folder(trainer: Trainer) -> None:
     """Call it before the savers' own `setup`. That fills in `dirpath`, which then looks like the user's."""
-    _WITHOUT_A_FOLDER.update(saver for saver in _savers(trainer) if saver.dirpath is None)
+    _WITHOUT_A_FOLDER.update((id(saver), saver) for saver in _savers(trainer) if saver.dirpath is None)
 
 
 class RecordKeeper:
@@ -100,7 +101,7 @@ class RecordKeeper:
 def _folder_of(trainer: Trainer) -> str | None:
     """Never a `checkpoints` folder that Lightning has named, since scripts take that folder's only file."""
     savers = _savers(trainer)
-    if given := [saver for saver in savers if saver not in _WITHOUT_A_FOLDER]:
+    if given := [saver for saver in savers if id(saver) not in _WITHOUT_A_FOLDER]:
         return str(given[0].dirpath)
     if savers:
         return os.path.dirname(str(savers[0].dirpath))

@@ -93,8 +93,9 @@ def test_a_dirpath_is_heeded_even_where_lightning_would_have_chosen_it():
     assert records_here() == ["checkpoints"]
 
 
-def test_lightnings_own_folder_keeps_its_only_file_through_validate_fit_and_test():
+def test_lightnings_own_folder_keeps_its_only_file_through_predict_validate_fit_and_test():
     trainer, module = trainer_with(callback(), ModelCheckpoint(), max_steps=1, logger=CSVLogger(".", "")), Examined()
+    trainer.predict(module, [torch.ones(1)])
     trainer.validate(module, [0], verbose=False)
     trainer.fit(module)
     trainer.test(module, [0], ckpt_path="best", verbose=False)
