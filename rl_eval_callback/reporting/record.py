@@ -74,7 +74,7 @@ def append(url: str, line: Line, episodes: Sequence[Episode]) -> None:
     if size and url.partition("://")[0] in _CANNOT_APPEND:
         files.pipe_file(path, files.cat_file(path) + data)
     else:
-        with files.open(path, "ab") as file:
+        with files.open(path, "ab" if size else "wb") as file:  # Some stores cannot append to a missing file.
             file.write(data)
 
 
