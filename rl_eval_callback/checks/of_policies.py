@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.checks import clipping, finite, memory, row_mixing, sampling, two_ways
+from rl_eval_callback.checks import clipping, finite, memory, row_mixing, same_as_scored, sampling, two_ways
 from rl_eval_callback.checks.unused_normalizer import unused_normalizer
 from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Checks, Finding
@@ -17,13 +17,14 @@ class AllPolicyChecks:
     """Implements `PolicyChecks`."""
 
     def before_play(self, evidence: Evidence, task: Task, checks: Checks) -> Iterator[Finding]:
+        means = evidence.trials.copy.agent.training.means
         in_order: list[tuple[str, Check]] = [
             ("two_ways_to_act", two_ways.two_ways),
             ("finite", finite.non_finite_weights),
             ("memory", self.of_memory),
             ("two_ways_to_act", sampling.sampling),
             ("row_mixing", row_mixing.row_mixing),
-            ("unused_normalizer", lambda evidence: unused_normalizer(evidence.trials, task)),
+            ("unused_normalizer", lambda evidence: unused_normalizer(evidence.trials, task, means)),
         ]
         return filter(None, (check(evidence) for name, check in in_order if checks.wants(name)))
 
@@ -38,5 +39,6 @@ class AllPolicyChecks:
     def of_memory(self, evidence: Evidence) -> Finding | None:
         return memory.moving_statistics(evidence) or memory.unblanked_memory(evidence)
 
+    answers = staticmethod(same_as_scored.first_answers)
     of_on_step = staticmethod(memory.changed_from_outside)
     of_clipping = staticmethod(clipping.clipping_matters)

@@ -78,6 +78,9 @@ def parser() -> argparse.ArgumentParser:
     output.add_argument("--labels", type=_names, metavar="A,B", help="a name for each PATH, in tables and figures")
     output.add_argument("--film", type=int, metavar="SEED", help="film that episode as MP4; needs [video]")
     output.add_argument("--film-dir", type=Path, default=Path(), metavar="DIR", help="by default the working folder")
+    output.add_argument(
+        "--save-episodes", type=Path, metavar="DIR", help="of each run's best checkpoint, for Minari; needs [minari]"
+    )
     return top
 
 

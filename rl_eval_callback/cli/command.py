@@ -11,17 +11,18 @@ from typing import Any
 
 from tqdm import tqdm
 
+from rl_eval_callback.checkpoints.trust import Trust
 from rl_eval_callback.cli import json_lines, outputs, tables
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.ranking import Metric
 from rl_eval_callback.cli.runs import Run, Scored, Tell, find_checkpoints, labelled, runs_of
 from rl_eval_callback.cli.scoring import Scorer
 from rl_eval_callback.cli.summaries import BEST, HELD_OUT, summaries_of
-from rl_eval_callback.cli.trust import Trust
 from rl_eval_callback.cli.whole_curves import whole_curves
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import EvalError, blamed_on, quote
 from rl_eval_callback.lightning import config
+from rl_eval_callback.reporting.minari_dataset import require_minari
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings
 
@@ -37,12 +38,16 @@ def run(options: Namespace, tell: Tell) -> int:
         outputs.check(options)
         if options.film is not None:
             require_encoder()
+        if options.save_episodes:
+            require_minari(options.save_episodes)
         loader = _loader(options, tell)
         with closing(Scorer(loader, metric, options.film)) as scorer:
             board = _score(scorer, list(groups), options.film_dir, failed)
             runs = runs_of(board, groups, metric, options.mode, tell)
             if options.held_out:
                 _score_held_out(scorer, runs, failed)
+            if options.save_episodes:
+                _save_episodes(scorer, runs, options, failed)
     if runs:
         over_runs = [each for each in summaries_of(runs, [HELD_OUT]) if len(each.scores) > 1]
         print(*(json_lines.of_checkpoints if options.json else tables.of_checkpoints)(runs, over_runs), sep="\n")
@@ -65,6 +70,13 @@ def _score_held_out(scorer: Scorer, runs: Sequence[Run], failed: list[Path]) -> 
     for each in tqdm(runs, desc="held out", unit="run", leave=False, disable=None):
         with _may_fail(each.best.path, "was not scored on the held-out seeds", failed):
             each.held_out = scorer.score_held_out(each.best.path)
+
+
+def _save_episodes(scorer: Scorer, runs: Sequence[Run], options: Namespace, failed: list[Path]) -> None:
+    folders = find_checkpoints(labelled(options.paths, None))  # A dataset is named for its folder, not its label.
+    for each in runs:
+        with _may_fail(each.best.path, "did not have its episodes saved", failed):
+            scorer.save_episodes(each.best.path, Path(folders[each.best.path]), options.save_episodes)
 
 
 @contextmanager

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl_eval_callback import checkpoints
 from rl_eval_callback.checkpoints import checkpoint_files, stored_settings
+from rl_eval_callback.checkpoints.formats import stored_states
+from rl_eval_callback.checkpoints.trust import is_same_path
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.report import curves_under, find_records, read_records
 from rl_eval_callback.cli.runs import Run, Tell
-from rl_eval_callback.cli.trust import is_same_path
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting.record import FILE_NAME
 
@@ -44,7 +44,7 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
     """Our state in the run's last checkpoint."""
     with suppress(EvalError, KeyError):  # It opens only with `--trust-all`, or was saved without the callback.
         checkpoint = checkpoint_files.read(run.scores[-1].path, "")
-        states = checkpoints.stored_states(checkpoint)
+        states = stored_states(checkpoint)
         state = states[loader.prefix or (next(iter(states)) if len(states) == 1 else "eval")]
         flags = [name for name, value in loader.flags.items() if _changes(name, value, state["settings"])]
         if any(name in checkpoint.get("hyper_parameters", ()) for name in loader.arguments):

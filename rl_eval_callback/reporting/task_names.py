@@ -11,7 +11,7 @@ from typing import Any
 from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.settings import Settings
 
-_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps")
+_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps", "stop_on_success")
 _LONGEST = 300
 
 

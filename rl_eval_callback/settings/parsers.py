@@ -1,7 +1,9 @@
 """Read values as people type them, in Python, YAML or a shell."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from difflib import SequenceMatcher
 from typing import Any
 
 from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
@@ -35,6 +37,8 @@ OTHER_LIBRARIES_NAMES = {
     "action_horizon": "n_action_steps",
     "options": "reset_options",
     "metrics_fn": "episode_metrics",
+    "terminate_on_success": "stop_on_success",
+    "return_episode_data": "trajectories",
 }
 
 
@@ -55,6 +59,17 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if not low <= number <= high:
         raise EvalError(f"`{name}` must be between {low:,} and {high:,}, not {value!r}.")
     return int(number)
+
+
+def probability(name: str, value: Any) -> float:
+    """Accept 0.05, "5e-2" and NumPy or torch scalars."""
+    try:
+        number = float(str(value.item() if hasattr(value, "item") else value))
+    except (ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number <= 1:
+        raise EvalError(f"`{name}` must be a number from 0 to 1, such as 0.05 for 5%, not {value!r}.")
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
@@ -84,7 +99,15 @@ def suggest_setting(name: str, known: Iterable[str], cutoff: float = 0.6) -> str
     known = list(known)
     if OTHER_LIBRARIES_NAMES.get(name) in known:
         return f" Here it is called {OTHER_LIBRARIES_NAMES[name]!r}."
-    return did_you_mean(name, known, cutoff)
+    return did_you_mean(name, (each for each in known if _may_be_spelt(each, name)), cutoff)
+
+
+def _may_be_spelt(setting: str, name: str) -> bool:
+    """The words that differ must be alike too: `n_latency_steps` is no slip for `n_action_steps`."""
+    words = setting.split("_"), name.split("_")
+    shared = set(words[0]) & set(words[1])
+    ours, theirs = ("".join(word for word in each if word not in shared) for each in words)
+    return not ours or not theirs or SequenceMatcher(None, ours, theirs).ratio() >= 0.5
 
 
 def parse(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:

@@ -53,15 +53,17 @@ class OfTheCallback:
         None,
         parsers.selector,
         "The policy's attribute path on the module.",
-        "Also a function of the module. By default, the module itself.",
-        Flag("PATH"),
+        "Also a function of the module, or its import path. By default, the module itself.",
+        Flag("PATH", "Write a function of the module as package.module:function."),
+        may_be_function=True,
     )
     normalizer: Any = row(
         None,
         parsers.selector,
         "The attribute path of the normalizer, or of the training env that holds it.",
-        "Also a function of the module, or the object itself.",
-        Flag("PATH"),
+        "Also a function of the module, its import path, or the object itself.",
+        Flag("PATH", "Write a function of the module as package.module:function."),
+        may_be_function=True,
     )
     step_counter: Any = row(
         None, parsers.selector, "An attribute path or a function of the module.", "By default `trainer.global_step`."
@@ -109,6 +111,13 @@ class OfAnEvaluation:
     )
     deterministic: bool = row(
         True, parsers.flag, "If this is off, actions are sampled, from seeded generators.", flag=_SWITCH
+    )
+    epsilon: float = row(
+        0.0,
+        parsers.probability,
+        "The chance, at each step, of a uniformly random action among those that the env's mask allows.",
+        "It is drawn from the episode's seed.",
+        Flag("P"),
     )
     batched: bool = row(
         True, parsers.flag, "If this is off, the policy is given one observation, without a batch axis.", flag=_SWITCH
@@ -166,6 +175,9 @@ class OfAnEvaluation:
         flag=Flag("KEY", "Write a function as package.module:name."),
         may_be_function=True,
     )
+    stop_on_success: bool = row(
+        False, parsers.flag, "An episode ends at the first step whose `info` reports success.", flag=_SWITCH
+    )
     skip_checks: list[str] = row(
         [],
         parsers.check_names,
@@ -205,6 +217,7 @@ class OfAnEvaluation:
         flag=Flag("N", overrides_stored=False),
     )
     num_videos: int = row(0, _between(0, 16), "Episodes to film: the worst, the best, the median.")
+    trajectories: bool = row(False, parsers.flag, "Keep every step, as one TensorDict for each episode of the result.")
 
 
 TABLE = rows_of(OfTheCallback) | rows_of(OfAnEvaluation)
