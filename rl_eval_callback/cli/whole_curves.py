@@ -12,6 +12,7 @@ from rl_eval_callback.checkpoints.trust import is_same_path
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.report import curves_under, find_records, read_records
 from rl_eval_callback.cli.runs import Run, Tell
+from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting.record import FILE_NAME
 
@@ -58,7 +59,7 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
 
 def _changes(name: str, flag: Any, stored: Mapping[str, Any]) -> bool:
     """Not if the flag repeats what is stored, or names what could not be stored, as it then must."""
-    was = stored.get(name)
+    was = stored[name]["_target_"] if is_target(stored.get(name)) else stored.get(name)
     if name in _LEAVE_THE_SCORE_ALONE or name in stored["unstored"] or str(was).startswith("__main__:"):
         return False
     return not is_same_path(was, flag) if isinstance(flag, str) else bool(was != stored_settings.written(name, flag))

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rl_eval_callback.cli import plots
 from tests.commands import CLIMBER, command, write
+from tests.fakes import Echo
 from tests.records import write_fit
 from tests.training import Climber, callback, fit
 
@@ -29,10 +30,12 @@ def points(axes):
     return [[(x, y) for x, y in line.get_xydata().tolist() if np.isfinite(y)] for line in axes.lines]
 
 
-def train(folder, scores=None, steps=3, ckpt_path=None):
+def train(folder, weight=0.0, steps=3, ckpt_path=None, env=Echo):
     """Keeps only the best checkpoint and the last."""
     saver = ModelCheckpoint(folder, "best", monitor="eval/avg_reward", mode="max", save_last=True)
-    fit(Climber(scores), callback(every_n_steps=1, policy="actor"), saver, max_steps=steps, ckpt_path=ckpt_path)
+    module = Climber()
+    module.actor.weight.data += weight
+    fit(module, callback(env, every_n_steps=1, policy="actor"), saver, max_steps=steps, ckpt_path=ckpt_path)
 
 
 def test_the_mean_joins_runs_scored_at_different_steps_and_goes_on_dashed_when_one_has_ended(drawn):
@@ -82,11 +85,17 @@ def test_each_format_is_written_whatever_the_label_and_a_pdf_embeds_truetype(suf
 
 @pytest.mark.parametrize("flags", [[], ["--policy", "actor", "--num-episodes", 2, "--skip-checks", "cap"]])
 def test_with_a_module_the_whole_curves_are_drawn_although_few_checkpoints_were_kept(drawn, flags):
-    train("ppo/0", {0: 1.0, 1: 9.0, 2: 3.0, 3: 5.0})
+    train("ppo/0", 5.0)
     train("ppo/1")
     first, second, mean = points(drawn("ppo", *ECHO, *flags).axes[0])
-    assert (first, second) == ([(0, 1), (1, 9), (2, 3), (3, 5)], [(0, 0), (1, 1), (2, 2), (3, 3)])
-    assert mean == [(0, 0.5), (1, 5), (2, 2.5), (3, 4)]
+    assert (first, second) == ([(0, 5), (1, 6), (2, 7), (3, 8)], [(0, 0), (1, 1), (2, 2), (3, 3)])
+    assert mean == [(0, 2.5), (1, 3.5), (2, 4.5), (3, 5.5)]
+
+
+@pytest.mark.parametrize("env", [lambda: Echo(), {"_target_": "tests.fakes.Echo"}])
+def test_naming_an_env_that_the_checkpoint_could_not_name_by_itself_changes_nothing(drawn, env):
+    train("run", steps=2, env=env)
+    assert points(drawn("run", *ECHO).axes[0]) == [[(0, 0), (1, 1), (2, 2)]]
 
 
 @pytest.mark.parametrize(("flags", "score"), [(["--seed", 7], 3), (["--env-kwargs", '{"value": 10}'], 30)])
