@@ -14,6 +14,8 @@ CHOOSING = (
 """The modules in which a duration decides what is done or said."""
 WAITING = ("workers.channel", "lightning.backlog", "lightning.ranks")
 """Those that wait for other processes, and so need the real clock."""
+DATING = ("lightning.record_keeper",)
+"""Those that write down the date. Only the order of two dates decides anything."""
 
 
 class Clock:

@@ -1,6 +1,6 @@
 import re
 
-from tests.clocks import CHOOSING, WAITING
+from tests.clocks import CHOOSING, DATING, WAITING
 from tests.test_architecture import PACKAGE
 
 
@@ -11,4 +11,4 @@ def test_each_clock_that_the_package_reads_is_replaced_in_tests_or_only_sets_a_d
         for path in PACKAGE.rglob("*.py")
         if reads.search(path.read_text())
     }
-    assert readers == {*CHOOSING, *WAITING}
+    assert readers == {*CHOOSING, *WAITING, *DATING}

@@ -1,30 +1,25 @@
 """Score and film one checkpoint after another, and save their episodes."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from pprint import pformat
-from typing import Any
 
 from tqdm import tqdm
 
-from rl_eval_callback.checkpoints import stored_settings
 from rl_eval_callback.cli.loading import Loaded, Loader
+from rl_eval_callback.cli.ranking import lacking
 from rl_eval_callback.cli.runs import Scored
 from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.envs.layers import close_env
-from rl_eval_callback.errors import EvalError, did_you_mean
+from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning import survey
-from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.reporting.loggers import film_name
 from rl_eval_callback.reporting.minari_dataset import save_dataset
+from rl_eval_callback.reporting.task_names import task_of
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.settings import Settings
-
-_MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps", "stop_on_success")
 
 
 class Scorer:
@@ -40,8 +35,7 @@ class Scorer:
         with self._loaded(path) as loaded:
             result = self._evaluate(loaded, loaded.config.settings)
             if self._metric is not None and self._metric not in result.metrics:
-                hint = did_you_mean(self._metric, result.metrics, 0.8) or f" It has {', '.join(result.metrics)}."
-                raise EvalError(f"Its scores have no {self._metric!r} for `--metric` to rank by.{hint}")
+                raise EvalError(lacking(self._metric, result.metrics))
             if self._film_seed is not None:
                 self._film(loaded, self._film_seed, film_dir, path.stem)
         return Scored(path, loaded.step, loaded.global_step, self._task, loaded.monitored, result)
@@ -71,7 +65,7 @@ class Scorer:
     @contextmanager
     def _loaded(self, path: Path) -> Iterator[Loaded]:
         loaded = self._loader.load(path)
-        if (task := _task_of(loaded.config)) != self._task:
+        if (task := task_of(loaded.config.env, loaded.config.settings)) != self._task:
             self.close()
             self._task = task
         try:
@@ -104,14 +98,3 @@ def _positions(settings: Settings, seed: int) -> list[int]:
     counts = [settings.of_task(name).num_episodes for name in settings.tasks] or [settings.num_episodes]
     index = seed - settings.seed
     return [sum(counts[:task]) + index for task, count in enumerate(counts) if 0 <= index < count]
-
-
-def _task_of(config: Config) -> str:
-    """Seeds and episode counts only sample a task, so they are no part of it."""
-    values: dict[str, Any] = {"env": config.env} | {name: getattr(config.settings, name) for name in _MAKE_THE_TASK}
-    values["tasks"] = {
-        name: {key: each for key, each in task.items() if key != "num_episodes"}
-        for name, task in values["tasks"].items()
-    }
-    written = {name: stored_settings.written(name, value) for name, value in values.items() if value}
-    return ", ".join(f"{name}={pformat(value, width=sys.maxsize)}" for name, value in written.items())

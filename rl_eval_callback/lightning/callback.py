@@ -11,7 +11,7 @@ import pytorch_lightning
 from lightning.pytorch.utilities import rank_zero_info
 
 from rl_eval_callback import checkpoints
-from rl_eval_callback.lightning import config, private, timing
+from rl_eval_callback.lightning import config, private, record_keeper, timing
 from rl_eval_callback.lightning.opening import how_to_name, refuse_damaged_checkpoint
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.ranks import refuse_sharding
@@ -99,9 +99,11 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._is_fitting = stage == "fit"
+        if stage != "predict":
+            refuse_sharding(trainer.strategy)
+        record_keeper.note_savers_without_a_folder(trainer)
         if stage == "predict":
             return
-        refuse_sharding(trainer.strategy)
         private.check(trainer)
         resolved = config.Config.resolve(self.prefix, self._passed, pl_module.hparams)
         session = self._session if self._session and self._session.module is pl_module else None

@@ -52,7 +52,7 @@ class Scoring:
         if known.statistics is not None:
             view.config = replace(config, normalizer=known.statistics)
         with kept_generators(), closing(Dispatcher(config.env, config.settings)) as dispatcher, ExitStack() as stack:
-            publisher = Publisher(trainer, config, None, stack)
+            publisher = Publisher(trainer, config, None, stack, known.fit)
             backlog = Backlog(view, dispatcher, ranks_of(trainer), publisher)
             backlog.add(known.step, private.Counters(trainer).logger_step(), known.clips, opening=opening or None)
             publisher.reports.finish()
@@ -79,7 +79,8 @@ class Scoring:
         rebuild(state, view.target(), lambda: survey.agent_of(played, self._module, view.replacements()), checks)
         for note in checks.notes.values() if self._trainer.is_global_zero else ():
             warnings.warn(note, stacklevel=1)
-        return WeightsContext(view.weights_fingerprint(), state["step"], bool(state["clips"]), statistics)
+        weights = view.weights_fingerprint()
+        return WeightsContext(weights, state["step"], bool(state["clips"]), statistics, state.get("fit"))
 
     def _step(self, view: ModuleView) -> int:
         with suppress(EvalError):  # The counter may be set only when training starts.

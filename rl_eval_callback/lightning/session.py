@@ -15,7 +15,7 @@ from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.listener import Listener
 from rl_eval_callback.lightning.private import Module, Trainer
-from rl_eval_callback.lightning.publisher import Publisher, Scoreboard
+from rl_eval_callback.lightning.publisher import Publisher, Scoreboard, prepare_loggers
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.rescue import Rescue
 from rl_eval_callback.lightning.resuming import Resuming
@@ -49,6 +49,7 @@ class Session:
         with kept_generators():
             self._dispatcher = Dispatcher(config.env, config.settings)
         self._stack.callback(self._dispatcher.close)
+        prepare_loggers(trainer, config, self._stack)
         self._ranks = ranks_of(trainer)
         self._counters = private.Counters(trainer)
         self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
@@ -164,7 +165,8 @@ class Session:
             self._warn(f"No validation ran from `start_after={self.config.start_after}` on, so nothing was evaluated.")
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
-        self.known = WeightsContext(self.view.weights_fingerprint(), counter, self._clips_now(), statistics)
+        weights = self.view.weights_fingerprint()
+        self.known = WeightsContext(weights, counter, self._clips_now(), statistics, self.record.fit)
         self.stored.note_end_of_training()
 
     def close(self, error: BaseException | None = None) -> None:

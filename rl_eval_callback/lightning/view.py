@@ -38,6 +38,8 @@ class WeightsContext(NamedTuple):
     step: int
     clips: bool | None
     statistics: EnvStatistics | None
+    fit: str | None = None
+    """The id of the fit that trained them."""
 
 
 class ModuleView:

@@ -35,7 +35,7 @@ def test_top_k_files_are_named_for_their_own_step_and_score(background, tmp_path
     )
     scores = {0: 1.0, 2: 7.0, 4: 2.0, 6: 8.0, 8: 3.0, 9: 5.0}
     fit(Climber(scores, 5), callback(every_n_steps=2, background=background), saver, max_steps=9)
-    assert {path.name: weight_in(path) for path in (tmp_path / "saved").iterdir()} == {
+    assert {path.name: weight_in(path) for path in (tmp_path / "saved").glob("*.ckpt")} == {
         "2-7.ckpt": 2,
         "6-8.ckpt": 6,
         "9-5.ckpt": 9,

@@ -100,15 +100,15 @@ def test_without_wandb_videos_go_into_the_log_folder():
 
 @pytest.mark.parametrize("fault", ["encoder", "disk"])
 def test_the_scores_are_logged_when_filming_fails_and_no_file_is_left(fault, monkeypatch, tmp_path):
-    def fill_up(path, data):
-        path.touch()
+    def fill_up(files, path, data):
+        Path(path).touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     if fault == "encoder":
         monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "false")
     else:
-        monkeypatch.setattr(Path, "write_bytes", fill_up)
+        monkeypatch.setattr("fsspec.implementations.local.LocalFileSystem.pipe_file", fill_up)
     with pytest.warns(UserWarning, match="the scores stand"):
         assert fit(Climber(), filming(), max_steps=1).logger.scores() == [(0, 3), (1, 3)]
     assert not [*tmp_path.rglob("*.mp4"), *tmp_path.glob("rl-eval-*")]
