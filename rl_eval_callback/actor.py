@@ -38,6 +38,8 @@ class Step:
     """The rows whose episode ended on this step, and how."""
     unclipped: Any = None
     """The floats that the action was made from."""
+    seed: Any = None
+    """Of each row's episode."""
 
 
 class Actor(ABC):

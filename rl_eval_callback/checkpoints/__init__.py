@@ -15,6 +15,7 @@ from rl_eval_callback.errors import Checks, EvalError
 from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.settings.selectors import imported
 
 __all__ = ["FORMAT", "load_normalizer", "migrated", "restore_normalizer", "restore_policy", "state_key"]
 
@@ -33,13 +34,8 @@ def restore_policy(checkpoint: Checkpoint, module: Any, prefix: str = "eval") ->
     state = _state_in(checkpoint, prefix)
     settings, statistics = state["settings"], state["normalizer"] and stored_statistics(state["normalizer"])
     parts = PARTS if statistics is None else PARTS[:1]
-    if unnamed := [part for part in parts if not _is_on_the_module(settings, part, module)]:
-        raise EvalError(
-            f"The checkpoint's `{unnamed[0]}` is no submodule, method or object of {type(module).__name__}'s own, so "
-            "it cannot be found again here. Use `trainer.validate(module, ckpt_path=...)` with the callback that "
-            f"training had, which restores it too. In later fits, make it a method and name that in `{unnamed[0]}`."
-        )
-    target = Target(module, **{part: settings[part] for part in parts}, accelerator=module.device)
+    selectors = {part: _selector(settings, part, module, isinstance(checkpoint, Mapping)) for part in parts}
+    target = Target(module, **selectors, accelerator=module.device)
     checks = Checks(settings.get("skip_checks") or ())
 
     def agent() -> Agent:
@@ -70,7 +66,7 @@ def restore_normalizer(checkpoint: Checkpoint, target: object, prefix: str = "ev
     if (statistics := stored_statistics(_normalizer_in(state))) is not None:
         statistics.restore(target)
         return
-    unplaced, too_large, _ = put_back(
+    unplaced, too_large, *_ = put_back(
         Target(None, None, lambda _: target), "normalizer", entries_of(state, "normalizer")
     )
     if unplaced:
@@ -79,9 +75,17 @@ def restore_normalizer(checkpoint: Checkpoint, target: object, prefix: str = "ev
         raise EvalError(f"The normalizer's {names(too_large)} was too large to be stored. Make it a buffer.")
 
 
-def _is_on_the_module(settings: Mapping[str, Any], name: str, module: Any) -> bool:
+def _selector(settings: Mapping[str, Any], name: str, module: Any, is_trusted: bool) -> Any:
     path = settings[name]
-    return name not in settings.get("unstored", ()) and (path is None or stays_in_users_code(path, module))
+    if name in settings.get("unstored", ()):
+        raise EvalError(
+            f"The checkpoint could not name its `{name}`, so that cannot be found again here. Use "
+            "`trainer.validate(module, ckpt_path=...)` with the callback that training had, which restores it too. In "
+            f"later fits, make it a method of the module and name that in `{name}`."
+        )
+    if path is not None and not is_trusted and not stays_in_users_code(path, module):
+        raise EvalError(f"The checkpoint's {name} {path!r} is not a submodule or your own code. {_IF_YOUR_OWN}")
+    return imported(name, path)
 
 
 def _normalizer_in(state: State) -> State:

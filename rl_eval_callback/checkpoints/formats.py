@@ -62,12 +62,11 @@ def _from_format_2(state: State) -> State:
 
 
 def _entries(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Without copies of hparams, which Lightning restores."""
-    return {path: _entry(each) for path, each in values.items() if "._hparams" not in path}
+    return {path: _entry(each) for path, each in values.items()}
 
 
 def _entry(tagged: Mapping[str, Any]) -> dict[str, Any]:
     ((form, stored),) = tagged.items()
     value = stored.numpy()[()] if form == "array" else stored
     original = {id(value)} if form == "tensor" else ()
-    return {"value": Encoder(original)(value), "digest": measure(value).digest, "resumes": True}
+    return {"value": Encoder(original)(value), "digest": measure(value).digest, "resumes": "always"}

@@ -24,7 +24,7 @@ _OF_THE_ENV = ("env", "env_kwargs", "tasks", "reset_options")
 
 def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Checks) -> None:
     """Put back what the policy and the normalizer had learned, and hold the `agent` to the stored sample."""
-    left_out, is_another = LeftOut({}, {}, {}), is_another_policy(state, target)
+    left_out, is_another = LeftOut.nothing(), is_another_policy(state, target)
     for part in PARTS:
         if part == "policy" or (target.normalizer is not None and entries_of(state, part)):
             left_out.add(put_back(target, part, entries_of(state, part), memory_in(state)))
@@ -33,6 +33,8 @@ def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Ch
             checks.note(f"The checkpoint holds {names(left_out.unplaced)}, which this policy does not read.")
         else:
             _refuse_or_tell(checks, _no_place_for(left_out.unplaced))
+    if left_out.hparams:
+        _refuse_or_tell(checks, _other_hparams(left_out.hparams))
     is_asked = state["sample"] is not None and not is_another and checks.wants(NAME)
     if is_asked and (message := other_answers(state, agent, left_out)):
         checks.note(message) if _replaced(state, target) else checks.fail(NAME, message)
@@ -51,8 +53,9 @@ def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -
     if (difference := same_as_scored.difference(sample, agent())) is None:
         return None
     cause = what_is_left(left_out._replace(unplaced=left_out.unplaced | left_out.made_by_a_call)) or (
-        "Its code or its weights have changed, or it lacks a constructor argument or a value that was set before "
-        "`fit`. Build it as training did, and keep such values in `self.save_hyperparameters()` or in a buffer."
+        "Its code or its weights have changed, or it lacks a constructor argument, a value that was set before `fit`, "
+        "or something that is no data, such as the Trainer's step. Build it as training did, and keep such a value in "
+        "`self.save_hyperparameters()` or in a buffer."
     )
     return f"The rebuilt policy {difference}. {cause}"
 
@@ -60,6 +63,8 @@ def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -
 def what_is_left(left_out: LeftOut) -> str | None:
     if left_out.unplaced:
         return _no_place_for(left_out.unplaced)
+    if left_out.hparams:
+        return _other_hparams(left_out.hparams)
     return _too_large(left_out.too_large) if left_out.too_large else None
 
 
@@ -90,14 +95,21 @@ def memory_in(state: State) -> set[MemoryName]:
 
 def _no_place_for(paths: Iterable[str]) -> str:
     return (
-        f"The checkpoint holds {names(paths)}, which the rebuilt module lacks. Make the object that holds it in the "
-        "constructor, under that name; it may be blank there."
+        f"The checkpoint holds {names(paths)}, which the rebuilt module lacks. Make it, or the object that "
+        "holds it, in the constructor, under that name; it may be blank there."
     )
 
 
 def names(paths: Iterable[str]) -> str:
     quoted = [f"`{path}`" for path in paths]
     return ", ".join(quoted[:3]) + (f" and {len(quoted) - 3} more" if len(quoted) > 3 else "")
+
+
+def _other_hparams(paths: Iterable[str]) -> str:
+    return (
+        f"Training changed {names(paths)}, which the policy reads, and this module has another value. We never write "
+        "to hparams: build the module with `load_from_checkpoint`, or keep that value in an attribute."
+    )
 
 
 def _too_large(paths: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
-from rl_eval_callback.rollout.plan import Job
+from rl_eval_callback.rollout.plan import Job, Noise
 from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
@@ -32,7 +32,7 @@ class Dispatcher:
         self.settings = settings
         self._suite = Suite.of(env, settings)
         self._told: set[str] = set()
-        self._tried_clipping = False
+        self._tried_clipping, self._noise = False, Noise.BY_EPISODE
         self._runner: Runner | None = None
         if not depends_on_policy(settings):
             self._opened(None)
@@ -45,7 +45,7 @@ class Dispatcher:
         opening: Opening | None = None,
     ) -> EvalResult:
         """One evaluation from start to end, in one process of the user's."""
-        job = self._with_clipping(Job(opening=opening))
+        job = self._with_experience(Job(opening=opening))
         with progress_bar(self.settings.total_episodes) as on_progress:
             try:
                 evaluation = PendingScore(self._opened(agent), self.settings, agent, Alone(), job, on_step, film)
@@ -59,11 +59,12 @@ class Dispatcher:
 
     def start(self, agent: Callable[[], Agent], group: Group, job: Job) -> PendingScore:
         """The job's `clips` is what training is seen to do; None where there is no training to listen to."""
-        return PendingScore(self._opened(agent), self.settings, agent, group, self._with_clipping(job))
+        return PendingScore(self._opened(agent), self.settings, agent, group, self._with_experience(job))
 
     def advance(self, evaluation: PendingScore, on_progress: OnProgress | None) -> EvalResult | None:
         result = evaluation.advance(on_progress)
         self._tried_clipping |= evaluation.tried_clipping
+        self._noise = Noise.BY_EPISODE if evaluation.noise is Noise.BY_EPISODE else Noise.BY_ROUND
         if result is not None and self._would_gain_from_workers(evaluation, result):
             self.tell(
                 "slow", f"Evaluation takes over {SLOW_S} s on one core. `num_workers='auto'` would use the others."
@@ -83,15 +84,17 @@ class Dispatcher:
             self._runner = None
             self._release()
 
-    def _with_clipping(self, job: Job) -> Job:
+    def _with_experience(self, job: Job) -> Job:
         clips = job.clips if self.settings.clip_actions is None else self.settings.clip_actions
-        return replace(job, clips=False if clips is None and self._tried_clipping else clips)
+        return replace(job, noise=self._noise, clips=False if clips is None and self._tried_clipping else clips)
 
     def _would_gain_from_workers(self, evaluation: PendingScore, result: EvalResult) -> bool:
         seen, settings = evaluation.setup, self.settings
         if result.metrics.get("duration_s", 0) < SLOW_S or settings.workers or not self._suite.owned or seen is None:
             return False
-        divisible = settings.total_episodes > (1 if evaluation.replayable and settings.deterministic else seen.rows)
+        divisible = settings.total_episodes > (
+            1 if evaluation.replayable and self._noise is Noise.BY_EPISODE else seen.rows
+        )
         return divisible and usable_cores() > evaluation.ranks
 
     def _opened(self, agent: Callable[[], Agent] | None) -> Runner:

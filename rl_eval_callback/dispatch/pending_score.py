@@ -12,7 +12,7 @@ from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.metrics import summarize
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
-from rl_eval_callback.rollout.plan import Job, Shard
+from rl_eval_callback.rollout.plan import Job, Noise, Shard
 from rl_eval_callback.rollout.video import NoRenderer, most_informative
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.settings.selectors import function_named
@@ -72,7 +72,7 @@ class PendingScore:
         film: Sequence[int] = (),
     ) -> None:
         """`film` names episodes to film instead of the most informative ones."""
-        self._film, self._job = film, job
+        self._film, self._job, self._on_step = film, job, on_step
         self._runner = runner
         self._settings = settings
         self._group = group
@@ -87,11 +87,13 @@ class PendingScore:
         """Its `memory`, `sample` and `opening`."""
         try:
             self._payload = self._take(lambda: _with_functions(agent(), settings))
-            self._pending = runner.submit(
-                self._payload, replace(job, shard=Shard().part(group.rank, group.size)), on_step
-            )
+            self._submit()
         except EvalError as error:
             self._pending = _failing(error)
+
+    @property
+    def noise(self) -> Noise:
+        return self._job.noise
 
     def ready(self) -> bool:
         """Whether `advance` would not have to wait for a worker of this rank."""
@@ -102,6 +104,10 @@ class PendingScore:
         if self._scores is not None:
             return self._with_videos(self._scores, on_progress)
         outcome = self._collect(on_progress)
+        if outcome.noise_needed:
+            self._job = replace(self._job, noise=max(outcome.noise_needed, key=lambda each: each.value))
+            self._submit()
+            return None
         self.setup, self.replayable = outcome.setup, outcome.replayable
         self.for_checkpoint = Outcome(memory=outcome.memory, sample=outcome.sample, opening=outcome.opening)
         if self.only_checks:
@@ -130,6 +136,10 @@ class PendingScore:
     def salvage(self, is_ready: bool) -> EvalResult | None:
         """The scores, if they are there without waiting. `is_ready` says whether every rank is."""
         return (self.advance() if is_ready else None) or self._scores
+
+    def _submit(self) -> None:
+        job = replace(self._job, shard=Shard().part(self._group.rank, self._group.size))
+        self._pending = self._runner.submit(self._payload, job, self._on_step)
 
     def _result_of(self, outcome: Outcome) -> EvalResult:
         settings, episodes = self._settings, [episode for _, episode in sorted(outcome.episodes.items())]

@@ -159,6 +159,9 @@ class LocalEnvs(EnvBatch):
     @abstractmethod
     def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
 
+    def choose_rows(self, in_rounds: bool) -> None:
+        """Before `ready`. Most envs have no choice."""
+
     def use_spaces(self, observation_space: Any, action_space: Any) -> None:
         """They are known only once an env has been reset."""
         self.action_space = action_space

@@ -46,10 +46,15 @@ def _open_singles(env: Env, source: EnvSource) -> LocalEnvs:
     if not source.owned:
         return SingleEnvs(Slots([SingleAdapter(env, used=True)], None, source), 1, settings)
     size = _size(getattr(env, "observation_space", None))
-    rows = source.default_rows(size) if settings.batched else settings.num_envs or 1
+    rows, fewer = (
+        source.default_rows(size, way) if settings.batched else settings.num_envs or 1 for way in (False, True)
+    )
     adapters = [SingleAdapter(env, from_id), *[None] * (rows - 1)]
     return SingleEnvs(
-        Slots(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source), rows, settings
+        Slots(adapters, lambda _, seed: SingleAdapter(source.build(seed), from_id), source),
+        rows,
+        settings,
+        rows_of_a_round=fewer,
     )
 
 

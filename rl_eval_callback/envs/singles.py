@@ -27,7 +27,10 @@ class SingleEnvs(LocalEnvs):
 
     independent = True
 
-    def __init__(self, slots: Slots, rows: int, settings: Settings, vector: Env = None) -> None:
+    def __init__(
+        self, slots: Slots, rows: int, settings: Settings, vector: Env = None, rows_of_a_round: int | None = None
+    ) -> None:
+        self._row_counts = {False: rows, True: rows_of_a_round or rows}
         super().__init__(slots, settings.seed)
         first = self._adapter(0)
         self.rows, self.vector, self._stacks = rows, vector, settings.batched
@@ -45,6 +48,9 @@ class SingleEnvs(LocalEnvs):
     @property
     def env(self) -> Env:
         return self.starter.slots.held()[0].adapter.env if self.vector is None else self.vector
+
+    def choose_rows(self, in_rounds: bool) -> None:
+        self.rows = self._row_counts[in_rounds]
 
     def use_spaces(self, observation_space: Any, action_space: Any) -> None:
         vector = self.vector

@@ -83,9 +83,9 @@ class EnvSource:
             return False
         return parameter.default is None or not env_follows_its_reset_seed
 
-    def default_rows(self, observation_size: int = 0) -> int:
-        """Image envs are costly to hold. A sampling policy pays for idle rows, and workers share only whole rounds."""
-        reasons_for_fewer = (observation_size >= 4096) + (not self.settings.deterministic)
+    def default_rows(self, observation_size: int = 0, in_rounds: bool = True) -> int:
+        """Image envs are costly to hold. In rounds a sampling policy pays for idle rows, and workers share no round."""
+        reasons_for_fewer = (observation_size >= 4096) + (in_rounds and not self.settings.deterministic)
         most = (DEFAULT_ROWS, 16, 4)[reasons_for_fewer]
         return self.settings.num_envs or min(self.settings.num_episodes, most)
 

@@ -12,6 +12,7 @@ from rl_eval_callback.checkpoints.rebuilding import (
     entries_of,
     is_another_policy,
     memory_in,
+    names,
     other_answers,
     what_is_left,
 )
@@ -34,7 +35,7 @@ class Resuming:
         self._view, self._stored, self._warn = view, stored, warn
         self.entries: dict[Part, Mapping[str, Entry]] = {}
         self._resumptions: dict[Part, Resumption] = {}
-        self._left_out = LeftOut({}, {}, {})
+        self._left_out = LeftOut.nothing()
         self._unconfirmed: State | None = None
         """The resumed state, until its sample has been answered alike."""
 
@@ -48,13 +49,13 @@ class Resuming:
         memory = self._stored.memory = frozenset(memory_in(state))
         for part in PARTS:
             self.entries[part] = {**state["unplaced"].get(part, {}), **entries_of(state, part)}
-            self._resumptions[part] = Resumption(target, part, self.entries[part], memory)
+            self._resumptions[part] = Resumption(target, part, self.entries[part], self._stored.first(part), memory)
         is_checked = state["sample"] is not None and NAME not in view.config.settings.skip_checks
         self._unconfirmed = state if is_checked and not is_another_policy(state, target) else None
 
     def give_back(self) -> None:
         self._view.restore_statistics()
-        self._left_out = LeftOut({}, {}, {})
+        self._left_out = LeftOut.nothing()
         for part, resumption in self._resumptions.items():
             left_out = resumption.give_back()
             self._left_out.add(left_out)
@@ -68,8 +69,9 @@ class Resuming:
     def finish(self) -> None:
         """When training starts."""
         self.give_back()
+        message = self._other_answers() or what_is_left(self._left_out)
         self._resumptions.clear()
-        if message := self._other_answers() or what_is_left(self._left_out):
+        if message:
             kept = " Later checkpoints keep it." if self._left_out.unplaced else ""
             self._warn(f"The resume may not carry on from the policy that was saved. {message}{kept} ({NAME})")
 
@@ -81,6 +83,11 @@ class Resuming:
         except EvalError:  # The policy does not exist yet, or the first evaluation will say what is wrong.
             return None
         self._unconfirmed = state if message else None
+        if message and (counts := [path for each in self._resumptions.values() for path in each.of_a_buffer]):
+            return (
+                f"It answers otherwise, and {names(counts)} was not restored, since that may count the entries of a "
+                "buffer beside it, which is empty now. If it does not, make it a buffer of the module."
+            )
         return message
 
     def _agent(self) -> Agent:

@@ -26,7 +26,10 @@ class Look:
     env_statistics: dict[str, Any] | None
 
     def digests(self) -> list[object]:
-        return [*(each.digests() for each in self.found.values()), measure(self.env_statistics).digest]
+        return [
+            *(each.digests(only_read=part == "policy") for part, each in self.found.items()),
+            measure(self.env_statistics).digest,
+        ]
 
 
 @dataclass
@@ -58,6 +61,9 @@ class StoredState:
         """What a resumed checkpoint holds and the module has no place for. Later checkpoints keep it."""
         self._captures = {part: Capture(view.module, part, found) for part, found in self._find(self.memory).items()}
         self._scored: Scored | None = None
+
+    def first(self, part: Part) -> Mapping[str, Entry]:
+        return self._captures[part].first
 
     def note_start_of_training(self, resumed: Mapping[Part, Mapping[str, Entry]]) -> None:
         for part, found in self._find(self.memory).items():

@@ -10,7 +10,6 @@ from dataclasses import replace
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.trials import Trials, disturbed
-from rl_eval_callback.support import trees
 
 
 def leaks(trials: Trials) -> bool:
@@ -18,9 +17,7 @@ def leaks(trials: Trials) -> bool:
     expected = trials.first
     if not expected.changes:
         # Only state outside Python, or the hardware's rounding, can then make a difference.
-        is_coarse = any(each.floats.element_size() < 4 for each in expected.trace.choices)
-        is_coarse |= any(trees.is_float(leaf) and leaf.dtype.itemsize < 4 for _, leaf in trees.leaves(expected.output))
-        return not trials.call().is_like(expected, 3e-2 if is_coarse else 1e-4)
+        return not trials.call().is_like(expected, 3e-2 if expected.is_coarse else 1e-4)
     trials.journal.rewind()
     # Uneven gaps, so that a counter which holds an action for some steps is met at each of its phases.
     for gap in (1, 2, 3, 4):

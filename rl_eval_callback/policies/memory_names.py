@@ -22,8 +22,11 @@ def memory_name(owner: object, path: str) -> MemoryName:
     return (type(owner).__qualname__ if is_attribute else ""), name
 
 
-def memory_of(trials: Trials) -> frozenset[MemoryName]:
-    """What `reset()` blanks, and what each call writes anew. Call it after the episodes, which show late memory too."""
+def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
+    """What `reset()` blanks, and what each call writes anew. Call it after the episodes, which show late memory too.
+
+    A number that goes on changing, as a decaying exploration rate does, is memory only if the policy `leaks`.
+    """
     places = trials.state()
     if not places:
         return frozenset()
@@ -33,11 +36,13 @@ def memory_of(trials: Trials) -> frozenset[MemoryName]:
             found += _changed_by(trials, places, trials.plan.reset)
             trials.journal.rewind()
             found += _changed_by(trials, places, trials.plan.reset)
+            drifting = [] if leaks else list(filter(_is_number, _changed_by(trials, trials.state(), trials.plan.reset)))
+            found = [place for place in found if place not in drifting]
         trials.fresh()
         other = trials.observing(disturbed(2))
         rewritten = _changed_by(trials, trials.state(), lambda: trials.call(other, reset=False))
         # Reading a learned table may add the rows that it lacks.
-        found += [place for place in rewritten if not place.is_new_entry]
+        found += [place for place in rewritten if not place.is_new_entry and (leaks or not _is_number(place))]
     return frozenset(map(_name_of, found))
 
 
@@ -46,6 +51,10 @@ def _changed_by(trials: Trials, places: Iterable[Place], action: Callable[[], ob
     action()
     trials.journal.note_changes()
     return [place for place in trials.state() if not _still_holds(place, before.get(place, place.saved))]
+
+
+def _is_number(place: Place) -> bool:
+    return isinstance(place.read(), int | float)
 
 
 def _still_holds(place: Place, value: object) -> bool:

@@ -14,6 +14,7 @@ from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.action_spaces import Reading, Space, TensorReader
 from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
+from rl_eval_callback.policies.noise.serving import uncounted
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
 
@@ -106,7 +107,8 @@ class Reader(TensorReader):
 
     def _distribution(self, output: Any, space: Space) -> Reading:
         choose = greedy if self.deterministic else draw
-        inner = self.reading(choose(output), _from_zero(space))
+        with uncounted():
+            inner = self.reading(choose(output), _from_zero(space))
         start = getattr(space, "start", 0)
 
         def read(distribution: Any) -> Actions:

@@ -13,6 +13,7 @@ from rl_eval_callback.policies.action_spaces import Reading, Space
 from rl_eval_callback.policies.agent_copy import AgentCopy
 from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.journal.records import Place
+from rl_eval_callback.policies.noise.serving import EpisodeNoise
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.support import trees
 
@@ -37,6 +38,8 @@ class Plan:
     """Statistics that a call updates. They are put back after each."""
     draws: bool = False
     """Whether a call takes random numbers."""
+    noise: EpisodeNoise | None = None
+    """Gives each episode its own."""
 
     @property
     def remembers(self) -> bool:
@@ -64,6 +67,8 @@ class Plan:
 
     def output(self, step: Step) -> Any:
         self.convention.inputs.earlier = step.earlier
+        if self.noise is not None:
+            self.noise.begin_call(step)
         output = self.convention.act(step)
         if self.pinned:
             self.copy.journal.rewind(self.pinned)
@@ -77,4 +82,6 @@ def row_of(step: Step, rows: int | list[int]) -> Step:
     info = trees.take(step.info, rows) if isinstance(step.info, list) else step.info
     reward, time = np.asarray(reward), np.asarray(time)
     earlier = step.earlier and [trees.take(frame, rows) for frame in step.earlier]
-    return Step(observation, action, reward, time, info, task, mask, earlier, step.playing)
+    return Step(
+        observation, action, reward, time, info, task, mask, earlier, step.playing, seed=trees.take(step.seed, rows)
+    )

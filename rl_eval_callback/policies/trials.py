@@ -49,12 +49,24 @@ class Answer:
                 found.append((floats - floats.amax(-1, keepdim=True) if is_shifted else floats)[row])
         return found
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it was computed in half precision."""
+        floats = (*(each.floats for each in self.trace.choices), *(leaf for _, leaf in trees.leaves(self.output)))
+        return any(trees.is_float(each) and each.dtype.itemsize < 4 for each in floats)
+
     def is_like(self, other: "Answer", tolerance: float = 1e-5) -> bool:
         """Up to rounding. A shift of all scores counts for nothing."""
-        return any(
-            agree(self.actions_and_scores(centred=way), other.actions_and_scores(centred=way), tolerance)
-            for way in (False, True)
-        )
+        parts = len(list(trees.leaves(self.actions.values)))
+
+        def are_alike(centred: bool) -> bool:
+            ours, theirs = self.actions_and_scores(centred=centred), other.actions_and_scores(centred=centred)
+            # A first call may have made more choices early on, as it tried which form its input must take.
+            shared = min(len(ours), len(theirs)) - parts
+            ours, theirs = (each[:parts] + each[len(each) - shared :] for each in (ours, theirs))
+            return agree(ours, theirs, tolerance)
+
+        return are_alike(False) or are_alike(True)
 
 
 class Trials:

@@ -29,7 +29,7 @@ def play_round(
     """Play one round of the episodes, or all of them if rows can go on to their next. Gives how many were played."""
     act = RandomActions(actor.acting(), envs, settings.epsilon) if settings.epsilon else actor.acting()
     step = Step(None, None, np.zeros(envs.rows), np.zeros(envs.rows, np.int64), None, [envs.task] * envs.rows)
-    limits, played = TimeLimits(envs), 0
+    step.seed, limits, played = np.zeros(envs.rows, np.int64), TimeLimits(envs), 0
     before_act, observe = (_hooks(observers, name) for name in ("before_act", "observe"))
     if settings.stop_on_success:
         observe.insert(0, partial(end_successes, envs, success_keys(settings)))
@@ -40,6 +40,8 @@ def play_round(
             starting, waiting = waiting, {}
             envs.reset(starting, step)
             limits.start(starting, step)
+            for row, position in starting.items():
+                step.seed[row] = envs.seed + envs.identify(position)[1]
             for observer in observers:
                 observer.begin(step, starting)
         step.observation = envs.observe()

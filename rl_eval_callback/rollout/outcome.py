@@ -9,6 +9,7 @@ from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Failure
 from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.results import Episode
+from rl_eval_callback.rollout.plan import Noise
 from rl_eval_callback.rollout.sample import Opening, Sample
 from rl_eval_callback.rollout.trajectories import Trajectory
 
@@ -43,6 +44,8 @@ class Outcome:
     videos: dict[int, bytes] = field(default_factory=dict)
     trajectories: dict[int, Trajectory] = field(default_factory=dict)
     duration_s: float = 0.0
+    noise_needed: set[Noise] = field(default_factory=set)
+    """If it is not empty, the episodes have to be played again with that kind."""
     memory: frozenset[MemoryName] = frozenset()
     sample: Sample | None = None
     opening: Opening | None = None
@@ -86,6 +89,7 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.tried_clipping |= part.tried_clipping
         merged.videos |= part.videos
         merged.trajectories |= part.trajectories
+        merged.noise_needed |= part.noise_needed
         merged.memory |= part.memory
         merged.sample, merged.opening = merged.sample or part.sample, merged.opening or part.opening
         merged.duration_s = max(merged.duration_s, part.duration_s)

@@ -1,6 +1,7 @@
 """Who plays which episodes. Nothing here changes an episode's seed, its row or the size of its batch."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from fractions import Fraction
 
 from rl_eval_callback.rollout.sample import Opening
@@ -27,6 +28,15 @@ class Shard:
         return range(-(-self.low * count // 1), -(-self.high * count // 1))
 
 
+class Noise(Enum):
+    """Whose noise a sampling policy is expected to get. All who share an evaluation must play it alike."""
+
+    BY_EPISODE = auto()
+    BY_ROUND = auto()
+    """The rows of a round share the global generators. A trial may yet show that they need not."""
+    ONLY_BY_ROUND = auto()
+
+
 @dataclass(frozen=True)
 class Job:
     """Play a shard of the episodes; or, if `replay` gives lengths by episode index, film those."""
@@ -39,6 +49,7 @@ class Job:
     """Whether to clip actions. None plays unclipped, and checks that clipping would change nothing."""
     only_checks: bool = False
     """Whether to play just a few steps of each task, to check the set-up."""
+    noise: Noise = Noise.BY_EPISODE
     is_stored: bool = False
     """Whether a checkpoint may follow, which needs the policy's memory, a sample and the opening."""
     opening: Opening | None = None

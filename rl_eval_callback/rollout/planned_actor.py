@@ -16,8 +16,10 @@ from rl_eval_callback.policies.memory_names import MemoryName, memory_of
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
 from rl_eval_callback.rollout.late_memory import LateMemory
+from rl_eval_callback.rollout.plan import Noise
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.sample import Sample, Sampler
+from rl_eval_callback.rollout.sampling import served, with_episode_noise
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
@@ -54,8 +56,11 @@ class PlannedActor:
         judges: Judges,
         experience: Experience,
         isolation: Isolation,
+        noise: Noise | None,
         stack: ExitStack,
     ) -> None:
+        """`noise` is what is expected of a sampling policy; None if nothing depends on that."""
+        self._noise = noise
         self._agent, self._stage, self._envs, self._judges = agent, stage, envs, judges
         self._experience, self._isolation, self._stack = experience, isolation, stack
         self._evidence: Evidence | None = None
@@ -72,7 +77,12 @@ class PlannedActor:
         if self._evidence is None:
             return False
         checks = self._judges.checks
-        return not self._has_state() and not self._plan.draws and checks.wants("row_mixing") and checks.wants("memory")
+        shares_noise = self._plan.draws and not self._has_episode_noise
+        return not self._has_state() and not shares_noise and checks.wants("row_mixing") and checks.wants("memory")
+
+    @property
+    def _has_episode_noise(self) -> bool:
+        return self._plan.noise is not None and self._noise is not None
 
     def acting(self) -> Act:
         """What one loop calls at each step."""
@@ -109,7 +119,10 @@ class PlannedActor:
 
     def memory(self) -> frozenset[MemoryName]:
         """After `finish`, as is `sample`."""
-        return memory_of(self._plain_trials)
+        assert self._evidence is not None
+        return memory_of(
+            self._plain_trials, self._evidence.memory is not None or not self._judges.checks.wants("memory")
+        )
 
     def sample(self, sampler: Sampler) -> Sample | None:
         questions = sampler.questions(with_info=isinstance(self._plan.convention, ExplicitActor))
@@ -135,10 +148,7 @@ class PlannedActor:
         if self._plan.convention.takes_mask:
             step.mask = self._envs.masks(step)
         try:
-            if self._calls == self._late_memory.next_look:
-                actions = self._late_memory.look(self._checked_act, step)
-            else:
-                actions = self._checked_act(step)
+            actions = self._served_act(step)
         except (EvalError, StartOver):
             raise
         except Exception as error:
@@ -151,6 +161,11 @@ class PlannedActor:
                 self._call.give_up()
             self._late_memory.on_new_state(new, self._calls)
         return actions
+
+    def _look_and_act(self, step: Step) -> Actions:
+        if self._calls == self._late_memory.next_look:
+            return self._late_memory.look(self._checked_act, step)
+        return self._checked_act(step)
 
     def _prepare(self, step: Step) -> None:
         policy_checks, checks, _ = self._judges
@@ -167,6 +182,8 @@ class PlannedActor:
             raise StartOver
         logs = memory.users_logs(self._trials) if evidence.memory is None else []
         self._plain_trials = self._trials
+        if not self._plan.reader.deterministic:
+            self._trials = with_episode_noise(self._trials, self._noise, self._stack)
         evidence = self._evidence = replace(evidence, trials=with_shortcuts(self._trials))
         self._trials, self._plan = evidence.trials, evidence.trials.plan
         call = self._call = self._quickest_call()
@@ -175,6 +192,7 @@ class PlannedActor:
         self._late_memory = LateMemory(
             evidence, lambda seen: checks.report(policy_checks.of_memory(seen)), self.in_rounds, checks.wants("memory")
         )
+        self._served_act = served(self._look_and_act, self._plan, self._has_episode_noise)
         self._journal.rewind()
         self._plan.copy.logs.update(logs)
         self._journal.start_watching()

@@ -31,12 +31,13 @@ from rl_eval_callback.rollout.observers import (
     StepHook,
 )
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
-from rl_eval_callback.rollout.plan import Job, plan
+from rl_eval_callback.rollout.plan import Job, Noise, plan
 from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedActor
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
 from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.sample import Sampler
+from rl_eval_callback.rollout.sampling import OtherNoise, may_part_rows
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path, Tracks
 from rl_eval_callback.rollout.trajectories import Trajectories
@@ -115,6 +116,8 @@ class Player:
                 # An episode that a check has cut short would be a poor proof that the envs may be reused.
                 if self._envs.can_build and (job.only_checks or not self._settings.keep_envs):
                     self._provider.close()
+            except OtherNoise as other:
+                outcome = Outcome(noise_needed={other.noise})
             except CannotShare:
                 raise
             except BaseException:
@@ -134,11 +137,13 @@ class Player:
         settings, (agent, job, checks, isolation, *_) = self._settings, attempt
         first = job.shard.of(settings.num_episodes).start
         request = Request(agent.normalizer, agent.training, keys_of_every_step(settings, agent), first, attempt.number)
+        request = request._replace(in_rounds=job.noise is not Noise.BY_EPISODE)
         envs, task, normalizes = self._provider.open(request, checks, stack)
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)
         judges = Judges(self._policy_checks, checks, task)
-        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, stack)
+        noise = job.noise if may_part_rows(envs) and not job.only_checks else None
+        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, noise, stack)
         cap = settings.step_cap(envs.step_limit)
         envs.cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
         envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
@@ -177,7 +182,8 @@ class Player:
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
-        for run in plan(settings.num_episodes, envs.rows, job, not (envs.independent and settings.deterministic)):
+        is_own = settings.deterministic or (job.noise is Noise.BY_EPISODE and may_part_rows(envs))
+        for run in plan(settings.num_episodes, envs.rows, job, whole_rounds=not (envs.independent and is_own)):
             take_turns([play(envs, actor, each.all, run[at::loops], settings) for at, each in enumerate(observers)])
         if is_scored_alone:
             steps = sum(each.scores.steps for each in observers)

@@ -31,6 +31,8 @@ class Request(NamedTuple):
     first_episode: int
     number: int
     """The same for all tries at one job."""
+    in_rounds: bool = False
+    """Whether the policy's rows share their noise."""
 
 
 class Ready(NamedTuple):
@@ -113,6 +115,7 @@ class LocalProvider:
             self._examine(request, checks)
         self._opened_at = time.perf_counter()
         envs, is_new = self.build(checks, request.training.cores), self._task is None
+        envs.choose_rows(request.in_rounds)
         task = self._task = self._task or evaluation_task(envs.env, self._source)
         install = _installer(request.normalizer, envs.env)
         self._env_checks.before_play(envs.env, task, request, install is not None, checks)

@@ -49,7 +49,7 @@ class RandomActions:
         phase = step.time % _STEPS_DRAWN_AT_ONCE
         for row in _playing(phase == 0, step):
             if step.time[row] == 0:
-                self._begin(row, self._envs.seed + self._envs.identify(step.playing[row])[1])
+                self._begin(row, int(step.seed[row]))
             self._is_random[row] = self._generators[row].random(_STEPS_DRAWN_AT_ONCE) < self._epsilon
         return _playing(self._is_random[self._rows, phase], step)
 

@@ -87,6 +87,12 @@ def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:
     return list(map(generator_state, _with_global(own)))
 
 
+def generator_marks(own: Sequence[Generator] = ()) -> list[object]:
+    """As `generator_fingerprint`, but quick enough for every step. A twister's draw moves its position or its state."""
+    python, numpy = random.getstate()[1], np.random.get_state()
+    return [python[0], python[-1], numpy[1][0], numpy[2:], *map(generator_state, _with_global(own)[2:])]  # type: ignore[index]
+
+
 def _get_states(own: Sequence[Generator] = ()) -> list[tuple[Generator, Any]]:
     return [(generator, _get_state(generator)) for generator in _with_global(own)]
 

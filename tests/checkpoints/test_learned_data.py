@@ -2,7 +2,7 @@
 
 import random
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -323,9 +323,9 @@ class Guarded(Scales):
 )
 def test_a_strangers_checkpoint_cannot_write_outside_the_policys_own_data(path):
     checkpoint = torch.load(ranked(Guarded())[0], weights_only=True)
-    checkpoint["callbacks"][KEY]["policy_arrays"][path] = {"value": 5, "digest": 0, "resumes": True}
+    checkpoint["callbacks"][KEY]["policy_arrays"][path] = {"value": 5, "digest": 0, "resumes": "always"}
     module = Guarded()
-    with pytest.raises(EvalError, match="which the rebuilt module lacks"):
+    with pytest.raises(EvalError, match=r"which the rebuilt module lacks|We never write to hparams"):
         restore_policy(checkpoint, module)
     assert module(torch.ones(1)) == 7
     assert (module.output_folder, module.training, module.hparams.case) == ("runs", True, "whole number")
@@ -353,3 +353,91 @@ def test_a_device_that_training_noted_as_text_is_not_forced_on_another_machine()
     path, _ = ranked(Notes())
     trainer_with(callback()).validate(module := Notes(), ckpt_path=path, verbose=False)
     assert module.where == "cpu"
+
+
+class Anneals(Tested):
+    """Only a later step shows its hparam, so the sample cannot."""
+
+    def __init__(self, gain=1.0):
+        super().__init__(gain=gain)
+
+    def learn(self):
+        self.hparams.gain += 1
+
+    def forward(self, obs, state=None):
+        return obs * (1 if state is None else self.hparams.gain), obs
+
+
+def test_an_hparam_that_training_has_changed_is_never_written_and_never_left_out_in_silence():
+    settings = {"env_kwargs": {"length": 2}}
+    path, score = ranked(Anneals(), **settings)
+    assert through("validate", Anneals, path, **settings) == score == 4
+    with pytest.raises(EvalError, match=r"_hparams\['gain'\].*`load_from_checkpoint`"):
+        trainer_with(callback(**settings)).validate(module := Anneals(), ckpt_path=path, verbose=False)
+    assert module.hparams.gain == 1
+
+
+class Grows(Tested):
+    def __init__(self):
+        super().__init__()
+        self.theta, self.by_bytes, self.lazy = np.zeros(2), {}, torch.nn.LazyLinear(1)
+        self.view = self.theta[:1]
+
+    @cached_property
+    def one(self):
+        return np.ones(1)
+
+    def learn(self):
+        self.theta += self.one
+        self.late, self.by_bytes[np.ones(1, "f").tobytes()] = 10.0, 100.0
+
+    def forward(self, obs):
+        learned = self.view[0] * self.one[0] + getattr(self, "late", 0) + sum(self.by_bytes.values())
+        return obs * float(learned) + 0 * self.lazy(obs)
+
+
+def test_an_early_checkpoint_takes_back_what_a_later_one_has_given():
+    trained = Grows()
+    trained.lazy(torch.ones(1))
+    ranked(trained, every_n_steps=1)
+    for module in (Grows(), trained):
+        for step, expected in ((2, 112), (0, 0), (1, 111)):
+            trainer = trainer_with(callback())
+            (scores,) = trainer.validate(module, ckpt_path=f"ranked/step={step}.ckpt", verbose=False)
+            assert scores["eval/avg_reward"] == expected
+
+
+def test_a_table_whose_factory_the_module_lacks_is_refused():
+    class Fills(Scales):
+        def learn(self):
+            self.scaler.table = defaultdict(lambda: 1.0, {1: 2.0})
+
+    path, _ = ranked(Fills("nothing yet"))
+    with pytest.raises(EvalError, match="in the constructor"):
+        through("validate", Fills, path)
+
+
+def test_a_long_table_comes_back_with_its_types():
+    table = {(np.int64(at), at % 2): np.full(2, at, np.float32) for at in range(100)}, list(map(np.float32, range(70)))
+    torch.save(Encoder()(table), "data.pt")
+    assert repr(Decoder()(torch.load("data.pt", weights_only=True))) == repr(table)
+
+
+class Normed(Tested):
+    """At first, the `weight` that the hook sets shares its memory with the one that is trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.utils.spectral_norm(torch.nn.Linear(1, 1))
+
+    def learn(self):
+        self.layer(torch.ones(1)).detach(), self.layer.weight.detach_()
+
+    def forward(self, obs):
+        return self.layer(obs) + 0 * self.layer.weight
+
+
+def test_a_restore_never_writes_to_the_weights_through_a_view():
+    path, _ = ranked(trained := Normed())
+    restore_policy(path, deployed := Normed.load_from_checkpoint(path))
+    assert deployed.layer.weight_orig == trained.layer.weight_orig

@@ -197,7 +197,7 @@ def test_the_size_of_a_buffer_is_not_restored_without_its_entries():
             self.buffer.size += 1
 
     train(WarmsUp(), 3)
-    with pytest.warns(UserWarning, match="same_as_scored"):
+    with pytest.warns(UserWarning, match=r"`module\.buffer\.size` was not restored"):
         buffer = train(WarmsUp(), 5, "last.ckpt").buffer
     assert buffer.size == buffer.entries.sum() == 2
 
@@ -239,3 +239,70 @@ def test_each_sub_env_gets_its_own_statistics_back(vector):
     stopped = tables(train(make(), 3, **settings))
     assert stopped[0] != stopped[1]
     assert tables(train(make(), 3, "last.ckpt", **settings)) == stopped
+
+
+class OnTheModule(Tested):
+    """Its statistics lie beside a ring buffer, whose size the policy's code names as well."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.count, self.epsilon = np.zeros(1, np.float32), 0, 1.0
+        self.ring, self.size, self.seen, self.rewards = np.zeros(100), 0, [], []
+
+    def forward(self, obs, explores=False):
+        self.epsilon *= 0.5
+        if explores and self.size > 50:
+            self.seen.append(obs)
+        return obs - torch.tensor(self.mean)
+
+    def learn(self):
+        self.ring[self.size], self.size = self.global_step, self.size + 1
+        latest = self.ring[self.size - 1]
+        total = self.count + 1
+        self.mean = self.mean + np.float32(latest - self.mean) / total
+        self.count = total
+        self.seen.append(self(torch.ones(1)))
+        self.rewards.append(1.0)
+
+
+def test_the_count_of_a_mean_on_the_module_comes_back_and_the_parts_of_a_buffer_do_not():
+    module = resumed(OnTheModule)
+    assert (module.mean.tolist(), module.count, module.epsilon) == ([2], 5, 0.5**5)
+    assert (module.size, len(module.seen), len(module.rewards)) == (2, 2, 2)
+
+
+def test_a_count_that_the_policy_divides_by_comes_back_although_a_buffer_lies_beside_it():
+    class Agent:
+        def __init__(self):
+            self.sum, self.n, self.replay = np.zeros(1, np.float32), 0, np.zeros(100_000)
+
+        def act(self, obs):
+            return obs - torch.tensor(self.sum / max(self.n, 1))
+
+    class Holds(Tested):
+        def __init__(self):
+            super().__init__()
+            self.agent = Agent()
+
+        def learn(self):
+            self.agent.sum, self.agent.n = self.agent.sum + 2, self.agent.n + 1
+
+    agent = resumed(Holds, policy="agent").agent
+    assert (agent.sum.tolist(), agent.n) == ([10], 5)
+
+
+@pytest.mark.parametrize("placeholder", [None, 0.0])
+def test_a_setting_that_setup_gives_is_the_new_runs_own(placeholder):
+    class Noisy(Averages):
+        def __init__(self, noise):
+            super().__init__()
+            self.noise, self.wanted = placeholder, noise
+
+        def setup(self, stage):
+            self.noise = self.wanted
+
+        def forward(self, obs, explores=False):
+            return super().forward(obs) + (self.noise if explores else 0)
+
+    train(Noisy(0.1), 3)
+    assert train(Noisy(0.5), 5, "last.ckpt").noise == 0.5

@@ -371,3 +371,10 @@ def test_a_hand_written_wrapper_is_lent_trainings_statistics_and_keeps_its_own_f
 def test_a_wrapper_whose_mean_moves_and_cannot_be_lent_statistics_is_refused():
     with pytest.raises(EvalError, match=r"updates `HandWritten\.tracker`"):
         score(env=partial(HandWritten, "tracker"))
+
+
+def test_a_numpy_normalizer_that_fails_on_a_tensor_only_after_subtracting_from_it():
+    def normalize(obs):
+        return (obs - np.full(1, 0.25)).astype(np.float32)
+
+    assert evaluate(torch.nn.Identity(), Echo, normalizer=normalize, num_episodes=1).returns.tolist() == [0.75]

@@ -126,3 +126,14 @@ def test_a_policy_with_memory_gets_threads_while_its_shapes_are_those_that_were_
     charge, calls = costly
     play(monkeypatch, True, Context(charge, longest))
     assert usual(calls) == (32, threads)
+
+
+def test_a_sampling_policy_drops_its_idle_rows_too_and_no_bit_changes(monkeypatch, costly):
+    (charge, calls), net = costly, mlp(2, 2, 512)
+
+    def policy(obs):
+        return torch.distributions.Normal(net(charge(obs) + torch.randn_like(obs)), 0.1)
+
+    episodes = play(monkeypatch, True, policy, deterministic=False)
+    assert usual(calls)[0] == 8
+    assert episodes == play(monkeypatch, False, policy, deterministic=False)

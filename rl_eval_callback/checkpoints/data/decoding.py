@@ -2,17 +2,21 @@
 
 import copy
 from collections import defaultdict, deque, namedtuple
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_eval_callback.checkpoints.data.encoding import FACTORIES, MAPPINGS, Encoded
+from rl_eval_callback.checkpoints.data.encoding import FACTORIES, MAPPINGS, OWN, Encoded
 from rl_eval_callback.checkpoints.data.measuring import COLLECTIONS, PLAIN
 from rl_eval_callback.support import trees
 
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in COLLECTIONS}
+
+
+class OwnFactory(Exception):
+    """A `defaultdict` can be filled only where the module has one with the right factory."""
 
 
 class Decoder:
@@ -32,6 +36,9 @@ class Decoder:
             self._decoded[id(encoded)] = encoded, self._decode(encoded, current)
         return self._decoded[id(encoded)][1]
 
+    def protect(self, value: object) -> None:
+        self._protected.add(id(value))
+
     def _may_fill(self, encoded: Encoded, current: Any) -> bool:
         is_asked = encoded.get("in_place") or isinstance(current, torch.nn.Parameter)
         return bool(is_asked) and current is not None and id(current) not in self._protected
@@ -39,9 +46,11 @@ class Decoder:
     def _decode(self, encoded: Encoded, current: Any) -> Any:
         kind, fills = encoded["kind"], self._may_fill(encoded, current)
         if fills:  # Only once: two names for one blank array may have got an array each in training.
-            self._protected.add(id(current))
+            self.protect(current)
         if kind == "tensor":
             return self._tensor(encoded, current, fills)
+        if kind == "bytes":
+            return encoded["values"].encode("latin-1")
         if kind in ("array", "scalar"):
             return _array(encoded, current, fills)
         if kind in _COLLECTIONS:
@@ -72,7 +81,7 @@ class Decoder:
 
     def _collection(self, encoded: Encoded, current: Any, fills: bool) -> Any:
         kind, before = encoded["kind"], list(current) if isinstance(current, list | tuple | deque) else []
-        items = [self(item, before[at] if at < len(before) else None) for at, item in enumerate(encoded["items"])]
+        items = self._items(encoded["items"], lambda at, _: before[at] if at < len(before) else None)
         if "fields" in encoded:
             is_alike = list(getattr(current, "_fields", ())) == encoded["fields"]
             return (type(current) if is_alike else namedtuple("Fields", encoded["fields"], rename=True))(*items)
@@ -85,26 +94,40 @@ class Decoder:
 
     def _mapping(self, encoded: Encoded, current: Any, fills: bool) -> Any:
         if current is None:
+            if encoded.get("factory") == OWN:
+                raise OwnFactory
             cls = MAPPINGS[encoded["kind"]]
             target: Any = defaultdict(FACTORIES.get(encoded.get("factory"))) if cls is defaultdict else cls()
         else:
             target = current if fills else copy.copy(current)
         before, factory = dict(target), getattr(target, "default_factory", None) if current is not None else None
-        entries = {}
-        for key, item in zip(map(self, encoded["keys"]), encoded["items"], strict=True):
-            # A table of tables gets its inner ones from its own factory, which no file can hold.
-            is_new_table = key not in before and isinstance(item, dict) and item["kind"] == "defaultdict"
-            entries[key] = self(item, factory() if factory and is_new_table else before.get(key))
+        keys = self._items(encoded["keys"])
+
+        def earlier(at: int, item: Encoded) -> Any:
+            """A table of tables gets its inner ones from its own factory."""
+            is_new_table = isinstance(item, dict) and item["kind"] == "defaultdict" and keys[at] not in before
+            return factory() if factory and is_new_table else before.get(keys[at])
+
+        items = self._items(encoded["items"], earlier)
         target.clear()
-        for key, item in entries.items():
+        for key, item in zip(keys, items, strict=True):
             target[key] = item
         return target
+
+    def _items(self, encoded: Encoded, earlier: Callable[[int, Encoded], Any] = lambda *_: None) -> list[Any]:
+        """`earlier` gives the value that an item replaces."""
+        if isinstance(encoded, list):
+            return [self(item, earlier(at, item)) for at, item in enumerate(encoded)]
+        if encoded["kind"] == "columns":
+            return list(zip(*map(self._items, encoded["columns"]), strict=True))
+        return [row.copy() for row in _array(encoded, None, False)]
 
     def _tensordict(self, encoded: Encoded, current: Any) -> Any:
         from tensordict import TensorDict
 
-        pairs = zip(encoded["keys"], encoded["items"], strict=True)
-        entries = {key: self(item, None if current is None else current.get(key, None)) for key, item in pairs}
+        keys = self._items(encoded["keys"])
+        items = self._items(encoded["items"], lambda at, _: None if current is None else current.get(keys[at], None))
+        entries = dict(zip(keys, items, strict=True))
         if current is not None and all(current.get(key, None) is item for key, item in entries.items()):
             return current
         return TensorDict(entries, encoded["batch_size"])

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from rl_eval_callback.checkpoints.data.measuring import COLLECTIONS, PLAIN, is_mapping
+from rl_eval_callback.checkpoints.data.measuring import COLLECTIONS, PLAIN, columns_of, is_mapping, stacked
 from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.support.walking.holders import entries_of, items_of
 
@@ -19,6 +19,8 @@ Encoded: TypeAlias = Any
 
 MAPPINGS = {each.__name__: each for each in (defaultdict, Counter, OrderedDict, dict)}
 FACTORIES = {each.__name__: each for each in (int, float, bool, list, dict, set)}
+OWN = "own"
+"""Any other factory, which no file can hold."""
 _AS_A_LIST = 64
 """An array of up to so many values. Each tensor is an entry of the archive, and a Q-table would have thousands."""
 
@@ -47,12 +49,20 @@ class Encoder:
         if isinstance(value, torch.Tensor):
             values = self._replacements.get(id(value), value).detach().to("cpu", copy=True)
             return {"kind": "tensor", "values": values, "on_accelerator": not value.is_cpu}
+        if type(value) is bytes:
+            return {"kind": "bytes", "values": value.decode("latin-1")}
         if isinstance(value, np.ndarray | np.generic):
             return _array(value)
         if is_mapping(value):
             entries = entries_of(value)
-            return _mapping(value) | {"keys": list(map(self, entries)), "items": list(map(self, entries.values()))}
-        return _collection(value) | {"items": list(map(self, items_of(value)))}
+            return _mapping(value) | {"keys": self._items(list(entries)), "items": self._items(list(entries.values()))}
+        return _collection(value) | {"items": self._items(items_of(value))}
+
+    def _items(self, items: list[Any]) -> Encoded:
+        """A list; or, for many alike, their columns or one array."""
+        if (columns := columns_of(items)) is not None:
+            return {"kind": "columns", "columns": list(map(self._items, columns))}
+        return list(map(self, items)) if (block := stacked(items)) is None else _array(block)
 
 
 def _array(value: Any) -> dict[str, Any]:
@@ -72,8 +82,8 @@ def _mapping(value: Any) -> dict[str, Any]:
         return {"kind": "TensorDict", "batch_size": list(value.batch_size)}
     kind = next(name for name, cls in MAPPINGS.items() if isinstance(value, cls))
     factory = value.default_factory if isinstance(value, defaultdict) else None
-    name = next((name for name, each in FACTORIES.items() if each is factory), None)
-    return {"kind": kind} if name is None else {"kind": kind, "factory": name}
+    name = next((name for name, each in FACTORIES.items() if each is factory), OWN)
+    return {"kind": kind} if factory is None else {"kind": kind, "factory": name}
 
 
 def _collection(value: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import marshal
 import re
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ _OVERHEAD = 64
 """The bytes that each array or container counts for, beside its contents."""
 _GLANCE = 256
 """Of a container that is over the limit, so many items make the digest."""
+_MANY_ALIKE = 64
 _DEEPEST = 32
 _DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
 
@@ -48,6 +50,8 @@ def measure(value: Any, is_excluded: Callable[[Any], bool] = lambda _: False, de
         # A device belongs to the machine, and would be wrong on another.
         if type(value) is str and _DEVICE.fullmatch(value):
             raise NotData
+        return _of_plain(value, 1)
+    if type(value) is bytes:
         return _of_plain(value, 1)
     if isinstance(value, (*trees.ARRAYS, np.generic)) and not is_excluded(value):
         return _of_tensor(value) if isinstance(value, torch.Tensor) else _of_array(np.asarray(value))
@@ -98,42 +102,65 @@ def _of_bytes(content: Any, array: trees.Array) -> Measure:
 
 def _of_container(container: Any, of_item: Callable[[Any], Measure]) -> Measure:
     length = len(container.keys()) if is_mapping(container) else len(container)
-    items = _glance(container) if length > _GLANCE else _items(container)
-    whole = _of_items(items, of_item, isinstance(container, set | frozenset))
-    if length <= _GLANCE:
-        return whole
-    size, numbers = (each * length // _GLANCE for each in (whole.size, whole.numbers))
-    if size > 2 * LIMIT:  # Reading all of a replay buffer would take seconds.
-        return Measure((whole.digest + length) % 2**32, size, numbers, whole.has_array)
-    return _of_items(_items(container), of_item, isinstance(container, set | frozenset))
+    if length > _GLANCE:  # Reading all of a replay buffer would take seconds.
+        latest = _of_contents(_latest(container), of_item)
+        size, numbers = (each * length // _GLANCE for each in (latest.size, latest.numbers))
+        if size > 2 * LIMIT:
+            return Measure((latest.digest + length) % 2**32, size, numbers, latest.has_array)
+    return _of_contents(container, of_item)
 
 
-def _items(container: Any) -> list[Any]:
-    return _flat(entries_of(container).items()) if is_mapping(container) else items_of(container)
-
-
-def _glance(container: Any) -> list[Any]:
-    """Its latest items."""
+def _latest(container: Any) -> Any:
     if is_mapping(container):
         entries = container if isinstance(container, dict) else entries_of(container)
-        return _flat(list(islice(reversed(entries.items()), _GLANCE)))
+        return dict(islice(reversed(entries.items()), _GLANCE))
     return list(islice(container if isinstance(container, set | frozenset) else reversed(container), _GLANCE))
 
 
-def _flat(entries: Collection[tuple[Any, Any]]) -> list[Any]:
-    """Keys and items in turn. A key is marked, since it may well be "cpu"."""
-    return [each for key, item in entries for each in (f"{key}:" if type(key) is str else key, item)]
+def _of_contents(container: Any, of_item: Callable[[Any], Measure]) -> Measure:
+    if isinstance(container, set | frozenset):
+        return _joined(sorted(map(of_item, items_of(container))))
+    if not is_mapping(container):
+        return _of_items(items_of(container), of_item)
+    entries = entries_of(container)
+    keys = _of_items(list(entries), lambda key: _of_plain(key, 1) if type(key) is str else of_item(key))  # Even "cpu".
+    return _joined([keys._replace(numbers=0, has_array=False), _of_items(list(entries.values()), of_item)])
 
 
-def _of_items(items: list[Any], of_item: Callable[[Any], Measure], is_unordered: bool) -> Measure:
-    if not is_unordered and (PLAIN - {str}).issuperset(map(type, items)):
-        plain = _of_plain(items, len(items))
-        return plain._replace(size=plain.size + _OVERHEAD)
-    parts = list(map(of_item, items))
-    digests = [each.digest for each in parts]
+def _of_items(items: list[Any], of_item: Callable[[Any], Measure]) -> Measure:
+    if (PLAIN - {str}).issuperset(map(type, items)):
+        return _joined([_of_plain(items, len(items))])
+    if (columns := columns_of(items)) is not None:
+        return _joined([_of_items(column, of_item) for column in columns])
+    return _joined(list(map(of_item, items if (block := stacked(items)) is None else [block])))
+
+
+def _joined(parts: list[Measure]) -> Measure:
     return Measure(
-        _of_plain(sorted(digests) if is_unordered else digests, 0).digest,
+        _of_plain([each.digest for each in parts], 0).digest,
         sum(each.size for each in parts) + _OVERHEAD,
         sum(each.numbers for each in parts),
         any(each.has_array for each in parts),
+    )
+
+
+def columns_of(items: list[Any]) -> list[list[Any]] | None:
+    """Of many tuples of one length, such as a Q-table's keys. Going through those one by one would take seconds."""
+    if len(items) < _MANY_ALIKE or set(map(type, items)) != {tuple} or len(set(map(len, items))) > 1 or not items[0]:
+        return None
+    return list(map(list, zip(*items, strict=True)))
+
+
+def stacked(items: list[Any]) -> trees.Array | None:
+    """Of many small NumPy values of one shape and type, such as its rows."""
+    if len(items) < _MANY_ALIKE or len(set(map(type, items))) > 1 or not isinstance(items[0], np.ndarray | np.number):
+        return None
+    is_alike = type(items[0]).__module__ == "numpy" and len(set(map(attrgetter("shape", "dtype"), items))) == 1
+    return (
+        np.array(items)
+        if is_alike
+        and items[0].size <= _GLANCE
+        and items[0].dtype.kind in "biuf"
+        and (items[0].ndim or isinstance(items[0], np.number))
+        else None
     )

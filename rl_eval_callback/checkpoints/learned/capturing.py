@@ -1,6 +1,6 @@
 """Which of the data has been learned during a fit, and the entries that a checkpoint holds of it."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -8,14 +8,18 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from rl_eval_callback.checkpoints.data.encoding import Encoder
-from rl_eval_callback.checkpoints.data.measuring import LIMIT, PLAIN, Measure
+from rl_eval_callback.checkpoints.data.measuring import LIMIT, PLAIN, Measure, is_container, measure
 from rl_eval_callback.checkpoints.learned.finding import Datum, Found
+from rl_eval_callback.checkpoints.learned.owners import is_training_module
+from rl_eval_callback.checkpoints.learned.places import Place
 from rl_eval_callback.checkpoints.learned.target import Part
 from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.support.walking.holders import View
 
 Entry: TypeAlias = Mapping[str, Any]
-"""Of one place. `docs/architecture.md` gives its keys."""
+"""Of one place. `docs/checkpoints.md` gives its keys."""
+ABSENT_ENTRY: Entry = {"digest": None, "resumes": "always"}
+"""For an attribute that the module did not have."""
 
 _untrained: WeakKeyDictionary[nn.Module, dict[Part, dict[str, Entry]]] = WeakKeyDictionary()
 
@@ -29,11 +33,11 @@ def untrained(module: nn.Module | None, part: Part) -> dict[str, Entry]:
 
 
 def entries_for(data: Mapping[str, Datum], encoder: Encoder) -> dict[str, dict[str, Any]]:
-    """The smallest get their `value` first, up to the limit. Of the others, only the digest is kept."""
+    """The smallest get their `value` first, up to the limit. Of the others, and of hparams, only the digest."""
     entries = {path: dict[str, Any](digest=datum.measure.digest) for path, datum in data.items()}
     room = LIMIT
     for path, datum in sorted(data.items(), key=lambda item: (not item[1].place.is_read, item[1].measure.size)):
-        if datum.measure.size <= room:
+        if datum.measure.size <= room and not datum.place.is_hparam:
             room -= datum.measure.size
             entries[path]["value"] = encoder(datum.value)
     return entries
@@ -48,8 +52,8 @@ class Capture:
         self._original: dict[int, object] = {}
         """The arrays and containers that it had before training. They are held, so that their identities stay."""
         self._note_objects(at_first)
-        self._first = entries_for(at_first.data, Encoder(self._original)) | self._untrained
-        self._initial: dict[str, int] = {}
+        self.first = entries_for(at_first.data, Encoder(self._original)) | self._untrained
+        self._initial: dict[str, int] | None = None
 
     def note_start_of_training(self, found: Found, resumed: Mapping[str, Entry]) -> None:
         self._note_objects(found)
@@ -59,32 +63,44 @@ class Capture:
         """Since the fit began. It also notes what they were before."""
         changed = {path: datum for path, datum in found.data.items() if self._has_changed(path, datum.measure)}
         for path in changed.keys() - self._untrained.keys():
-            self._untrained[path] = self._first.get(path, {})
+            is_made_by_training = self._initial is not None and path not in self._initial
+            self._untrained[path] = self.first.get(path, ABSENT_ENTRY if is_made_by_training else {})
         return changed
 
     def entries(self, found: Found, replacements: Replacements) -> dict[str, Entry]:
-        changed = self.changed(found)
+        changed, initial = self.changed(found), self._initial or {}
         if self._part == "policy":
-            kept, incomplete = _read_with_companions(changed, found)
+            kept, incomplete = _read_with_the_rest(changed, found.with_buffer)
         else:
-            kept, incomplete = {**dict(_constants(found)), **changed}, set()
+            kept, incomplete = {**dict(_constants(found)), **changed}, found.with_buffer
+        kept = {path: each for path, each in kept.items() if _may_be_stored(each.place)}
         entries = entries_for(kept, Encoder(self._original, replacements))
-        for path, (place, value, measure) in kept.items():
-            # A whole number may count the entries of a buffer that a resume does not get back.
-            may_count = type(value) is int and id(place.owner) in incomplete
-            # What a hook has made and training has not changed is a setting, unless it has arrays, as statistics do.
-            is_new = not self._first.get(path)
-            is_setting = is_new and self._initial.get(path) == measure.digest and not measure.has_array
-            entries[path]["resumes"] = path in changed and not is_setting and not may_count
-            entries[path] |= {"initial": self._initial[path]} if path in self._initial else {}
+        for path, (place, value, measured) in kept.items():
+            if path not in changed:
+                resumes = "never"
+            elif initial.get(path) == measured.digest:  # A hook has set it, and training has left it so.
+                resumes = "unless set"
+            elif id(place.owner) in incomplete and self._may_count_entries(path, value) and not place.is_of_statistics:
+                resumes = "with its buffer"
+            else:
+                resumes = "always"
+            entries[path] |= {"resumes": resumes} | ({"initial": initial[path]} if path in initial else {})
         is_missed = {path for path in changed.keys() & kept.keys() if kept[path].place.is_read}
         return {path: each for path, each in entries.items() if "value" in each or path in is_missed}
 
-    def _has_changed(self, path: str, measure: Measure) -> bool:
-        return self._first.get(path, {}).get("digest") != measure.digest
+    def _may_count_entries(self, path: str, value: object) -> bool:
+        """As a buffer's size does, or its `full`, or one of several lists that start empty and grow together."""
+        is_list = isinstance(value, list | deque)
+        return isinstance(value, int) or (
+            is_list
+            and self.first.get(path, {}).get("digest") == measure([] if isinstance(value, list) else deque()).digest
+        )
+
+    def _has_changed(self, path: str, measured: Measure) -> bool:
+        return self.first.get(path, {}).get("digest") != measured.digest
 
     def _note_objects(self, found: Found) -> None:
-        waiting = [datum.value for datum in found.data.values() if datum.measure.size <= LIMIT]
+        waiting = [each.value for each in found.data.values() if each.measure.size <= LIMIT and each.place.is_writable]
         while waiting:
             if type(value := waiting.pop()) not in PLAIN and id(value) not in self._original:
                 self._original[id(value)] = value
@@ -102,22 +118,28 @@ def _constants(found: Found) -> Iterator[tuple[str, Datum]]:
             yield path, datum
 
 
-def _read_with_companions(changed: Mapping[str, Datum], found: Found) -> tuple[dict[str, Datum], set[int]]:
-    """What the policy reads, with the rest of each object of statistics; and the objects that are kept only in part.
+def _may_be_stored(place: Place) -> bool:
+    if is_training_module(place.owner):  # It may also hold a name that is only a text in the policy's code.
+        return place.is_read or place.is_of_statistics
+    return place.is_writable or place.is_hparam
 
-    An update needs the count or the sums beside a mean. Something larger than all that is read is no such companion.
+
+def _read_with_the_rest(changed: Mapping[str, Datum], with_buffer: set[int]) -> tuple[dict[str, Datum], set[int]]:
+    """What the policy reads and what updates that; and the objects of which more has changed than is kept.
+
+    An object in which nothing is larger than what is read holds only statistics, and is kept whole.
     """
-    kept = {path: datum for path, datum in changed.items() if datum.place.is_read}
-    largest, unread = defaultdict[int, int](int), defaultdict[int, dict[str, Datum]](dict)
+    kept = {path: each for path, each in changed.items() if each.place.is_read or each.place.is_of_statistics}
+    largest, rest = defaultdict[int, int](int), defaultdict[int, dict[str, Datum]](dict)
     for path, datum in changed.items():
-        if path in kept:
+        if path not in kept:
+            rest[id(datum.place.owner)][path] = datum
+        elif not is_training_module(datum.place.owner):
             largest[id(datum.place.owner)] = max(largest[id(datum.place.owner)], datum.measure.numbers, 1)
-        else:
-            unread[id(datum.place.owner)][path] = datum
-    incomplete = set(found.bulky)
-    for owner, companions in unread.items():
-        if any(each.measure.numbers > largest[owner] for each in companions.values()):
+    incomplete = set(with_buffer)
+    for owner, data in rest.items():
+        if owner not in incomplete and all(0 < each.measure.numbers <= largest[owner] for each in data.values()):
+            kept |= data
+        elif any(each.measure.has_array or is_container(each.value) for each in data.values()):
             incomplete.add(owner)
-        elif owner not in incomplete and owner not in found.composite:
-            kept |= companions
     return kept, incomplete

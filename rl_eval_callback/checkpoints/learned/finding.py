@@ -9,18 +9,14 @@ import torch
 from torch import nn
 
 from rl_eval_callback.checkpoints.data.measuring import Measure, NotData, is_container, measure
+from rl_eval_callback.checkpoints.learned.owners import SMALL, is_training_module, may_be_a_buffer, state_tensors
 from rl_eval_callback.checkpoints.learned.places import Place, Places
 from rl_eval_callback.checkpoints.learned.target import Part, Target
 from rl_eval_callback.policies.copying.tensors import address_of
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.policies.memory_names import MemoryName, memory_name
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_config, is_env, is_lightnings
-from rl_eval_callback.support.walking.kinds import is_transparent
-from rl_eval_callback.support.walking.structure import MANY
 
-_SMALL = 2**16
-"""In values. A larger frozen parameter is left to the state dict, and a larger array that is not read is no count."""
 _DEEPEST = 8
 
 
@@ -32,15 +28,13 @@ class Datum(NamedTuple):
 
 class Found(NamedTuple):
     data: dict[str, Datum]
-    bulky: set[int]
-    """The identities of the objects that also hold much data which is not read, as a replay buffer does."""
-    composite: set[int]
-    """Those of the objects that also hold other objects which are not read, as a whole agent does."""
+    with_buffer: set[int]
+    """The identities of the objects that also hold what may be a replay buffer, which is not stored."""
     exists: bool = True
     """Whether there is such a part to call."""
 
-    def digests(self) -> dict[str, int]:
-        return {path: datum.measure.digest for path, datum in self.data.items()}
+    def digests(self, only_read: bool = False) -> dict[str, int]:
+        return {path: each.measure.digest for path, each in self.data.items() if each.place.is_read or not only_read}
 
 
 def data_of(target: Target, part: Part, memory: Collection[MemoryName] = ()) -> Found:
@@ -53,7 +47,7 @@ def data_of(target: Target, part: Part, memory: Collection[MemoryName] = ()) -> 
     except Exception:
         places = None
     if places is None:
-        return Found({}, set(), set(), exists=False)
+        return Found({}, set(), exists=False)
     return _Finder(places, target.module, part, memory if part == "policy" else ()).found()
 
 
@@ -68,17 +62,19 @@ class _Finder:
         self._module = module
 
     def found(self) -> Found:
-        places = [each for each in self._places.outermost.values() if each.is_writable]
+        found, places = Found({}, set()), self._places.outermost.values()
         memory = [each for each in places if is_memory(each, self._memory)] if self._memory else []
+        found.with_buffer.update(id(each.owner) for each in memory if may_be_a_buffer(each.read()))
         inside_memory = tuple(f"{each.path}{joint}" for each in memory for joint in ".[")
-        found = Found({}, set(), set())
-        for place in filter(_is_stored_if_changed, places):
-            if not place.is_read and self._part == "policy" and _is_bulky(place.read()):
-                found.bulky.add(id(place.owner))
-            elif not place.path.startswith(inside_memory):
+        for place in places:
+            if place.path.startswith(inside_memory) or trees.is_tensordict(place.owner):  # That is stored as a whole.
+                continue
+            is_aside = not (place.is_read or place.is_of_statistics) and place.owner is not None
+            is_of_the_policy = self._part == "policy" or is_training_module(place.owner)
+            if is_aside and is_of_the_policy and may_be_a_buffer(place.read(), is_training_module(place.owner)):
+                found.with_buffer.add(id(place.owner))
+            elif place.is_writable or (place.is_hparam and place.is_read) or (is_aside and is_container(place.read())):
                 found.data.update((datum.place.path, datum) for datum in self._data_at(place))
-                if not place.is_read and place.path not in found.data and _has_state_of_its_own(place.read()):
-                    found.composite.add(id(place.owner))
         return found
 
     def _data_at(self, place: Place) -> Iterator[Datum]:
@@ -100,36 +96,13 @@ class _Finder:
             return False
         if id(array) not in self._in_state_dict:
             return address_of(array) in self._addresses
-        is_weights = isinstance(array, nn.Parameter) and (array.requires_grad or (size_of(array) or 0) > _SMALL)
+        is_weights = isinstance(array, nn.Parameter) and (array.requires_grad or (size_of(array) or 0) > SMALL)
         return is_weights or self._part == "policy"
 
     @cached_property
     def _in_state_dict(self) -> dict[int, torch.Tensor]:
-        return {id(each): each for each in _state_tensors(self._module)}
+        return {id(each): each for each in state_tensors(self._module)}
 
     @cached_property
     def _addresses(self) -> set[int]:
         return {address_of(each) for each in self._in_state_dict.values() if size_of(each)} - {0}
-
-
-def _state_tensors(module: nn.Module | None) -> Iterator[torch.Tensor]:
-    for part in () if module is None else module.modules():
-        transient = part._non_persistent_buffers_set
-        buffers = (each for name, each in part._buffers.items() if name not in transient)
-        yield from (each for each in (*part._parameters.values(), *buffers) if each is not None)
-
-
-def _is_stored_if_changed(place: Place) -> bool:
-    """A TensorDict is stored as a whole. A name may also be only a text in the code, or a method of a tensor."""
-    return not trees.is_tensordict(place.owner) and (place.is_read or not is_lightnings(place.owner, "LightningModule"))
-
-
-def _is_bulky(value: Any) -> bool:
-    if isinstance(value, trees.ARRAYS):
-        return (size_of(value) or 0) > _SMALL
-    return is_container(value) and len(value) > MANY
-
-
-def _has_state_of_its_own(value: Any) -> bool:
-    is_object = is_transparent(value) and not callable(value) and not is_config(value)
-    return is_object or is_container(value) or is_env(value)

@@ -9,16 +9,18 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from rl_eval_callback.checkpoints.data.measuring import PLAIN, is_container
-from rl_eval_callback.policies.journal.records import WHOLE
+from rl_eval_callback.checkpoints.learned.owners import internals_of, is_training_module, may_be_a_buffer, settings_in
+from rl_eval_callback.checkpoints.learned.updates import used_with
+from rl_eval_callback.policies.journal.records import WHOLE, size_of
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_config, is_lightnings, is_users, package_of
+from rl_eval_callback.support.foreign import is_env, is_users, package_of
 from rl_eval_callback.support.walking.code import assigned_in, names_in
 from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_plain_layer, is_torchs
@@ -40,6 +42,9 @@ class Place(NamedTuple):
     is_read: bool = True
     """Whether the code that is called names it."""
     is_writable: bool = True
+    is_hparam: bool = False
+    is_of_statistics: bool = False
+    """Whether an update of the arrays or floats beside it needs it."""
 
     def read(self) -> Any:
         if self.key is WHOLE:
@@ -91,7 +96,7 @@ class Places:
         """`roots` are what is called. Paths start with their names, or `from_module` where that holds the object."""
         self._reach = _ReachFromModule(roots, module if from_module else None)
         self._package = package_of(type(module))
-        self.hparams = _settings_in(getattr(module, "_hparams", None))
+        self.hparams = settings_in(getattr(module, "_hparams", None))
         """The identities of the tables and configs that the module's hparams consist of."""
         self.outermost: dict[str, Place] = {}
         self._objects: dict[str, object] = {}
@@ -101,6 +106,8 @@ class Places:
             holders = self._without_plain_weights(holders, module)
         for holder in filter(_is_table_of_names, holders):
             self._add_names(holder)
+        for attributes in self._attributes.values():
+            self._mark_statistics(attributes, module)
         self._add_nameless([each for each in holders if not _is_table_of_names(each)])
 
     def __contains__(self, value: object) -> bool:
@@ -133,36 +140,62 @@ class Places:
 
     def _without_plain_weights(self, holders: list[Holder], module: nn.Module | None) -> list[Holder]:
         """Of the module's own plain layers, only what a state dict lacks and the user's code names can be learned."""
-        layers = {id(each) for each in (module.modules() if module is not None else ()) if is_plain_layer(type(each))}
+        layers = {id(each) for each in (module.modules() if module is not None else ()) if _is_plain(each)}
 
         def is_needed(holder: Holder) -> bool:
             layer: Any = holder.owner
-            if id(layer) not in layers or isinstance(holder.contents, nn.Parameter):
-                return id(layer) not in layers
+            if id(layer) not in layers:
+                return True
             if holder.contents is vars(layer):
                 return not MODULE_INTERNALS.issuperset(self._read_names.intersection(holder.contents))
-            return holder.contents is not layer._parameters and holder.contents is not layer._modules
+            return holder.contents is layer._buffers or not (
+                holder.is_attributes or isinstance(holder.contents, trees.ARRAYS)
+            )
 
         return list(filter(is_needed, holders))
 
     def _add_names(self, holder: Holder) -> None:
         table, owner, is_writable = holder.contents, holder.owner, self._is_writable(holder)
         is_of_object = holder.is_attributes and not isinstance(getattr(table, "source", None), type)
-        hidden = _internals(owner) if is_of_object else ()
+        hidden = internals_of(owner) if is_of_object else ()
         if is_of_object:
             self._objects[holder.path] = owner
         for key, value in entries_of(table).items():
             if key in hidden or not isinstance(key, str):
                 continue
             is_read = not is_of_object or key in self._read_names or self._is_layers_own(owner, table, value)
-            is_own = is_read or key in self._reach.names or _may_go_with_what_is_read(owner, value)
+            is_named = is_read or key in self._reach.names
+            # The rest of an object may go with what is read of it. The rest of a LightningModule is training's own.
+            is_own = is_named or not (isinstance(value, str) or is_torchs(owner) or is_training_module(owner))
             path = holder.name(key)
             while path in self.outermost and self.outermost[path].read() is not value:
                 path += "'"
-            place = Place(path, table, key, owner if is_of_object else None, is_read, is_writable and is_own)
+            place = Place(
+                path,
+                table,
+                key,
+                owner if is_of_object else None,
+                is_read,
+                is_writable and is_own,
+                is_of_object and id(owner) in self.hparams,
+            )
             self.outermost.setdefault(path, place)
             if is_of_object:
                 self._attributes.setdefault(id(owner), {})[key] = place
+
+    def _mark_statistics(self, attributes: dict[str, Place], module: nn.Module | None) -> None:
+        values = {name: place.read() for name, place in attributes.items()}
+        read = {name for name, place in attributes.items() if place.is_read}
+        statistics = frozenset(name for name in read if _may_be_statistics(values[name]))
+        if not statistics:
+            return
+        most = max(1 if isinstance(values[name], float) else size_of(values[name]) or 0 for name in statistics)
+        buffers = frozenset(name for name in values.keys() - read if _is_more_than(most, values[name]))
+        owner = next(iter(attributes.values())).owner
+        classes: tuple[type, ...] = type(owner), type(module)
+        for name in used_with(statistics, buffers, classes) & attributes.keys():
+            if not (place := attributes[name]).is_hparam and not isinstance(values[name], str):
+                attributes[name] = self.outermost[place.path] = place._replace(is_writable=True, is_of_statistics=True)
 
     def _is_layers_own(self, owner: object, table: object, value: object) -> bool:
         """A weight or a buffer that a library's code reads, by a name that we have not seen."""
@@ -182,7 +215,10 @@ class Places:
         for place in self.outermost.values():
             self._note_contents(place.read(), named)
         for holder in holders:
-            if id(holder.contents) not in named:
+            if id(holder.contents) in self.hparams and isinstance(holder.contents, dict) and "_hparams" in holder.path:
+                for entry in Place(holder.path, holder.contents, WHOLE, None, True, False, True).inside():
+                    self.outermost[entry.path] = entry._replace(is_read=entry.key in self._reach.names)
+            elif id(holder.contents) not in named:
                 self._note_contents(holder.contents, named)
                 path = holder.path
                 while path in self.outermost:
@@ -203,20 +239,29 @@ class Places:
             return attributes[name]
         if not any(owner is each for each in self._objects.values()):
             return None
-        is_taken = name.startswith("__") or name in _internals(owner) or is_code(getattr(type(owner), name, None))
+        is_taken = name.startswith("__") or name in internals_of(owner) or _is_method(getattr(type(owner), name, None))
         if is_taken or not hasattr(owner, "__dict__") or id(owner) in self.hparams:
             return None
-        is_named = name in self._reach.names or (not is_lightnings(owner, "LightningModule") and _assigns(owner, name))
+        is_named = name in self._reach.names or (not is_training_module(owner) and _assigns(owner, name))
         return Place(path, vars(owner), name, owner) if is_named else None
 
 
-def _may_go_with_what_is_read(owner: object, value: object) -> bool:
-    """As a count goes with a mean. But whatever else a LightningModule holds is training's own state."""
-    return not (isinstance(value, str) or is_torchs(owner) or is_lightnings(owner, "LightningModule"))
+def _may_be_statistics(value: object) -> bool:
+    return isinstance(value, (float, *trees.ARRAYS)) and not isinstance(value, nn.Parameter)
+
+
+def _is_more_than(numbers: int, value: object) -> bool:
+    is_larger = isinstance(value, trees.ARRAYS) and (size_of(value) or 0) > numbers
+    return is_larger or may_be_a_buffer(value) or is_env(value)
 
 
 def _is_table_of_names(holder: Holder) -> bool:
     return holder.is_attributes or isinstance(holder.contents, View)
+
+
+def _is_plain(layer: object) -> bool:
+    cls: type = type(layer)
+    return is_plain_layer(cls)
 
 
 def _with_distinct_paths(holders: list[Holder]) -> Iterator[Holder]:
@@ -241,37 +286,10 @@ def _new_entry(parent: Place, key_text: str, path: str) -> Place | None:
     return None
 
 
+def _is_method(member: object) -> bool:
+    return is_code(member) and not isinstance(member, cached_property)
+
+
 def _assigns(owner: object, name: str) -> bool:
     methods = (each for base in type(owner).__mro__ for each in vars(base).values() if isinstance(each, FunctionType))
     return not is_torchs(owner) and any(name in assigned_in(method.__code__) for method in methods)
-
-
-def _internals(owner: object) -> frozenset[str]:
-    """The attributes that torch and Lightning keep on a module."""
-    if not isinstance(owner, nn.Module):
-        return frozenset()
-    stock = (base for base in type(owner).__mro__ if base.__name__ == "LightningModule")
-    return _of_lightning(list(stock)[-1]) if is_lightnings(owner, "LightningModule") else MODULE_INTERNALS
-
-
-@cache
-def _of_lightning(cls: type) -> frozenset[str]:
-    return frozenset({*vars(cls()), "_hparams", "_hparams_initial", "_hparams_name"})
-
-
-def _settings_in(hparams: object) -> set[int]:
-    """An hparam with methods of its own, such as a normalizer that the constructor was given, is no setting."""
-    found: set[int] = set()
-    waiting = [hparams]
-    while waiting:
-        value: Any = waiting.pop()
-        has_methods = any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items())
-        if id(value) in found or not (isinstance(value, (dict, list, tuple, *trees.ARRAYS)) or is_config(value)):
-            continue
-        if is_config(value) and has_methods:
-            continue
-        found.add(id(value))
-        parts = getattr(value, "__dict__", {}) if is_config(value) else value
-        if isinstance(parts, dict | list | tuple) and len(parts) <= MANY:
-            waiting += parts.values() if isinstance(parts, dict) else parts
-    return found

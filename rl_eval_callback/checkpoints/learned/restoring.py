@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rl_eval_callback.checkpoints.data.decoding import Decoder
+from rl_eval_callback.checkpoints.data.decoding import Decoder, OwnFactory
 from rl_eval_callback.checkpoints.data.encoding import Encoder
 from rl_eval_callback.checkpoints.data.measuring import NotData, measure
-from rl_eval_callback.checkpoints.learned.capturing import Entry, entries_for, untrained
+from rl_eval_callback.checkpoints.learned.capturing import ABSENT_ENTRY, Entry, entries_for, untrained
 from rl_eval_callback.checkpoints.learned.finding import Datum, is_memory
+from rl_eval_callback.checkpoints.learned.owners import state_tensors
 from rl_eval_callback.checkpoints.learned.places import Place, Places
 from rl_eval_callback.checkpoints.learned.target import Part, Target
 from rl_eval_callback.errors import EvalError
-from rl_eval_callback.policies.journal.records import WHOLE
+from rl_eval_callback.policies.copying.tensors import address_of
+from rl_eval_callback.policies.journal.records import WHOLE, size_of
 from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.support.walking.holders import ABSENT
 
@@ -27,8 +29,14 @@ class LeftOut(NamedTuple):
     """It has no place for them."""
     too_large: dict[str, Entry]
     """The checkpoint has only their digest, and the module holds something else."""
+    hparams: dict[str, Entry]
+    """They are hparams, which we never write, and the module has others."""
     made_by_a_call: dict[str, Entry]
     """They lie in an object that the policy makes as it runs, so they seldom matter."""
+
+    @classmethod
+    def nothing(cls) -> "LeftOut":
+        return cls({}, {}, {}, {})
 
     def add(self, other: "LeftOut") -> None:
         for ours, theirs in zip(self, other, strict=True):
@@ -38,43 +46,56 @@ class LeftOut(NamedTuple):
 def put_back(target: Target, part: Part, entries: Mapping[str, Entry], memory: Collection[MemoryName] = ()) -> LeftOut:
     """Also takes back what the module has learned in this process, and the checkpoint had not learned yet."""
     writer = _Writer(target, part, memory)
-    writer.write(_earlier_values(target, part, entries))
-    return writer.write(entries)
+    earlier = writer.write(_earlier_values(target, part, entries))
+    left_out = writer.write(entries)
+    left_out.hparams.update(earlier.hparams)
+    return left_out
 
 
 class Resumption:
     """Gives one part back what it had learned, around hooks that may restore it, make it, or make it anew."""
 
     def __init__(
-        self, target: Target, part: Part, entries: Mapping[str, Entry], memory: Collection[MemoryName]
+        self,
+        target: Target,
+        part: Part,
+        entries: Mapping[str, Entry],
+        first: Mapping[str, Entry],
+        memory: Collection[MemoryName],
     ) -> None:
-        """Call it before the module's `on_load_checkpoint`."""
-        self._target, self._part, self._memory = target, part, memory
-        entries = {path: each for path, each in entries.items() if each["resumes"]}
-        self._entries = _earlier_values(target, part, entries) | entries
-        self._seen = self._look(_Writer(target, part, memory))
+        """Call it before the module's `on_load_checkpoint`. `first` is what the module held before its `setup`."""
+        self._new_writer = partial(_Writer, target, part, memory)
+        self.of_a_buffer = {path: each for path, each in entries.items() if each["resumes"] == "with its buffer"}
+        entries = {path: each for path, each in entries.items() if each["resumes"] in ("always", "unless set")}
+        self._entries = _earlier_values(target, part, self.of_a_buffer | entries) | entries
+        self._seen = self._look(self._new_writer())
+        self._seen |= {path: first.get(path, {}).get("digest") for path in self._seen if self._is_a_setting(path)}
         self._has_loaded = False
 
     def give_back(self) -> LeftOut:
         """Call it after each hook. A value that the hook has set is left alone, unless a new fit starts with it."""
-        writer = _Writer(self._target, self._part, self._memory)
-        for path, (owner, digest) in self._look(writer).items():
-            owner_before, digest_before = self._seen.get(path, (ABSENT, None))
-            is_by_the_hook = digest != digest_before and (owner is owner_before or not self._has_loaded)
-            if is_by_the_hook and not (self._has_loaded and digest == self._entries[path].get("initial")):
+        writer = self._new_writer()
+        for path, digest in self._look(writer).items():
+            # Of an object that the hook has made, the settings are the hook's, and the rest is blank.
+            before = self._seen.get(path, None if self._is_a_setting(path) or not self._has_loaded else digest)
+            is_blank = self._has_loaded and digest == self._entries[path].get("initial")
+            if digest != before and not is_blank:
                 del self._entries[path]
         left_out = writer.write(self._entries)
         self._seen, self._has_loaded = self._look(writer), True
         return left_out
 
-    def _look(self, writer: "_Writer") -> dict[str, tuple[object, int | None]]:
+    def _is_a_setting(self, path: str) -> bool:
+        return self._entries[path].get("resumes") == "unless set"
+
+    def _look(self, writer: "_Writer") -> dict[str, int | None]:
         places = ((path, writer.find(path, entry)) for path, entry in self._entries.items())
-        return {path: (place.owner, _digest(place.read())) for path, place in places if place is not None}
+        return {path: _digest(place.read()) for path, place in places if place is not None}
 
 
 def _earlier_values(target: Target, part: Part, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     earlier = untrained(target.module, part).items()
-    return {path: each for path, each in earlier if "value" in each and path not in entries}
+    return {path: each for path, each in earlier if each and path not in entries}
 
 
 class _Writer:
@@ -87,7 +108,7 @@ class _Writer:
         return None if places is None else places.find(path)
 
     def write(self, entries: Mapping[str, Entry]) -> LeftOut:
-        left_out, decoder = LeftOut({}, {}, {}), None
+        left_out, decoder = LeftOut.nothing(), None
         for path, entry in entries.items():
             places, place = self._places_for(entry), self.find(path, entry)
             if places is None or place is None:
@@ -95,6 +116,11 @@ class _Writer:
                 (left_out.made_by_a_call if is_made else left_out.unplaced)[path] = entry
             elif _digest(self._value_at(place)) == entry["digest"] or is_memory(place, self._memory):
                 continue
+            elif entry == ABSENT_ENTRY:
+                if place.is_read and place.is_writable and place.key is not WHOLE and not isinstance(place.table, list):
+                    place.write(ABSENT)
+            elif place.is_hparam:
+                left_out.hparams[path] = entry
             elif "value" not in entry:
                 left_out.too_large[path] = entry
             else:
@@ -115,11 +141,15 @@ class _Writer:
         is_average = current is not place.read()
         if not _may_be_replaced(current):
             return False
+        if self._is_view_of_weights(current):
+            decoder.protect(current)
         self._remember(place, current)
         if isinstance(encoded, dict) and (is_average or place.key is WHOLE):
             encoded = {**encoded, "in_place": True}
         try:
             value = decoder(encoded, None if current is ABSENT else current)
+        except OwnFactory:
+            return False
         except Exception as error:
             raise EvalError(f"What the checkpoint holds for `{place.path}` is damaged. ({error!r})") from error
         if value is current:
@@ -131,12 +161,19 @@ class _Writer:
         place.write(value)
         return True
 
+    def _is_view_of_weights(self, value: object) -> bool:
+        """A new module's attribute may share a weight's memory, as under `spectral_norm`, where training's did not."""
+        if not isinstance(value, torch.Tensor) or not (address := address_of(value)):
+            return False
+        sharing = [each for each in state_tensors(self._target.module) if size_of(each) and address_of(each) == address]
+        return bool(sharing) and not any(each is value for each in sharing)
+
     def _remember(self, place: Place, current: Any) -> None:
         earlier = untrained(self._target.module, self._part)
         if self._target.module is not None and place.path not in earlier:
-            earlier[place.path] = {}
+            earlier[place.path] = ABSENT_ENTRY if current is ABSENT else {}
             with suppress(NotData):
-                earlier |= entries_for({place.path: Datum(place, current, measure(current))}, Encoder())
+                earlier |= entries_for({place.path: Datum(place, current, measure(current))}, Encoder([id(current)]))
 
 
 def _may_be_replaced(current: Any) -> bool:

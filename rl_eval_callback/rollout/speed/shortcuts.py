@@ -44,7 +44,8 @@ def straight_call(plan: Plan) -> Callable[[Any], Actions]:
     assert isinstance(convention, BySignature)
     function = partial(convention.function, **convention.keywords) if convention.keywords else convention.function
     stages = [each for each in (inputs.statistics, inputs.normalizer, inputs.place) if each is not None]
-    return partial(_run, [attrgetter("observation"), *stages, function, plan.reading.read])
+    first = [] if plan.noise is None else [plan.noise.begin_call]
+    return partial(_run, [*first, attrgetter("observation"), *stages, function, plan.reading.read])
 
 
 def _unroll_chains(trials: Trials) -> None:

@@ -38,8 +38,8 @@ def is_outside(value: object) -> bool:
 
 
 def is_unbuilt(value: object) -> bool:
-    """Whether it is a lazy layer that has not run yet."""
-    return isinstance(value, LazyModuleMixin) and value.has_uninitialized_params()  # type: ignore[misc]
+    """Whether it is a lazy layer that has not run yet. Its first call changes it even if it has been given weights."""
+    return isinstance(value, LazyModuleMixin) and "_initialize_hook" in vars(value)
 
 
 def has_library_behaviour(module: object) -> bool:

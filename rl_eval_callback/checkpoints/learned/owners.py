@@ -1,0 +1,71 @@
+"""What is the policy's own data, and what belongs to training, to torch and Lightning, or to the hparams."""
+
+from collections.abc import Iterator
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from rl_eval_callback.checkpoints.data.measuring import is_container
+from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_config, is_env, is_lightnings
+from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_transparent
+from rl_eval_callback.support.walking.structure import MANY
+
+SMALL = 2**16
+"""In values. A larger frozen parameter is left to the state dict, and a larger array that is not read is no count."""
+_SHORT = 64
+
+
+def is_training_module(owner: object) -> bool:
+    return isinstance(owner, nn.Module) and is_lightnings(owner, "LightningModule")
+
+
+def may_be_a_buffer(value: Any, is_trainings: bool = False) -> bool:
+    """For something that the policy does not read: whether it is large, or an object with a state of its own."""
+    if isinstance(value, trees.ARRAYS):
+        return (size_of(value) or 0) > (_SHORT if is_trainings else SMALL)
+    if is_container(value):
+        return len(value) > _SHORT
+    return is_transparent(value) and not (callable(value) or is_config(value) or is_env(value))
+
+
+def internals_of(owner: object) -> frozenset[str]:
+    """The attributes that torch and Lightning keep on a module."""
+    if not isinstance(owner, nn.Module):
+        return frozenset()
+    stock = (base for base in type(owner).__mro__ if base.__name__ == "LightningModule")
+    return _of_lightning(list(stock)[-1]) if is_training_module(owner) else MODULE_INTERNALS
+
+
+@cache
+def _of_lightning(cls: type) -> frozenset[str]:
+    return frozenset({*vars(cls()), "_hparams", "_hparams_initial", "_hparams_name"})
+
+
+def settings_in(hparams: object) -> set[int]:
+    """An hparam with methods of its own, such as a normalizer that the constructor was given, is no setting."""
+    found: set[int] = set()
+    waiting = [hparams]
+    while waiting:
+        value: Any = waiting.pop()
+        has_methods = any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items())
+        if id(value) in found or not (isinstance(value, (dict, list, tuple, *trees.ARRAYS)) or is_config(value)):
+            continue
+        if is_config(value) and has_methods:
+            continue
+        found.add(id(value))
+        parts = getattr(value, "__dict__", {}) if is_config(value) else value
+        if isinstance(parts, dict | list | tuple) and len(parts) <= MANY:
+            waiting += parts.values() if isinstance(parts, dict) else parts
+    return found
+
+
+def state_tensors(module: nn.Module | None) -> Iterator[torch.Tensor]:
+    for part in () if module is None else module.modules():
+        transient = part._non_persistent_buffers_set
+        buffers = (each for name, each in part._buffers.items() if name not in transient)
+        yield from (each for each in (*part._parameters.values(), *buffers) if each is not None)

@@ -1,0 +1,153 @@
+"""Serve a policy's draws from its rows' own streams.
+
+Torch's functions are replaced by name, and only the thread that acts is served. A torch function mode would slow every
+other call too, and would take attention off its fused kernel.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.policies.noise import streams
+from rl_eval_callback.policies.noise.draws import OF_A_TENSOR, OF_TORCH, Unserved
+from rl_eval_callback.support.trees import Array
+
+
+class Layout(NamedTuple):
+    """Of one draw: its shape for a single row, and the axis that grows with the rows."""
+
+    shape: tuple[int, ...]
+    axis: int
+
+    def for_rows(self, rows: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], self.shape[self.axis] * rows, *self.shape[self.axis + 1 :])
+
+
+class _Thread(threading.local):
+    noise: "EpisodeNoise | None" = None
+
+
+_thread = _Thread()
+
+
+class EpisodeNoise:
+    """Implements `Source`. It serves this thread's draws inside a `with`, provided that torch has been `replaced`."""
+
+    def __init__(self, layouts: Sequence[Layout] | None) -> None:
+        """`layouts` are those of a call's draws, in order. None is for a policy that is given one observation."""
+        self._layouts = layouts
+        self._axes: dict[tuple[int, int, tuple[int, ...]], int] = {}
+        self._keys: Array = None
+        self._is_open = False
+        self.draws = 0
+        """Of this call so far."""
+
+    def __enter__(self) -> None:
+        """Nothing is served before `begin_call`, since what a `reset()` draws belongs to no row."""
+        self._is_open = True
+
+    def __exit__(self, *_: object) -> None:
+        self._is_open, _thread.noise = False, None
+
+    def begin_call(self, step: Step) -> Step:
+        if self._is_open:
+            self._keys, self.draws, _thread.noise = streams.row_keys(step.seed, step.time), 0, self
+        return step
+
+    def uniform(self, shape: Sequence[int]) -> Tensor:
+        shape, rows = tuple(shape), len(self._keys)
+        axis = self._axis(shape, rows)
+        values = streams.uniform(self._next_bits(math.prod(shape) // rows))
+        if not axis:
+            return values.view(shape)
+        return values.view(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
+
+    def by_row(self, function: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
+        first, rows, generator = parameters[0], len(self._keys), torch.Generator()
+        axis, seeds = self._axis(tuple(first.shape), rows), self._next_bits(1)[:, 0].tolist()
+        parts = zip(*(each.cpu().chunk(rows, axis) if each.ndim else [each.cpu()] for each in parameters), strict=True)
+        drawn = [
+            function(*part, generator=generator.manual_seed(seed)) for part, seed in zip(parts, seeds, strict=True)
+        ]
+        return (torch.cat(drawn, axis) if first.ndim else drawn[0]).to(first.device)
+
+    def layout_of(self, shape: tuple[int, ...], rows: int) -> Layout:
+        """Of the next draw. Its place in the call decides, where two layouts give the same shape."""
+        assert self._layouts is not None
+        for layout in (*self._layouts[self.draws : self.draws + 1], *self._layouts):
+            if layout.for_rows(rows) == shape:
+                return layout
+        raise Unserved
+
+    def _axis(self, shape: tuple[int, ...], rows: int) -> int:
+        if self._layouts is None:
+            return 0
+        if (key := (self.draws, rows, shape)) not in self._axes:
+            self._axes[key] = self.layout_of(shape, rows).axis
+        return self._axes[key]
+
+    def _next_bits(self, count: int) -> Array:
+        self.draws += 1
+        return streams.bits(self._keys, self.draws, count)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For a draw of our own, which must not shift the policy's."""
+    noise, draws = _thread.noise, _thread.noise.draws if _thread.noise else 0
+    try:
+        yield
+    finally:
+        if noise is not None:
+            noise.draws = draws
+
+
+def _served(original: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(original)
+    def function(*arguments: Any, generator: object = None, **options: Any) -> Tensor:
+        if generator is not None:
+            return original(*arguments, generator=generator, **options)
+        if (noise := _thread.noise) is not None and "out" not in options:
+            try:
+                return draw(noise, *arguments, **options)
+            except (Unserved, TypeError):  # Torch then moves its generator, which tells that this has happened.
+                pass
+        return original(*arguments, **options)
+
+    return function
+
+
+class _Replacement:
+    """Lasts for as long as any evaluation in this process needs it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                for owner, draws in ((torch, OF_TORCH), (Tensor, OF_A_TENSOR)):
+                    for name, draw in draws.items():
+                        self._replace(owner, name, draw)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    def _replace(self, owner: Any, name: str, draw: Callable[..., Tensor]) -> None:
+        original = getattr(owner, name)
+        self._undo.callback(*((setattr, owner, name, original) if name in vars(owner) else (delattr, owner, name)))
+        setattr(owner, name, _served(original, draw))
+
+
+replaced = _Replacement()

@@ -1,0 +1,57 @@
+"""Play a sampling policy with each episode's own noise, or find that the evaluation has to be played in rounds."""
+
+from contextlib import ExitStack
+
+from rl_eval_callback.actor import Step
+from rl_eval_callback.envs.batch import Actions, EnvBatch
+from rl_eval_callback.policies.noise.learning import episode_noise
+from rl_eval_callback.policies.noise.serving import replaced
+from rl_eval_callback.policies.plan import Plan
+from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.policies.windows import Act
+from rl_eval_callback.rollout.plan import Noise
+from rl_eval_callback.support.generators import generator_marks
+
+
+class OtherNoise(BaseException):
+    """The job expects the wrong kind. Other workers and ranks must start over too, so it is reported, not retried."""
+
+    def __init__(self, noise: Noise) -> None:
+        self.noise = noise
+
+
+def may_part_rows(envs: EnvBatch) -> bool:
+    """Other envs are played in whole rounds whatever the noise: their rows end together, or they cannot start over."""
+    return envs.independent and envs.can_build
+
+
+def with_episode_noise(trials: Trials, expected: Noise | None, stack: ExitStack) -> Trials:
+    """As far as the policy allows. `expected` is None where the episodes are played in rounds in any case."""
+    if expected is Noise.ONLY_BY_ROUND:
+        return trials
+    with ExitStack() as own:
+        own.enter_context(replaced)
+        noise = episode_noise(trials)
+        if expected is (Noise.BY_EPISODE if noise is None else Noise.BY_ROUND):
+            raise OtherNoise(Noise.ONLY_BY_ROUND if noise is None else Noise.BY_EPISODE)
+        if noise is None:
+            return trials
+        stack.enter_context(own.pop_all())
+    return trials.revised(trials.first, noise=noise)
+
+
+def served(act: Act, plan: Plan, must_serve_all: bool) -> Act:
+    """A policy may make a draw in mid-episode that the trial did not show, and that moves a generator."""
+    if (noise := plan.noise) is None:
+        return act
+    generators = plan.copy.generators
+
+    def serving(step: Step) -> Actions:
+        before = must_serve_all and generator_marks(generators)
+        with noise:
+            actions = act(step)
+        if must_serve_all and before != generator_marks(generators):
+            raise OtherNoise(Noise.ONLY_BY_ROUND)
+        return actions
+
+    return serving
