@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 from benchmarks.peers import SEED, fastest, lockstep, maker, on_arrays, sb3
 from benchmarks.timing import in_turns, ms, ratio
 from benchmarks.workloads import Uneven, meta_world
-from rl_eval_callback import Evaluator
+from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.settings import usable_cores
 
 EPISODES = 32
@@ -52,6 +53,20 @@ def race(title, peers, ours, rounds):
         print(f"  {name:46} {ms(each):7.0f} ms  {ratio(best, each):5.2f}x the fastest peer")
 
 
+@torch.no_grad()
+def live_rows(envs, act):
+    """The least that any evaluator must do: call the policy on the rows in play, and step their envs."""
+    observations = {env: env.reset(seed=SEED + index)[0] for index, env in enumerate(envs)}
+    total = 0.0
+    while observations:
+        for env, action in zip(list(observations), act(np.stack(list(observations.values()))), strict=True):
+            observations[env], reward, terminated, truncated, _ = env.step(action)
+            total += reward
+            if terminated or truncated:
+                del observations[env]
+    return total / len(envs)
+
+
 def costly_policy(title, make, policy, rounds, **settings):
     act = on_arrays(lambda obs: policy(obs.float() if obs.is_floating_point() else obs))
     with ExitStack() as stack:
@@ -67,7 +82,9 @@ def costly_policy(title, make, policy, rounds, **settings):
             )
             for workers in (0, usable_cores())
         }
-        race(title, dict(fastest(*each) for each in options.items()), ours, rounds)
+        ours["ours, a new Evaluator each time"] = partial(evaluate, policy, make, **settings)
+        name, bare = fastest("a bare loop", {"live rows": partial(live_rows, [make() for _ in range(EPISODES)], act)})
+        race(title, dict(fastest(*each) for each in options.items()), ours | {name: bare}, rounds)
 
 
 class Samples(Transformer):
@@ -75,10 +92,27 @@ class Samples(Transformer):
         return (super().forward(obs) + 0.1 * torch.randn(len(obs), 4)).clamp(-1, 1)
 
 
+class Denoiser(nn.Module):
+    def __init__(self, width=512):
+        super().__init__()
+        self.net = wide_mlp(256 + 4, 4, width)
+
+    def forward(self, obs):
+        action = torch.randn(len(obs), 4)
+        for _ in range(4):
+            action = action - 0.3 * self.net(torch.cat([obs.flatten(1), action], 1)) + 0.05 * torch.randn_like(action)
+        return action.clamp(-1, 1)
+
+
 def costly_policies(rounds):
     costly_policy("A transformer, uneven episodes", Uneven, Transformer().eval(), rounds)
     costly_policy("A CNN on 64x64 pixels, uneven episodes", partial(Uneven, pixels=True), Cnn(), rounds)
     costly_policy("A transformer that samples, uneven episodes", Uneven, Samples().eval(), rounds, deterministic=False)
+    costly_policy("A four-step denoiser, uneven episodes", Uneven, Denoiser(), rounds, deterministic=False)
+    milder = partial(Uneven, longest=120, others=(20, 60))
+    costly_policy("A transformer, less uneven", milder, Transformer().eval(), rounds)
+    costly_policy("A CNN, less uneven", partial(milder, pixels=True), Cnn(), rounds)
+    costly_policy("A four-step denoiser, less uneven", milder, Denoiser(), rounds, deterministic=False)
     cheetah = partial(maker("HalfCheetah-v5"), max_episode_steps=300)
     costly_policy("A 3x1024 MLP on HalfCheetah, equal lengths", cheetah, wide_mlp(17, 6, 1024), rounds)
 

@@ -1,5 +1,6 @@
 """What we add: for each env step, to a tensor env, to training in the background, and to an idle batch."""
 
+import os
 import statistics
 import time
 import timeit
@@ -164,6 +165,28 @@ def idle_batch():
     L.Trainer(callbacks=[callback, Measures()], max_steps=31, **QUIET).fit(Idle(mlp(4, 2, 1.0), 0), range(99))
 
 
+def idle_batch_on_two_ranks():
+    """The median over real batches, since what is timed is whether the ranks wait for each other."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    trainer = L.Trainer(
+        callbacks=[_TimesItsHook("CartPole-v1", policy="actor")],
+        max_steps=900,
+        strategy="ddp_spawn",
+        devices=2,
+        **QUIET,
+    )
+    trainer.fit(Idle(mlp(4, 2, 1.0), 0), range(999))
+
+
+class _TimesItsHook(RLEvalCallback):
+    def on_train_batch_end(self, trainer, *arguments):
+        started = time.perf_counter()
+        super().on_train_batch_end(trainer, *arguments)
+        vars(self).setdefault("seconds", []).append(time.perf_counter() - started)
+        if len(self.seconds) == 899 and trainer.is_global_zero:
+            print(f"  The same on two ranks, between real batches: {ms(self.seconds[100:]) * 1000:.0f} µs")
+
+
 def scaling(rounds):
     policy, peaks, contenders = mlp(3, 1, 1.0), {}, {}
     for name, (episodes, length) in {"base": (32, 200), "episodes": (320, 200), "length": (32, 2000)}.items():
@@ -196,6 +219,7 @@ def run(rounds):
     per_env_step(rounds)
     tensor_env(rounds)
     idle_batch()
+    idle_batch_on_two_ranks()
     metrics()
     scaling(rounds)
     background(rounds)

@@ -23,6 +23,7 @@ def workloads():
     import envpool
     from metaworld.env_dict import MT10_V3
     from torch import nn
+    from torch.distributions import Beta, Categorical, Normal
 
     from benchmarks import costly, untuned
     from benchmarks.overheads import PointMass
@@ -40,6 +41,15 @@ def workloads():
     def planner():
         return nn.Sequential(nn.Flatten(), mlp(6, 8, 1.0), nn.Unflatten(1, (8, 1)))
 
+    class Distribution(nn.Module):
+        def __init__(self, inputs, outputs, make):
+            super().__init__()
+            self.net, self.make = mlp(inputs, outputs, 1.0), make
+
+        def forward(self, obs):
+            return self.make(self.net(obs))
+
+    sampled = {"deterministic": False, "max_episode_steps": 200}
     tasks = {"tasks": {name: partial(meta_world, name) for name in MT10_V3}, "num_episodes": 5}
     cheetah = partial(maker("HalfCheetah-v5"), max_episode_steps=300)
     metric = {"episode_metrics": {"top": lambda episode: episode["reward"].max()}}
@@ -56,6 +66,26 @@ def workloads():
         "A tensor env": lambda: (mlp(8, 4, 1.0), None, PointMass, {"num_episodes": 4096, "num_envs": 4096}),
         "A transformer": lambda: (costly.Transformer(), None, Uneven, {}),
         "A transformer that samples": lambda: (costly.Samples(), None, Uneven, {"deterministic": False}),
+        "A denoiser that samples": lambda: (costly.Denoiser(), None, Uneven, {"deterministic": False}),
+        "A Gaussian that samples": lambda: (
+            Distribution(3, 1, partial(Normal, scale=1.0)),
+            None,
+            "Pendulum-v1",
+            sampled,
+        ),
+        "A Beta that samples": lambda: (Distribution(3, 1, lambda x: Beta(x.exp(), 2.0)), None, "Pendulum-v1", sampled),
+        "A Categorical that samples": lambda: (
+            Distribution(6, 3, lambda x: Categorical(logits=x)),
+            None,
+            "Acrobot-v1",
+            sampled,
+        ),
+        "8 episodes that it samples": lambda: (
+            Distribution(3, 1, partial(Normal, scale=1.0)),
+            None,
+            "Pendulum-v1",
+            sampled | {"num_episodes": 8},
+        ),
         "A CNN": lambda: (costly.Cnn(), None, partial(Uneven, pixels=True), {}),
         "A 3x1024 MLP": lambda: (costly.wide_mlp(17, 6, 1024), None, cheetah, {}),
         "Breakout": lambda: (untuned.Cnn(), None, untuned.make_atari, {"num_episodes": 8}),

@@ -7,12 +7,12 @@ import numpy as np
 
 
 class Uneven(gym.Env):
-    """Three episodes in four end after 10 to 30 steps, and the others after `longest`. A step keeps a core busy."""
+    """Three episodes in four have a length within `others`, and the rest the `longest`. A step keeps a core busy."""
 
     action_space = gym.spaces.Box(-1, 1, (4,))
 
-    def __init__(self, pixels=False, step_s=0.0, longest=200):
-        self.step_s, self.longest = step_s, longest
+    def __init__(self, pixels=False, step_s=0.0, longest=200, others=(10, 30)):
+        self.step_s, self.longest, self.others = step_s, longest, others
         box = gym.spaces.Box
         self.observation_space = box(0, 255, (3, 64, 64), np.uint8) if pixels else box(-1, 1, (16, 16))
         self.observation_space.seed(0)
@@ -20,7 +20,11 @@ class Uneven(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.left = self.longest if self.np_random.random() < 0.25 else int(self.np_random.integers(10, 31))
+        self.left = (
+            self.longest
+            if self.np_random.random() < 0.25
+            else int(self.np_random.integers(*self.others, endpoint=True))
+        )
         return self.views[self.left % 8], {}
 
     def step(self, action):

@@ -68,6 +68,11 @@ class Listener:
     def clips(self) -> bool | None:
         return self._steps.clipping.clips if self._steps and self._steps.clipping else None
 
+    @property
+    def may_hear_at_once(self) -> bool:
+        """Whether an env is hooked, whose next step would make it `due`."""
+        return bool(self._steps_left and self._held)
+
     def note_bounds(self, were_left: bool) -> None:
         """By the latest evaluation's actions."""
         self._leaves_bounds, is_new = were_left, were_left and not self._leaves_bounds

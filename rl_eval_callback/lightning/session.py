@@ -57,7 +57,7 @@ class Session:
         self._clips: bool | None = earlier._clips if earlier else None
         """Whether training clips its actions; None until that is known."""
         self._is_unheard = self._played_clipped = False
-        self._cost = TimeShare()
+        self._cost, self._next_meeting = TimeShare(), 0.0
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
         self._rescue: Rescue | None = None
@@ -210,16 +210,26 @@ class Session:
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)
         # Before the first evaluation that is played, a few steps check the set-up.
-        due: int = self.schedule.due(self._position(counter)) if is_scheduled else not self._is_checked
-        if due and (self.schedule.mark is None or not is_scheduled):
-            due = self.view.is_initialised(before_first_batch=self._checked_batches == self._first_batch)
-        heard = self._listen() if self._checked_batches - self._first_batch >= self._listener.due else None
-        due, counter, is_scheduled, has_heard = self._ranks.leaders(due, counter, is_scheduled, heard is not None)  # type: ignore[assignment]
-        if has_heard:
-            self._share(heard)
+        due = self.schedule.due(self._position(counter)) if is_scheduled else not self._is_checked
+        batches = self._checked_batches - self._first_batch
+        # The Trainer's own counts are the same on all ranks, so each can tell by itself that there is nothing to do.
+        if due or batches >= self._next_meeting or self.config.step_counter is not None:
+            due, counter, is_scheduled = self._meet(due, counter, is_scheduled, batches)
         self.backlog.poll()
         if due or (self._clips and self._needs_clipped_score()):
             self._evaluate(counter, log_step, only_checks=not is_scheduled)
+
+    def _meet(self, due: bool, counter: int, is_scheduled: bool, batches: int) -> tuple[bool, int, bool]:
+        """Rank 0 listens, and tells the others what it has heard, whether to evaluate, and when to meet again."""
+        if due and (self.schedule.mark is None or not is_scheduled):
+            due = self.view.is_initialised(before_first_batch=not batches)
+        heard = self._listen() if batches >= self._listener.due else None
+        meeting = 0 if self._listener.may_hear_at_once else self._listener.due
+        told = self._ranks.broadcast((due, counter, is_scheduled, heard is not None, meeting))
+        due, counter, is_scheduled, has_heard, self._next_meeting = told
+        if has_heard:
+            self._share(heard)
+        return due, counter, is_scheduled
 
     def _has_begun(self, counter: int) -> bool:
         return self._position(counter) >= self.config.start_after
@@ -278,6 +288,7 @@ class Session:
         with patched(self._listener, "is_paused", True):
             self.backlog.add(counter, log_step, self._clips_now(), only_checks)
         self._listener.note_bounds(self._left_bounds())
+        self._next_meeting = 0
         if self.backlog.publisher.result and (advice := self._cost.advice(time.monotonic() - started, self.schedule)):
             self._warn(advice)
 

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy
 
 from rl_eval_callback import EvalError, RLEvalCallback, evaluate
+from rl_eval_callback.lightning.ranks import Ranks
 from tests.clocks import steady_clocks
 from tests.fakes import SEED, Echo, mlp
 from tests.processes import run_script, wait_until
@@ -231,3 +232,26 @@ def test_a_spawned_rank_that_fails_does_not_wait_for_its_workers():
 def test_a_sharded_strategy_is_refused_at_set_up():
     with pytest.raises(EvalError, match="FSDPStrategy is not supported"):
         callback().setup(SimpleNamespace(strategy=FSDPStrategy()), Climber(), "fit")
+
+
+class CountsMessages(Climber):
+    """Each rank notes after which batches it has talked to the other."""
+
+    def on_fit_start(self):
+        self.talked, exchange = set(), Ranks._exchange
+        Ranks._exchange = lambda ranks: self.talked.add(self.global_step) or exchange(ranks)
+
+    def on_fit_end(self):
+        seen = {"talked": sorted(self.talked), "logged": self.trainer.logger.scores()}
+        Path(f"rank{self.global_rank}.json").write_text(json.dumps(seen))
+
+
+def test_on_the_default_counter_the_ranks_do_not_talk_while_nothing_is_due():
+    run_script("""
+        from tests.lightning.test_ddp import CountsMessages, callback, fit
+        fit(CountsMessages(), callback(every_n_steps=150), strategy="ddp", devices=2, max_steps=400)
+    """)
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
+    assert first["logged"] == [[step, step] for step in (0, 150, 300, 400)]
+    assert first["talked"] == second["talked"]
+    assert len([step for step in first["talked"] if step > 200]) < 12

@@ -91,11 +91,13 @@ def test_a_policy_whose_last_bit_follows_the_size_or_the_threads_keeps_the_whole
     assert usual(calls) == (32, 1)
 
 
-def test_a_sampling_policy_and_a_batched_env_keep_their_rows_but_get_the_threads(monkeypatch, costly):
+def test_a_policy_whose_rows_share_their_noise_and_a_batched_env_keep_their_rows_but_get_the_threads(
+    monkeypatch, costly
+):
     charge, calls = costly
 
     def samples(obs):
-        return charge(obs) * -0.1 + torch.randn_like(obs)
+        return charge(obs) * -0.1 + torch.randn(2)
 
     expected = play(monkeypatch, False, samples, deterministic=False)
     assert play(monkeypatch, True, samples, deterministic=False) == expected

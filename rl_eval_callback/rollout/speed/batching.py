@@ -58,7 +58,7 @@ class Batcher:
     """Acts by the quickest split that gives the whole batch's bits."""
 
     def __init__(self, trials: Trials, known: Timings, threads: int, drops_rows: bool) -> None:
-        """Only for a policy without state. Rows may be dropped only if it does not sample either."""
+        """Only for a policy without state. Rows may be dropped only if they share no noise either."""
         plan = trials.plan
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._threads, self._whole = sorted({1, threads}), Split(self._rows, 1)
@@ -121,7 +121,8 @@ class Batcher:
 
     def _time_if_alike(self, split: Split, step: Step) -> float:
         if self._reference is None:
-            made_up = replace(step, observation=trees.map_leaves(shaken, step.observation))
+            own = row_of(step, list(range(self._rows)))  # A copy, since the noise follows the loop's seeds and times.
+            made_up = replace(own, observation=trees.map_leaves(shaken, step.observation))
             self._reference = made_up, self._digests(made_up)
         made_up, expected = self._reference
         if not expected:
