@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rl_eval_callback.actor import Step
+from rl_eval_callback.checks.added_noise import AddedNoise
 from rl_eval_callback.checks.recording import Expected, Record
 from rl_eval_callback.checks.recording.between_layers import is_layer
 from rl_eval_callback.checks.recording.inputs import Call
@@ -122,29 +123,43 @@ class SameInput:
         self.is_open = True
         """Whether this look wants more steps."""
         self.mismatches = 0
+        self.may_be_noisy = False
+        """Whether a difference has followed a draw outside torch."""
+        self._noise = AddedNoise()
 
     def compare(self, record: Record, ours: Expected, earlier: Expected | None, observation: Tree) -> str | None:
         """`earlier` is from before training could update its statistics. Gives the refusal once there is enough."""
         is_match = any(_matches(call, ours, earlier or ours) for call in record.calls)
         if is_match or not all(call.given for call in record.acting_calls):  # Noise without a centre went into it.
-            self.is_open, self.mismatches, self.has_matched = False, 0, self.has_matched or is_match
+            self.has_matched |= is_match
+            self._accept()
             return None
         call = record.acting_calls[-1]
         values = ours.inputs.get(call.layer)
         # An averaged copy may hold statistics of its own, which lag. So it is compared only if we apply nothing.
         if values is None or (call.is_to_a_copy and not agree(values, observation)):
             return None
-        self.mismatches += earlier is not None or not self.mismatches
-        if self.mismatches < MISMATCHES_IN_A_ROW:
-            return None
-        self.is_open = False
+        if call.follows_a_draw:
+            self.may_be_noisy = True
+            if not self._noise.rules_out(call.values, values):
+                if not self._noise.is_open:
+                    self._accept()
+                return None
+        else:
+            self.mismatches += earlier is not None or not self.mismatches
+            if self.mismatches < MISMATCHES_IN_A_ROW:
+                return None
+        self.is_open, self._noise = False, AddedNoise()
         theirs, own = (np.array2string(each[:4], precision=4) for each in (call.values, values))
         return (
             f"We would not act as training does. For the same observation, training gave the policy's first layer "
             f"({type(call.layer).__name__}) values that start {theirs}, and we would give it {own}. Name what "
             "training does to observations in `normalizer`, or do it in a method of the module and name that in "
-            "`policy`. If it only adds noise outside torch, skip this check."
+            "`policy`. If it only adds noise, skip this check."
         )
+
+    def _accept(self) -> None:
+        self.is_open, self.mismatches, self._noise = False, 0, AddedNoise()
 
 
 def _matches(call: Call, ours: Expected, earlier: Expected) -> bool:

@@ -1,14 +1,13 @@
 """Does the training loop stretch the policy's action behind noise that we cannot replay, or repeat it?"""
 
-import math
-
 import numpy as np
 from gymnasium import spaces
 
+from rl_eval_callback.checks.slope import ENOUGH_STEPS, STANDARD_ERRORS, slope_of
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 
-_ENOUGH_STEPS, _STANDARD_ERRORS, _ENOUGH_CYCLES = 16, 6, 5
+_ENOUGH_CYCLES = 5
 
 
 class Stretching:
@@ -39,12 +38,12 @@ class Stretching:
         ).ravel()
         self._expected.append((self._middle + self._radius * rows - rows).ravel() * is_inside)
         self._seen.append((theirs - ours) * is_inside)
-        if len(self._seen) < _ENOUGH_STEPS:
+        if len(self._seen) < ENOUGH_STEPS:
             return None
         expected, seen = np.array(self._expected), np.array(self._seen)
-        share, error = _slope(expected, seen)
-        self.is_open = share + 2 * error > 0.7 and len(self._seen) < 16 * _ENOUGH_STEPS
-        if share < max(0.7, _STANDARD_ERRORS * error) or share > 1.3:
+        share, error = slope_of(expected, seen)
+        self.is_open = share + 2 * error > 0.7 and len(self._seen) < 16 * ENOUGH_STEPS
+        if share < max(0.7, STANDARD_ERRORS * error) or share > 1.3:
             return None
         # Strong noise in a small `Box`, and no action at all, are nearer the middle too.
         narrowest = self._radius.min()
@@ -55,19 +54,6 @@ class Stretching:
             "Training stretches the policy's action from [-1, 1] to the bounds of the action space, and we would not. "
             "Write a method of the module that does the same, and name it in `policy`."
         )
-
-
-def _slope(x: Array, y: Array) -> tuple[float, float]:
-    """Through the origin, with its standard error. Noise that drifts from step to step counts for fewer steps."""
-    if not (spread := float((x * x).sum())):
-        return 0.0, math.inf
-    slope = float((x * y).sum()) / spread
-    rest = y - slope * x
-    squares = float((rest * rest).sum())
-    if squares < 1e-8 * spread:
-        return slope, 0.0
-    drift = min(max(float((rest[1:] * rest[:-1]).sum()) / squares + 3 / len(rest), 0), 0.999)
-    return slope, math.sqrt(squares / rest.size / spread * (1 + drift) / (1 - drift))
 
 
 class Repeating:

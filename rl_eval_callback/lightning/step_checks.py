@@ -11,11 +11,13 @@ from rl_eval_callback.checks.recording import Expected, Record, Recorder
 from rl_eval_callback.checks.same_action import SameAction
 from rl_eval_callback.envs.layers import batch_size
 from rl_eval_callback.envs.vector import row_action_space
+from rl_eval_callback.lightning.survey import Survey
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.trying import Lessons
 from rl_eval_callback.rollout.observers import OutOfBounds
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, patched
+from rl_eval_callback.support.generators import Generator
 from rl_eval_callback.support.libraries import integration_of
 from rl_eval_callback.support.trees import Tree
 
@@ -47,6 +49,8 @@ class StepChecks:
         """The latest observations of one episode."""
         self._before_update: Expected | None = None
         """What we made of the latest observation before training could update its statistics with it."""
+        self._generators: list[Generator] | None = None
+        """Those that the module and its data hold, once this look has needed them."""
         self._steps_since_acting = 0
         self.leaves_bounds = False
         """Whether the latest evaluation's actions did."""
@@ -86,6 +90,8 @@ class StepChecks:
         if self._same_action is None:
             actions = "the policy is compiled, samples, remembers, plans chunks or takes a mask"
         observations = None if self._same_input.has_matched else "no step showed what the policy gets"
+        if observations and self._same_input.may_be_noisy:
+            observations = "they differ from ours by what may be noise from outside torch"
         return {"observations": observations, "actions": actions}
 
     def begin_look(self) -> None:
@@ -104,7 +110,7 @@ class StepChecks:
 
     def end_look(self) -> None:
         self._history.clear()
-        self._before_update, self._repeating = None, Repeating()
+        self._before_update, self._generators, self._repeating = None, None, Repeating()
         self.stop_hearing()
 
     def stop_hearing(self) -> None:
@@ -131,6 +137,8 @@ class StepChecks:
             self._before_update = self._expect()
         if self.wants_more:
             self._recorder.begin_step(self._wants_a_record(), self.is_in_doubt)
+            if self.is_in_doubt:
+                self._recorder.inputs.watch(self._held_generators())
         else:
             self._recorder.stop()
 
@@ -150,6 +158,12 @@ class StepChecks:
             self.clipping.add(action, ours and ours.action)
             self._note("clipping", self.clipping.refusal())
         return acts
+
+    def _held_generators(self) -> list[Generator]:
+        """An env's own are not among them."""
+        if self._generators is None:
+            self._generators = Survey({"": (self._view.module, *self._view.data())}).generators
+        return self._generators
 
     def _new_recorder(self) -> Recorder:
         view, ours = self._view, self._expect() if self._hears_layers else Expected({}, None)

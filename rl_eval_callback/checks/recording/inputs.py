@@ -1,7 +1,8 @@
 """What training gives the policy's first layers."""
 
+import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a, uncompiled
+from rl_eval_callback.support.generators import Generator, generator_state
 from rl_eval_callback.support.trees import Array
 
 
@@ -23,6 +25,8 @@ class Call(NamedTuple):
     """How many optimizer steps had been taken."""
     is_to_a_copy: bool
     """Whether it was a layer with nearly the same weights, as an actor has beside its moving average."""
+    follows_a_draw: bool
+    """Whether a generator outside torch was seen to move since the observation, so that `given` may hold its noise."""
 
     @property
     def values(self) -> Array:
@@ -49,6 +53,7 @@ class FirstInputs:
             self._sizes |= dict.fromkeys(self._copies, self._sizes[self._innermost])
         self._module = module
         self.heard: deque[Call] = deque(maxlen=256)
+        self._states: list[tuple[Generator, bytes]] = []
         self.optimizer_steps = 0
         self.other_steps = 0
         """Those that other envs have taken since the observation."""
@@ -59,7 +64,12 @@ class FirstInputs:
 
     def clear(self) -> None:
         self.heard.clear()
-        self.other_steps = 0
+        self.other_steps, self._states = 0, []
+
+    def watch(self, held: Sequence[Generator]) -> None:
+        """From now until `clear`: Python's and NumPy's generators, global or `held`. Torch's draws are replayed."""
+        generators = [random, np.random, *(each for each in held if not isinstance(each, torch.Generator))]
+        self._states = [(each, generator_state(each)) for each in generators]
 
     def acting_calls(self) -> list[Call]:
         """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
@@ -83,7 +93,8 @@ class FirstInputs:
             known = [each.detach().clone() for each in map(without_noise, leaves) if each is not None]
             given, is_copy = known if len(known) == len(leaves) else [], module in self._copies
             layer = self._innermost if is_copy and self._innermost is not None else module
-            self.heard.append(Call(layer, given, self._updates, is_copy))
+            has_drawn = any(generator_state(each) != state for each, state in self._states)
+            self.heard.append(Call(layer, given, self._updates, is_copy, has_drawn))
 
     @property
     def _updates(self) -> int:
