@@ -95,7 +95,7 @@ MUTANTS = [
         (9, "checks/same_action.py", "self._mismatches += 1", "pass", "same_action -k lacks"),
         (9, "checks/same_action.py", "< ours.last_layers:", "!= ours.last_layers:", "exploration_without_draws"),
         (9, "checks/acts_as_training.py", "if call.follows_a_draw:", "if False:", "observation_noise -k scored"),
-        (9, "checks/added_noise.py", "if median else steps", "if False else steps", "listening -k module-normalizer"),
+        (9, "checks/added_noise.py", "if median else steps", "if False else steps", "observation_noise -k real_env"),
         (6, "checks/of_envs.py", 'if checks.wants("env_statistics"):', "if False:", "normalized_twice"),
         (9, "checks/same_env.py", "if _matters(each, env, seed)", "if True", "same_env"),
         (

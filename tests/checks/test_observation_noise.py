@@ -150,4 +150,4 @@ def steps_to_a_refusal_in(name, change, seed):
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("make", [running_normalizer, lambda: np.tanh, lambda: np.flip])
 def test_a_change_that_is_no_fixed_line_is_refused_in_a_real_env(make, name):
-    assert all(steps_to_a_refusal_in(name, make(), seed) for seed in range(20))
+    assert all(steps_to_a_refusal_in(name, make(), seed) in range(20) for seed in range(20))
