@@ -10,7 +10,8 @@ import torch
 from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
 from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
 
-from rl_eval_callback import EvalError
+from rl_eval_callback import EvalError, Step
+from rl_eval_callback.policies.noise.serving import EpisodeNoise, replaced
 from tests.fakes import SEED
 from tests.training import trainer_with
 
@@ -78,8 +79,7 @@ def demonstrations(config):
 
 def trained(module, **settings):
     """Each episode's return and the sum of its actions, since few pushes of an untrained policy reach the block."""
-    # Rows share a generator, so only a single one draws as the plain loop does.
-    sampling = {"deterministic": False, "num_envs": 1} if module.policy.name == "diffusion" else {"num_envs": 2}
+    sampling = {"deterministic": module.policy.name != "diffusion", "num_envs": 2}
     scorer = RECIPE["pusht_callback"](
         num_episodes=EPISODES,
         max_episode_steps=STEPS,
@@ -98,11 +98,12 @@ def plain_loop(module):
     module.eval()
     for seed in range(SEED, SEED + EPISODES):
         observation, total, aim = env.reset(seed=seed)[0], 0.0, 0.0
-        torch.manual_seed(seed)
         module.policy.reset()
-        for _ in range(STEPS):
+        for time in range(STEPS):
             batch = {key: torch.tensor(values[None]).float() for key, values in renamed(observation).items()}
-            action = module.postprocessor(module.policy.select_action(module.preprocessor(batch)))[0]
+            with replaced, (noise := EpisodeNoise(None)):  # All that one observation's call draws is that episode's.
+                noise.begin_call(Step(None, None, None, time, None, seed=seed))
+                action = module.postprocessor(module.policy.select_action(module.preprocessor(batch)))[0]
             observation, reward, *_ = env.step(action.numpy())
             total, aim = total + reward, aim + action.abs().sum().item()
         found.append((total, aim))
@@ -132,3 +133,23 @@ def test_a_policy_that_leaves_out_a_processor_is_refused(name, cls, key):
 def test_diffusion_must_be_allowed_to_sample():
     with pytest.raises(EvalError, match="deterministic=False"):
         trained(built("diffusion"), deterministic=True)
+
+
+@pytest.mark.parametrize("name", ["act", "diffusion"])
+def test_a_checkpoint_repeats_its_score_and_is_refused_without_the_datasets_statistics(name):
+    def scorer():
+        return RECIPE["pusht_callback"](num_episodes=2, max_episode_steps=STEPS, deterministic=name == "act")
+
+    def validated(module):
+        module.validation_step = lambda *_: None
+        trainer_with(again := scorer()).validate(module, [0], ckpt_path="last.ckpt", verbose=False)
+        return again.result.episodes
+
+    trainer = trainer_with(first := scorer(), max_steps=2)
+    trainer.fit(module := built(name), demonstrations(module.policy.config))
+    trainer.save_checkpoint("last.ckpt")
+    assert validated(built(name)) == first.result.episodes
+    blank = built(name)
+    blank.preprocessor, blank.postprocessor = make_pre_post_processors(blank.policy.config)
+    with pytest.raises(EvalError, match="same_as_scored"):
+        validated(blank)
