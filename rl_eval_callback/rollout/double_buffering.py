@@ -31,6 +31,6 @@ class DoubleBuffering:
             del self._seconds_a_step[2]
             raise StartOver("The rows of this policy cannot take turns.")
         self._seconds_a_step[loops] = seconds / max(steps, 1)
-        # Two loops call the policy twice as often, which can pay only if the envs take much longer.
-        if envs.independent and envs.rows % 2 == 0 and is_stateless and envs.waited_s > 0.7 * seconds:
+        # Two loops call the policy twice as often, which can pay only if the envs take longer.
+        if envs.independent and envs.rows % 2 == 0 and is_stateless and envs.waited_s > 0.6 * seconds:
             self._seconds_a_step.setdefault(2, 0.0)

@@ -1,5 +1,6 @@
 """Random generators: the process-wide ones, and those that a policy keeps for itself."""
 
+import ctypes
 import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,8 @@ from rl_eval_callback.support.lazy_torch import Tensor, has_torch, torch
 T = TypeVar("T")
 Generator: TypeAlias = Any
 """One of Python's, NumPy's or torch's."""
+_TWISTER_BYTES = 4 * (624 + 1)
+"""Its words and its position."""
 
 
 def is_generator(value: object) -> bool:
@@ -88,9 +91,11 @@ def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:
 
 
 def generator_marks(own: Sequence[Generator] = ()) -> list[object]:
-    """As `generator_fingerprint`, but quick enough for every step. A twister's draw moves its position or its state."""
-    python, numpy = random.getstate()[1], np.random.get_state()
-    return [python[0], python[-1], numpy[1][0], numpy[2:], *map(generator_state, _with_global(own)[2:])]  # type: ignore[index]
+    """As `generator_fingerprint`, but quick enough for every step. NumPy is slow to hand a twister's state over."""
+    python, numpy = random.getstate()[1], np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_twister = type(numpy) is np.random.MT19937
+    state = ctypes.string_at(numpy.ctypes.state_address, _TWISTER_BYTES) if is_twister else generator_state(np.random)
+    return [python[0], python[-1], state, *map(generator_state, _with_global(own)[2:])]
 
 
 def _get_states(own: Sequence[Generator] = ()) -> list[tuple[Generator, Any]]:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from scipy.special import gammaincinv
 from torch import Tensor
-from torch.special import ndtri
 
 
 class Source(Protocol):
@@ -18,6 +19,9 @@ class Source(Protocol):
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
         """In float64 on the CPU, strictly between 0 and 1."""
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        """Likewise, from the standard normal distribution."""
 
     def by_row(self, function: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
         """Call it on each row's part of the parameters, with a generator of that row's."""
@@ -28,7 +32,7 @@ class Unserved(Exception):
 
 
 def _normal_(source: Source, tensor: Tensor, mean: float = 0, std: float = 1) -> Tensor:
-    values = ndtri(source.uniform(tensor.shape))
+    values = source.normal(tensor.shape)
     return tensor.copy_(values if (mean, std) == (0, 1) else mean + std * values)
 
 
@@ -78,8 +82,9 @@ def _normal(source: Source, mean: Any = 0.0, std: Any = 1.0, size: Any = None, *
         return _normal_(source, torch.empty(size, **options), mean, std)
     like, other = (mean, std) if isinstance(mean, Tensor) else (std, mean)
     is_alike = not isinstance(other, Tensor) or other.shape == like.shape
-    noise = ndtri(source.uniform(like.shape if is_alike else torch.broadcast_shapes(like.shape, other.shape)))
-    return (noise.to(like) * std + mean).detach()  # type: ignore[no-any-return]
+    noise = source.normal(like.shape if is_alike else torch.broadcast_shapes(like.shape, other.shape))
+    noise = noise.to(like)
+    return (torch.addcmul(mean, noise, std) if isinstance(other, Tensor) else noise * std + mean).detach()
 
 
 def _randint(source: Source, *arguments: Any, dtype: torch.dtype = torch.int64, **options: Any) -> Tensor:
@@ -113,6 +118,21 @@ def _multinomial(source: Source, input: Tensor, num_samples: int, replacement: b
     return (weights / -source.uniform(weights.shape).log_()).topk(num_samples).indices.to(input.device)
 
 
+def _gammas(source: Source, concentration: Tensor) -> Tensor:
+    """In float64, by the inverse of the distribution function."""
+    values = gammaincinv(concentration.detach().cpu().double().numpy(), source.uniform(concentration.shape).numpy())
+    return torch.as_tensor(np.maximum(values, np.finfo(np.float64).tiny))
+
+
+def _gamma(source: Source, input: Tensor) -> Tensor:
+    return _gammas(source, input).to(input).clamp_(min=torch.finfo(input.dtype).tiny)
+
+
+def _dirichlet(source: Source, input: Tensor) -> Tensor:
+    gammas, limits = _gammas(source, input), torch.finfo(input.dtype)
+    return (gammas / gammas.sum(-1, keepdim=True)).to(input).clamp_(limits.tiny, 1 - limits.eps / 2)
+
+
 def _with_generators(function: Callable[..., Tensor], source: Source, *parameters: Tensor) -> Tensor:
     """For a draw by rejection, which takes an unknown count of numbers."""
     return source.by_row(function, *torch.broadcast_tensors(*parameters))
@@ -128,10 +148,9 @@ OF_TORCH: dict[str, Callable[..., Tensor]] = {
     "normal": _normal,
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
-    **{
-        name: partial(_with_generators, getattr(torch, name))
-        for name in ("_sample_dirichlet", "_standard_gamma", "poisson", "binomial")
-    },
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
+    **{name: partial(_with_generators, getattr(torch, name)) for name in ("poisson", "binomial")},
 }
 OF_A_TENSOR: dict[str, Callable[..., Tensor]] = {
     "normal_": _normal_,

@@ -9,8 +9,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +46,11 @@ class EpisodeNoise:
         """`layouts` are those of a call's draws, in order. None is for a policy that is given one observation."""
         self._layouts = layouts
         self._axes: dict[tuple[int, int, tuple[int, ...]], int] = {}
-        self._keys: Array = None
+        self._counts = tuple(math.prod(each.shape) for each in layouts or ())
+        self._starts = tuple(accumulate(self._counts, initial=0))
+        kinds: list[streams.Convert] = [streams.uniform, streams.normal]
+        self._blocks = {each: streams.Block(each, self._counts) for each in kinds}
+        self._of_this_call: dict[streams.Convert, Array] = {}
         self._is_open = False
         self.draws = 0
         """Of this call so far."""
@@ -56,22 +62,37 @@ class EpisodeNoise:
     def __exit__(self, *_: object) -> None:
         self._is_open, _thread.noise = False, None
 
-    def begin_call(self, step: Step) -> Step:
+    def begin_call(self, step: Step) -> None:
         if self._is_open:
-            self._keys, self.draws, _thread.noise = streams.row_keys(step.seed, step.time), 0, self
-        return step
+            self._step, self._rows, self.draws, _thread.noise = step, np.size(step.time), 0, self
+            self._of_this_call.clear()
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
-        shape, rows = tuple(shape), len(self._keys)
-        axis = self._axis(shape, rows)
-        values = streams.uniform(self._next_bits(math.prod(shape) // rows))
-        if not axis:
-            return values.view(shape)
-        return values.view(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
+        return self._next(streams.uniform, tuple(shape))
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        return self._next(streams.normal, tuple(shape))
+
+    def _next(self, convert: streams.Convert, shape: tuple[int, ...]) -> Tensor:
+        number, axis, count = self.draws, self._axis(shape, self._rows), math.prod(shape) // self._rows
+        if self._counts[number : number + 1] == (count,):
+            if convert not in self._of_this_call:
+                self._of_this_call[convert] = self._blocks[convert].at(self._step.seed, self._step.time)
+            values = self._of_this_call[convert][:, self._starts[number] : self._starts[number] + count].copy()
+        else:
+            values = convert(self._bits(count))
+        self.draws += 1
+        if axis:
+            return torch.from_numpy(values.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :])).movedim(0, axis)
+        return torch.from_numpy(values.reshape(shape))
+
+    def _bits(self, count: int) -> Array:
+        return streams.bits(streams.row_keys(self._step.seed, self._step.time), self.draws, (count,))
 
     def by_row(self, function: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
-        first, rows, generator = parameters[0], len(self._keys), torch.Generator()
-        axis, seeds = self._axis(tuple(first.shape), rows), self._next_bits(1)[:, 0].tolist()
+        first, rows, generator = parameters[0], self._rows, torch.Generator()
+        axis, seeds = self._axis(tuple(first.shape), rows), self._bits(1)[:, 0].tolist()
+        self.draws += 1
         parts = zip(*(each.cpu().chunk(rows, axis) if each.ndim else [each.cpu()] for each in parameters), strict=True)
         drawn = [
             function(*part, generator=generator.manual_seed(seed)) for part, seed in zip(parts, seeds, strict=True)
@@ -92,10 +113,6 @@ class EpisodeNoise:
         if (key := (self.draws, rows, shape)) not in self._axes:
             self._axes[key] = self.layout_of(shape, rows).axis
         return self._axes[key]
-
-    def _next_bits(self, count: int) -> Array:
-        self.draws += 1
-        return streams.bits(self._keys, self.draws, count)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.rollout.speed.batching import Batcher, Timings
-from rl_eval_callback.rollout.speed.shortcuts import straight_call
 from rl_eval_callback.rollout.speed.threads import ComparedShapes, Threaded
 
 WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
@@ -51,7 +50,7 @@ class QuickestCall:
     def _time_for_batching(self, step: Step) -> Actions:
         actions = self._timed(step)
         if self._seconds[-1] < WORTH_BATCHING_S:
-            self.act = straight_call(self._plan)
+            self.give_up()
         elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
             self.act = Batcher(self._trials, self._measurements.timings, self._threads, self._drops_rows).act
         return actions

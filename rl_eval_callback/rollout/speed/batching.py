@@ -35,6 +35,7 @@ from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array
 
 _REQUESTS_BEFORE_A_TRIAL = 3
+_STEPS_BEFORE_AN_ODD_SIZE = 12
 _FITS_THE_CACHE = 16
 
 
@@ -63,7 +64,7 @@ class Batcher:
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._threads, self._whole = sorted({1, threads}), Split(self._rows, 1)
         self._readings: dict[int, Reading] = {self._rows: plan.reading}
-        self._wanted: Counter[Split] = Counter()
+        self._wanted, self._stays = Counter[Split](), Counter[int]()
         self._reference: tuple[Step, list[Array]] | None = None
         architecture = architecture_of(trials), drops_rows, threads
         if known.architecture != architecture:
@@ -88,7 +89,9 @@ class Batcher:
     def _choose(self, step: Step, live: int) -> Split:
         grain = 4 * math.ceil(self._rows / 32)
         padded = min(math.ceil(live / grain) * grain, self._rows)
-        sizes = {self._rows, padded, min(padded, _FITS_THE_CACHE), live if live < 3 else padded}
+        self._stays[live] += 1
+        is_lasting = live < 3 or self._stays[live] > _STEPS_BEFORE_AN_ODD_SIZE
+        sizes = {self._rows, padded, min(padded, _FITS_THE_CACHE), live if is_lasting else padded}
         for split in starmap(Split, product(sizes if self._drops_rows else [self._rows], self._threads)):
             self._wanted[split] += 1
             # A size that is only passed through would not repay its trial.

@@ -5,21 +5,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.envs.batch import Actions
-from rl_eval_callback.policies.plan import Plan
-from rl_eval_callback.policies.signature import BySignature
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
 
 Stage = Callable[[Any], Any]
 
+_MOST_WEIGHTS = 100_000
+"""Larger chains gain less than the call costs that checks them."""
 _IN_PLACE: dict[type, Stage] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
@@ -35,24 +33,11 @@ def with_shortcuts(trials: Trials) -> Trials:
     return trials.revised(trials.first, convention=convention, reading=reading)
 
 
-def straight_call(plan: Plan) -> Callable[[Any], Actions]:
-    """For a function of the observations alone: the plan's stages, one straight after another."""
-    convention, inputs = plan.convention, plan.convention.inputs
-    is_plain = type(convention) is BySignature and not convention.recurrent and not convention.takes_mask
-    if not is_plain or plan.pinned or plan.reader.unbatched or inputs.length or inputs.group:
-        return plan.act
-    assert isinstance(convention, BySignature)
-    function = partial(convention.function, **convention.keywords) if convention.keywords else convention.function
-    stages = [each for each in (inputs.statistics, inputs.normalizer, inputs.place) if each is not None]
-    first = [] if plan.noise is None else [plan.noise.begin_call]
-    return partial(_run, [*first, attrgetter("observation"), *stages, function, plan.reading.read])
-
-
 def _unroll_chains(trials: Trials) -> None:
     """Only if that changes nothing: a policy may hook or swap its layers as it runs."""
     own = (each for each in trials.first.trace.modules if trials.copy.original_of(each) is not each)
     chains = [module for module in own if type(module) is nn.Sequential and "forward" not in vars(module)]
-    if not chains:
+    if not chains or sum(each.numel() for chain in chains for each in chain.parameters()) > _MOST_WEIGHTS:
         return
 
     def keep_forwards() -> None:
