@@ -10,7 +10,7 @@ from tests.stored_normalizers import DATA, KINDS, pendulum
 from tests.stored_policies import FORMS, SUITE, Clips
 from tests.training import callback, fit, trainer_with
 
-FORMATS = (1, 2)
+FORMATS = (1, 2, 3)
 
 
 def state_in(path):
@@ -71,8 +71,9 @@ def test_a_released_checkpoint_gives_an_envs_statistics_to_a_deployed_policy_and
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_format_2_repeats_its_score_with_each_form_of_statistics_inside_the_policy(form):
-    cls, path = FORMS[form], DATA / f"format-2-policy-{form}.ckpt"
+@pytest.mark.parametrize("number", FORMATS[1:])
+def test_a_checkpoint_repeats_its_score_with_each_form_of_statistics_inside_the_policy(number, form):
+    cls, path = FORMS[form], DATA / f"format-{number}-policy-{form}.ckpt"
     blank = evaluate(cls.load_from_checkpoint(path).act, pendulum, num_episodes=2)
     assert blank.metrics["avg_reward"] != stored_score(path)
     assert by_the_command(cls, path, "--env", "tests.stored_normalizers.pendulum")["avg_reward"] == stored_score(path)

@@ -7,7 +7,7 @@ the same bits on made-up observations, in every layer. So the clock may choose a
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -34,8 +34,9 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array
 
-_REQUESTS_BEFORE_A_TRIAL = 3
-_STEPS_BEFORE_AN_ODD_SIZE = 12
+_CALLS_OF_A_TRIAL = 2
+_LEAST_HOPE = 0.01
+"""A split may gain for reasons that we do not model, such as the cache, so each is tried in the end."""
 _FITS_THE_CACHE = 16
 
 
@@ -53,6 +54,8 @@ class Timings:
     architecture: object = None
     seconds: dict[Split, float] = field(default_factory=dict)
     """For one call; infinite if the split changes bits."""
+    missed: defaultdict[Split, float] = field(default_factory=lambda: defaultdict(float))
+    """The seconds that each untried one might have saved so far."""
 
 
 class Batcher:
@@ -64,11 +67,10 @@ class Batcher:
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._threads, self._whole = sorted({1, threads}), Split(self._rows, 1)
         self._readings: dict[int, Reading] = {self._rows: plan.reading}
-        self._wanted, self._stays = Counter[Split](), Counter[int]()
         self._reference: tuple[Step, list[Array]] | None = None
         architecture = architecture_of(trials), drops_rows, threads
         if known.architecture != architecture:
-            known.architecture, known.seconds = architecture, {}
+            known.architecture, known.seconds, known.missed = architecture, {}, defaultdict(float)
         self._known, self._seconds, self._trials = known, dict(known.seconds), trials
 
     def act(self, step: Step) -> Actions:
@@ -87,17 +89,40 @@ class Batcher:
         return actions
 
     def _choose(self, step: Step, live: int) -> Split:
+        """A split is tried once it might have saved what its trial costs. One that is only passed through never is."""
+        if self._whole not in self._seconds:
+            self._try(self._whole, step)
+
+        def cost(split: Split) -> float:
+            return self._seconds[split] * math.ceil(live / split.rows)
+
+        whole, quickest, missed = self._seconds[self._whole], min(map(cost, self._seconds)), self._known.missed
         grain = 4 * math.ceil(self._rows / 32)
         padded = min(math.ceil(live / grain) * grain, self._rows)
-        self._stays[live] += 1
-        is_lasting = live < 3 or self._stays[live] > _STEPS_BEFORE_AN_ODD_SIZE
-        sizes = {self._rows, padded, min(padded, _FITS_THE_CACHE), live if is_lasting else padded}
-        for split in starmap(Split, product(sizes if self._drops_rows else [self._rows], self._threads)):
-            self._wanted[split] += 1
-            # A size that is only passed through would not repay its trial.
-            if split not in self._seconds and (split == self._whole or self._wanted[split] > _REQUESTS_BEFORE_A_TRIAL):
+        sizes = {self._rows, padded, min(padded, _FITS_THE_CACHE), live} if self._drops_rows else {self._rows}
+        if untried := set(starmap(Split, product(sizes, self._threads))) - self._seconds.keys():
+            for split in untried:
+                hoped = self._hoped_for(split) * math.ceil(live / split.rows)
+                missed[split] += max(quickest - hoped, _LEAST_HOPE * whole)
+            if missed[split := max(untried, key=lambda each: (missed[each], each.threads))] > _CALLS_OF_A_TRIAL * whole:
                 self._try(split, step)
-        return min(self._seconds, key=lambda split: self._seconds[split] * math.ceil(live / split.rows))
+                missed.clear()  # They were measured against a slower call.
+        return min(self._seconds, key=cost)
+
+    def _hoped_for(self, split: Split) -> float:
+        """The seconds of one call, on a straight line between the sizes that have been timed on as many threads."""
+        timed = {each.rows: seconds for each, seconds in self._seconds.items() if each.threads == split.threads}
+        if not timed:
+            return self._hoped_for(Split(split.rows, 1)) / split.threads
+        if not (points := sorted(each for each in timed.items() if each[1] < math.inf)):
+            return math.inf
+        (low, at_low), (high, at_high) = (
+            max((each for each in points if each[0] < split.rows), default=(0, 0.0)),
+            min((each for each in points if each[0] >= split.rows), default=points[-1]),
+        )
+        return (
+            at_low + (at_high - at_low) * (split.rows - low) / (high - low) if high > low else at_low * split.rows / low
+        )
 
     def _in_pieces(self, step: Step, live: list[int], split: Split) -> Actions:
         pieces = []
