@@ -112,8 +112,8 @@ def fastest(peer, options):
     tried = in_turns({name: partial(with_threads, 1, option) for name, option in options.items()}, 1, warm_up=0)
     name = min(tried, key=tried.get)
     threaded = {threads: partial(with_threads, threads, options[name]) for threads in {1, usable_cores()}}
-    seconds = in_turns(threaded, 1, warm_up=0)
-    threads = min(seconds, key=lambda each: ms(seconds[each]))
+    seconds = in_turns(threaded, 2, warm_up=0)
+    threads = min(seconds, key=lambda each: min(seconds[each]))
     return f"{peer}, {name}, {threads} thread(s)", threaded[threads]
 
 

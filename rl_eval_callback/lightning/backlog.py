@@ -14,7 +14,7 @@ from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.monitors import PastTrainer
 from rl_eval_callback.lightning.publisher import Publisher, TakenAt
 from rl_eval_callback.lightning.ranks import OneRank
-from rl_eval_callback.lightning.stored_state import Scored, StoredState
+from rl_eval_callback.lightning.stored_state import StoredState
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
@@ -63,7 +63,7 @@ class Backlog:
         with kept_generators():
             is_ranked = self.publisher.has_savers and not only_checks
             if self._stored is not None and not only_checks:
-                taken.stored = self._stored.begin_evaluation(is_ranked)
+                taken.scored = self._stored.begin_evaluation(is_ranked)
             if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                 past.hold_weights(view.scored_state_dict())
             self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
@@ -127,9 +127,7 @@ class Backlog:
 
     def _publish(self, result: EvalResult, evaluation: PendingScore, taken: TakenAt) -> None:
         if self._stored is not None:
-            self._stored.end_evaluation(
-                taken.stored if isinstance(taken.stored, Scored) else None, evaluation.for_checkpoint
-            )
+            self._stored.end_evaluation(taken.scored, evaluation.for_checkpoint)
         if not evaluation.only_checks:
             self.publisher.publish(result, taken)
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -19,6 +19,7 @@ from rl_eval_callback.lightning.monitors import Monitors, PastTrainer
 from rl_eval_callback.lightning.private import Trainer
 from rl_eval_callback.lightning.record_keeper import RecordKeeper
 from rl_eval_callback.lightning.schedule import describe_schedule
+from rl_eval_callback.lightning.stored_state import Scored
 from rl_eval_callback.reporting.loggers import Reports, join_tensorboards_hparams
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import SetupSummary
@@ -83,8 +84,8 @@ class TakenAt:
     clips: bool | None
     """Whether training was known to clip by then."""
     trainer: PastTrainer
-    stored: Callable[[], Mapping[str, Any]] = dict
-    """Gives the parts of our state that go with these weights, and that a checkpoint would not hold by itself."""
+    scored: Scored | None = None
+    """None outside a fit, and where only the set-up is checked."""
 
 
 def prepare_loggers(trainer: Trainer, config: Config, stack: ExitStack) -> None:
@@ -189,7 +190,7 @@ class Publisher:
             callback_states[key] = {
                 **callback_states[key],
                 **board.state(),
-                **taken.stored(),
+                **(taken.scored.learned | taken.scored.sample if taken.scored else {}),
                 "owed": False,
                 "pending": [],
                 "clips": taken.clips,

@@ -48,9 +48,6 @@ class Scored:
     sample: dict[str, Any] = field(default_factory=_NO_SAMPLE.copy)
     """It arrives with the score."""
 
-    def __call__(self) -> dict[str, Any]:
-        return self.learned | self.sample
-
 
 class StoredState:
     def __init__(self, view: ModuleView) -> None:

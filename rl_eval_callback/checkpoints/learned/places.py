@@ -54,13 +54,10 @@ class Place(NamedTuple):
         return self.table.get(self.key, ABSENT)
 
     def write(self, value: Any) -> None:
-        if value is (current := self.read()):
-            return
-        if self.key is WHOLE:
-            raise ValueError("It can only be changed in place, and has another shape or type.")
+        """Not for a place that is a whole value, which can only be filled."""
         if value is ABSENT:
             del self.table[self.key]
-        elif isinstance(self.table, list) and current is ABSENT:
+        elif isinstance(self.table, list) and self.read() is ABSENT:
             self.table.append(value)
         else:
             self.table[self.key] = value
