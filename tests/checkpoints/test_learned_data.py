@@ -441,3 +441,9 @@ def test_a_restore_never_writes_to_the_weights_through_a_view():
     path, _ = ranked(trained := Normed())
     restore_policy(path, deployed := Normed.load_from_checkpoint(path))
     assert deployed.layer.weight_orig == trained.layer.weight_orig
+
+
+def test_a_tensor_that_validation_has_restored_can_be_updated_by_a_later_fit():
+    path, _ = ranked(Scales("nothing yet"))
+    trainer_with(callback()).validate(module := Scales("nothing yet"), ckpt_path=path, verbose=False)
+    assert module.scaler.table.mean.add_(1).tolist() == [2, 2]

@@ -147,7 +147,8 @@ class _Writer:
         if isinstance(encoded, dict) and (is_average or place.key is WHOLE):
             encoded = {**encoded, "in_place": True}
         try:
-            value = decoder(encoded, None if current is ABSENT else current)
+            with torch.inference_mode(False):  # Lightning validates in it, and a later fit may update these.
+                value = decoder(encoded, None if current is ABSENT else current)
         except OwnFactory:
             return False
         except Exception as error:
