@@ -282,6 +282,7 @@ def default_device():
     torch.set_default_device("cpu")
     yield
     torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context  # Or torch 2.6 fails at the next `get_default_device`.
 
 
 @pytest.mark.parametrize("mode", [Counts, lambda: torch.device("cpu"), default_device])
