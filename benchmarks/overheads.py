@@ -165,26 +165,18 @@ def idle_batch():
     L.Trainer(callbacks=[callback, Measures()], max_steps=31, **QUIET).fit(Idle(mlp(4, 2, 1.0), 0), range(99))
 
 
+class SaysItsTime(Timed):
+    def on_fit_end(self, trainer, module):
+        if trainer.is_global_zero:
+            print(f"  The same on two ranks, between real batches: {1000 * ms(self.seconds[100:]):.0f} µs", flush=True)
+
+
 def idle_batch_on_two_ranks():
     """The median over real batches, since what is timed is whether the ranks wait for each other."""
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    trainer = L.Trainer(
-        callbacks=[_TimesItsHook("CartPole-v1", policy="actor")],
-        max_steps=900,
-        strategy="ddp_spawn",
-        devices=2,
-        **QUIET,
-    )
-    trainer.fit(Idle(mlp(4, 2, 1.0), 0), range(999))
-
-
-class _TimesItsHook(RLEvalCallback):
-    def on_train_batch_end(self, trainer, *arguments):
-        started = time.perf_counter()
-        super().on_train_batch_end(trainer, *arguments)
-        vars(self).setdefault("seconds", []).append(time.perf_counter() - started)
-        if len(self.seconds) == 899 and trainer.is_global_zero:
-            print(f"  The same on two ranks, between real batches: {ms(self.seconds[100:]) * 1000:.0f} µs")
+    callback, module = SaysItsTime("CartPole-v1", policy="actor"), Idle(mlp(4, 2, 1.0).requires_grad_(False), 0)
+    trainer = L.Trainer(callbacks=[callback], max_steps=900, strategy="ddp_spawn", devices=2, **QUIET)
+    trainer.fit(module, torch.utils.data.DataLoader(range(2000)))
 
 
 def scaling(rounds):

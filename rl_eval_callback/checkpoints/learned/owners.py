@@ -11,7 +11,7 @@ from torch import nn
 from rl_eval_callback.checkpoints.data.measuring import is_container
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_config, is_env, is_lightnings
+from rl_eval_callback.support.foreign import is_a, is_config, is_env
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_transparent
 from rl_eval_callback.support.walking.structure import MANY
 
@@ -21,7 +21,7 @@ _SHORT = 64
 
 
 def is_training_module(owner: object) -> bool:
-    return isinstance(owner, nn.Module) and is_lightnings(owner, "LightningModule")
+    return is_a(owner, "LightningModule") and isinstance(owner, nn.Module)
 
 
 def may_be_a_buffer(value: Any, is_trainings: bool = False) -> bool:
