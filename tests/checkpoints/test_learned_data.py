@@ -176,9 +176,13 @@ class MakesItsObjectLate(Scales):
 
 @WHERE
 @pytest.mark.parametrize("door", DOORS)
-def test_what_has_no_place_in_the_rebuilt_module_is_never_skipped(door, settings, monkeypatch):
+@pytest.mark.parametrize("skip_checks", [[], ["same_as_scored"]], ids=["with a sample", "without one"])
+def test_what_has_no_place_in_the_rebuilt_module_is_never_skipped(door, settings, skip_checks, monkeypatch):
     monkeypatch.setattr(Scaler, "normalize", lambda self, obs: obs * float(np.sum(getattr(self.table, "mean", 1))))
-    path, _ = ranked(MakesItsObjectLate("whole number"), **settings)
+    path, _ = ranked(MakesItsObjectLate("whole number"), skip_checks=skip_checks, **settings)
+    checkpoint = torch.load(path, weights_only=True)
+    checkpoint["callbacks"][KEY]["settings"]["skip_checks"] = []
+    torch.save(checkpoint, path)
     with pytest.raises(EvalError, match=r"table\.mean`, which the rebuilt module lacks"):
         through(door, MakesItsObjectLate, path, **settings)
 
