@@ -1,6 +1,10 @@
 PYTHON ?= python3
+PARALLEL_PYTEST = pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test test-ecosystem test-mjlab test-lerobot test-oldest test-mutants bench
+# Threads that spin while they wait would take the cores from the other processes' tests.
+test-behaviour test-oldest: export OMP_WAIT_POLICY = PASSIVE
+
+.PHONY: demo test test-types test-behaviour test-ecosystem test-mjlab test-lerobot test-oldest test-mutants bench
 
 demo: .venv/demo.installed
 	.venv/bin/python examples/ppo.py
@@ -8,8 +12,15 @@ demo: .venv/demo.installed
 test: .venv/test.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	$(MAKE) --no-print-directory --jobs=2 test-types test-behaviour
+
+test-types: .venv/test.installed
 	.venv/bin/mypy
-	.venv/bin/pytest
+
+test-behaviour: .venv/test.installed
+	@# Or, under PYTHONDONTWRITEBYTECODE, each new process would compile the package again.
+	.venv/bin/python -m compileall -q rl_eval_callback
+	.venv/bin/$(PARALLEL_PYTEST)
 
 test-ecosystem: .venv-ecosystem/installed
 	bash tests/ecosystem/run.sh
@@ -24,7 +35,7 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -n 's/.*"\([a-z][a-z-]*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/lower-bounds.txt
 	.venv-oldest/bin/python -m pip install -q -c .venv-oldest/lower-bounds.txt -e ".[dev]"
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/$(PARALLEL_PYTEST)
 
 test-mutants: .venv/test.installed
 	.venv/bin/python -m tests.mutants

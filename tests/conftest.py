@@ -1,17 +1,25 @@
+import gc
 import importlib
+import inspect
 import os
 import signal
 import sys
 import textwrap
 import threading
+import traceback
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
+from lightning.fabric.utilities import registry
+from lightning.pytorch.utilities import model_helpers
 
 from tests.clocks import steady_clocks
-from tests.processes import children, wait_until
+from tests.forked import fork_workers
+from tests.processes import ROOT, children, wait_until
 
 # Before anything imports these libraries: no test may reach out of this machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", SDL_VIDEODRIVER="dummy")
@@ -21,6 +29,17 @@ os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import stays to the end, so no search for garbage has to go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +53,24 @@ def scratch_folder_and_seed(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def same_on_any_machine(monkeypatch):
     steady_clocks(monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_lightning():
+    """The same answers sooner. Each Trainer would read all packages' entry points, and each `load_from_checkpoint`
+    would search all modules for the source of pytest's frames, of which it wants only the file names."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "entry_points", cache(registry.entry_points))
+        patch.setattr(model_helpers, "inspect", SimpleNamespace(**vars(inspect) | {"stack": traceback.extract_stack}))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def quick_workers(request, monkeypatch):
+    """Other libraries' simulators, and CUDA, are tested in workers as users get them."""
+    is_elsewhere = not set(request.path.relative_to(ROOT).parts).isdisjoint(request.config.getini("norecursedirs"))
+    if not is_elsewhere:
+        fork_workers(monkeypatch, only_with_torch=bool(request.node.get_closest_marker("workers_without_torch")))
 
 
 @pytest.fixture

@@ -25,11 +25,16 @@ def run_script(source, *arguments, succeeds=True):
         try:
             stdout, stderr = process.communicate(timeout=PATIENCE_S)
         except subprocess.TimeoutExpired:
-            for each in (*psutil.Process(process.pid).children(recursive=True), process):
-                each.kill()
+            kill_tree(process.pid)
             raise
     assert (process.returncode == 0) == succeeds, stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def kill_tree(pid):
+    root = psutil.Process(pid)
+    for each in (*root.children(recursive=True), root):
+        each.kill()
 
 
 def wait_until(condition):
@@ -47,14 +52,16 @@ def is_running(process):
 
 
 def children():
-    """Without Python's resource trackers and W&B's service, of which a process keeps one each until it exits."""
-    found = set()
-    for child in psutil.Process().children(recursive=True):
-        try:
-            if is_running(child) and not any(
-                word in " ".join(child.cmdline()) for word in ("resource_tracker", "wandb")
-            ):
-                found.add(child)
-        except psutil.NoSuchProcess:
-            pass
-    return found
+    """Without those of which a process keeps one until it exits."""
+    return {child for child in psutil.Process().children(recursive=True) if is_running(child) and not _stays(child)}
+
+
+def _stays(child):
+    """Python's resource trackers, W&B's service, and the fork server, whose forks have its command line."""
+    try:
+        command = " ".join(child.cmdline())
+        if "forkserver" in command:
+            return child.ppid() == os.getpid()
+    except psutil.NoSuchProcess:
+        return True
+    return "resource_tracker" in command or "wandb" in command

@@ -37,6 +37,7 @@ def test_as_tasks_that_share_a_batch(monkeypatch):
 
 
 @pytest.mark.usefixtures("clean_exit")
+@pytest.mark.workers_without_torch
 @pytest.mark.parametrize("policy_in_workers", [True, False])
 def test_with_workers(policy_in_workers, monkeypatch):
     seeds = range(200, 217) if policy_in_workers else range(300, 317)

@@ -16,6 +16,7 @@ from rl_eval_callback import EvalError, RLEvalCallback, evaluate
 from rl_eval_callback.lightning.ranks import Ranks
 from tests.clocks import steady_clocks
 from tests.fakes import SEED, Echo, mlp
+from tests.forked import run_forked, run_on_two_ranks
 from tests.processes import run_script, wait_until
 from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
 
@@ -78,9 +79,12 @@ def train(strategy, background):
     )
 
 
-@pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
-def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
-    run_script(f"""
+@pytest.mark.parametrize(
+    ("run", "strategy", "background"),
+    [(run_on_two_ranks, "ddp", False), (run_script, "ddp_spawn", False), (run_on_two_ranks, "ddp", True)],
+)
+def test_the_ranks_share_the_episodes_and_agree_with_one_process(run, strategy, background):
+    run(f"""
         from tests.lightning.test_ddp import train
         if __name__ == "__main__":
             train({strategy!r}, {background})
@@ -108,7 +112,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
         except EvalError as error:
             Path(f"error{trainer.global_rank}").write_text(str(error))
     """
-    run_script(script)
+    run_on_two_ranks(script)
     for rank in range(2):
         assert "episode 1 (seed 1000001), step 1 raised ValueError: rank 1's" in Path(f"error{rank}").read_text()
 
@@ -142,7 +146,7 @@ def fit_and_test():
 
 
 def test_the_ranks_share_tasks_episode_metrics_validation_and_testing():
-    run_script("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
+    run_on_two_ranks("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])
     assert first == second == {"returns": [4, 4, 4, 12, 12, 12], "tested": [8, 12, 16]}
@@ -166,7 +170,7 @@ class EndlessOnOneRank(OnRanks):
 
 @pytest.mark.parametrize("playing", [0, 1])
 def test_sigterm_ends_a_rank_that_waits_for_another(playing):
-    run_script(f"""
+    run_forked(f"""
         from pathlib import Path
         from tests.lightning.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
 
@@ -206,7 +210,7 @@ def train_until_sigterm():
 
 
 def test_sigterm_lets_the_ranks_finish_their_pending_evaluations():
-    run_script("""
+    run_forked("""
         from tests.lightning.test_ddp import train_until_sigterm
         if __name__ == "__main__":
             train_until_sigterm()
@@ -226,7 +230,7 @@ def test_a_spawned_rank_that_fails_does_not_wait_for_its_workers():
         if __name__ == "__main__":
             fit(Crashes(), callback(policy="actor", num_workers=1), strategy="ddp_spawn", devices=2, max_steps=3)
     """
-    assert "ZeroDivisionError" in run_script(script, succeeds=False).stderr
+    assert "ZeroDivisionError" in run_forked(script, succeeds=False).stderr
 
 
 def test_a_sharded_strategy_is_refused_at_set_up():
@@ -247,7 +251,7 @@ class CountsMessages(Climber):
 
 
 def test_on_the_default_counter_the_ranks_do_not_talk_while_nothing_is_due():
-    run_script("""
+    run_on_two_ranks("""
         from tests.lightning.test_ddp import CountsMessages, callback, fit
         fit(CountsMessages(), callback(every_n_steps=150), strategy="ddp", devices=2, max_steps=400)
     """)

@@ -12,7 +12,8 @@ from rl_eval_callback import EvalError, RLEvalCallback
 from rl_eval_callback.lightning import rescue
 from rl_eval_callback.lightning.schedule import Schedule
 from tests.fakes import Echo
-from tests.processes import PATIENCE_S, run_script
+from tests.forked import run_forked, run_on_two_ranks
+from tests.processes import PATIENCE_S
 from tests.stored_normalizers import pendulum
 from tests.training import Climber, Climbs, Validated, callback, diagonal, fit, trainer_with, weight_in
 
@@ -244,7 +245,8 @@ def test_the_ranks_save_together(strategy, background):
         if __name__ == "__main__":
             train_on_two_ranks({strategy!r}, background={background})
     """
-    said = run_script(script, succeeds=False).stderr
+    run = run_on_two_ranks if strategy == "ddp" else run_forked
+    said = run(script, succeeds=False).stderr
     step = step_in("last.ckpt")
     assert f"Training's state at step {step} was saved to {Path('last.ckpt').resolve()}." in said
     assert weight_in("last.ckpt") == step >= 8
@@ -262,5 +264,5 @@ def test_a_rank_that_alone_meets_a_fault_of_ours_saves_alone():
         from tests.lightning.test_rescue import FaultyOnOneRank, callback, fit
         fit(FaultyOnOneRank(), callback(), strategy="ddp", devices=2, max_steps=9)
     """
-    assert "was saved to" in run_script(script, succeeds=False).stderr
+    assert "was saved to" in run_forked(script, succeeds=False).stderr
     assert weight_in("stopped-step=5-rank=1.ckpt") == 5

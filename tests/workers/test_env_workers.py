@@ -19,7 +19,7 @@ from tests.fakes import Spy, mlp, zeros
 from tests.plain_envs import Hallway, whole
 from tests.training import Climber, callback, diagonal, fit
 
-pytestmark = pytest.mark.usefixtures("clean_exit")
+pytestmark = [pytest.mark.usefixtures("clean_exit"), pytest.mark.workers_without_torch]
 REMOTE = {"num_workers": 2, "policy_in_workers": False}
 
 

@@ -9,7 +9,7 @@ import pytest
 from rl_eval_callback import Evaluator, evaluate
 from tests.fakes import Echo, identity, zeros
 
-pytestmark = pytest.mark.usefixtures("clean_exit")
+pytestmark = [pytest.mark.usefixtures("clean_exit"), pytest.mark.workers_without_torch]
 REMOTE = {"num_workers": 1, "policy_in_workers": False}
 
 ENGINE = """
