@@ -1,4 +1,4 @@
-"""Workers and scripts that start at once, since they are forked from a server that has imported the libraries.
+"""Workers, ranks and scripts that start at once, since they are forked from a server that has imported the libraries.
 
 A new interpreter takes seconds to import torch and Lightning. The server is one, and runs no test. So its forks know
 as little of a test as a new interpreter would. A test of what a process imports, or of how it starts or exits, uses
@@ -8,22 +8,24 @@ as little of a test as a new interpreter would. A test of what a process imports
 import multiprocessing
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import textwrap
+import time
 from functools import cache
-from multiprocessing import connection, forkserver, popen_forkserver
+from multiprocessing import connection, forkserver, popen_forkserver, spawn
 from multiprocessing.context import SpawnProcess
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.strategies.launchers import subprocess_script
 from loky.backend.process import LokyProcess
 
-from tests.processes import PATIENCE_S, ROOT, kill_tree
+from tests.processes import ROOT, finish
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _SERVERS_ENVIRONMENT = os.environ | _ONE_THREAD | {"PYTHONPATH": str(ROOT)}
@@ -61,63 +63,90 @@ def _begin(environment, target, *arguments):
 def fork_workers(monkeypatch, only_with_torch):
     def start(process):
         has_torch = "torch" in process._args  # A worker is told what to import first.
-        return _Fork._Popen(process) if has_torch or not only_with_torch else _start_interpreter(process)
+        if only_with_torch and not has_torch:
+            return _start_interpreter(process)
+        with mock.patch.object(spawn, "get_preparation_data", _without_the_script):
+            return _Fork._Popen(process)
 
     monkeypatch.setattr(LokyProcess, "_Popen", staticmethod(start))
 
 
+def _without_the_script(name, preparation=spawn.get_preparation_data):
+    """loky's workers do not import it."""
+    return {key: value for key, value in preparation(name).items() if not key.startswith("init_main")}
+
+
 def run_forked(source, *arguments, succeeds=True):
-    """As `run_script`. A script that starts workers needs a main guard here."""
-    return _run(source, arguments, [{}], succeeds)
+    """As `run_script`, but nothing runs `atexit`."""
+    return finish(start_forked(source, *arguments), succeeds)
 
 
-def run_on_two_ranks(source, succeeds=True):
-    """Start both ranks from outside, as torchrun does. Lightning would start the second as a new interpreter."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        job = {"MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    return _run(source, (), [job | {"LOCAL_RANK": rank} for rank in "01"], succeeds)
-
-
-def _run(source, arguments, environments, succeeds):
+def start_forked(source, *arguments, forks_workers=True):
+    """As `start_script`. Forked workers are the server's children, and not the script's."""
     Path("script.py").write_text(textwrap.dedent(source))
     readers, writers = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(2)), strict=True)
-    processes = [_Fork(target=_run_as_main, args=(arguments, each, writers)) for each in environments]
-    for process in processes:
-        process.start()
-    for writer in writers:
-        writer.close()
-    try:
-        stdout, stderr = _read_to_the_end(readers)
-        for process in processes:
-            process.join(PATIENCE_S)
-        statuses = [process.exitcode for process in processes]
-    finally:
-        for process in processes:
-            if process.is_alive():
-                kill_tree(process.pid)
-    assert all(status is not None and (status == 0) == succeeds for status in statuses), stderr
-    return subprocess.CompletedProcess(arguments, statuses[0], stdout, stderr)
+    return _Script(["script.py", *arguments], {"PYTHONPATH": str(ROOT)}, writers, readers, forks_workers)
 
 
-def _read_to_the_end(pipes):
-    """That comes when the processes that the script has started have closed them too."""
-    texts, still_open = dict.fromkeys(pipes, b""), set(pipes)
-    while still_open:
-        ready = connection.wait(still_open, PATIENCE_S)
-        assert ready, f"The script does not end. It said {list(texts.values())}."
-        for pipe in ready:
-            texts[pipe] += (part := os.read(pipe.fileno(), 2**16))
-            if not part:
-                still_open.remove(pipe)
-    return [text.decode() for text in texts.values()]
+def _start_rank(command, env, cwd):
+    """In place of the `Popen` with which Lightning runs the script again."""
+    return _Script(command[1:], env, [connection.Connection(os.dup(number)) for number in (1, 2)])
 
 
-def _run_as_main(arguments, environment, pipes):
-    for pipe, stream in zip(pipes, (sys.stdout, sys.stderr), strict=True):
-        with pipe:
-            os.dup2(pipe.fileno(), stream.fileno())
-    os.environ.update(environment, PYTHONPATH=str(ROOT))
+class _Script:
+    """The part of `subprocess.Popen` that the tests and Lightning use."""
+
+    def __init__(self, args, env, writers, readers=(), forks_workers=True):
+        self.args, self._readers = args, readers
+        self._process = _Fork(target=_run, args=(args, env, writers, forks_workers))
+        self._process.start()
+        multiprocessing.process._children.remove(self._process)  # Or a rank that fails would wait for the other.
+        self.pid = self._process.pid
+        for writer in writers:
+            writer.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
+
+    def communicate(self, timeout):
+        """The output ends when the processes that the script has started have closed it too."""
+        texts, still_open = dict.fromkeys(self._readers, b""), set(self._readers)
+        deadline = time.monotonic() + timeout
+        while still_open:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(self.args, timeout, *texts.values())
+            for pipe in connection.wait(still_open, 1):
+                texts[pipe] += (part := os.read(pipe.fileno(), 2**16))
+                if not part:
+                    still_open.remove(pipe)
+        self._process.join()
+        return [text.decode() for text in texts.values()]
+
+
+def _run(args, env, writers, forks_workers):
+    for writer, stream in zip(writers, (sys.stdout, sys.stderr), strict=True):
+        with writer:
+            os.dup2(writer.fileno(), stream.fileno())
+    if not forks_workers:
+        LokyProcess._Popen = staticmethod(_start_interpreter)
+    subprocess_script.subprocess = SimpleNamespace(Popen=_start_rank)
+    os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)
-    sys.argv = ["script.py", *arguments]
+    sys.argv = args
     sys.path.insert(0, os.getcwd())
-    runpy.run_path(os.path.abspath("script.py"), run_name="__main__")
+    runpy.run_path(os.path.abspath(args[0]), run_name="__main__")

@@ -64,3 +64,11 @@ class Whole(gym.vector.VectorWrapper):
 
 def whole():
     return Whole(gym.vector.SyncVectorEnv([Hallway] * 3, autoreset_mode="SameStep"))
+
+
+def split():
+    return gym.vector.SyncVectorEnv([Hallway] * 3)
+
+
+def normalized():
+    return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))

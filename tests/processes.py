@@ -21,20 +21,19 @@ def start_script(source, *arguments, **options):
 
 
 def run_script(source, *arguments, succeeds=True):
-    with start_script(source, *arguments) as process:
+    return finish(start_script(source, *arguments), succeeds)
+
+
+def finish(process, succeeds):
+    with process:
         try:
             stdout, stderr = process.communicate(timeout=PATIENCE_S)
         except subprocess.TimeoutExpired:
-            kill_tree(process.pid)
+            for each in (*psutil.Process(process.pid).children(recursive=True), process):
+                each.kill()
             raise
     assert (process.returncode == 0) == succeeds, stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-
-
-def kill_tree(pid):
-    root = psutil.Process(pid)
-    for each in (*root.children(recursive=True), root):
-        each.kill()
 
 
 def wait_until(condition):

@@ -17,7 +17,7 @@ from tests.checkpoints.doors import DOORS, Tested, ranked, through
 from tests.checkpoints.test_learned_data import Scales
 from tests.commands import KEY, command
 from tests.fakes import Spaces, mlp
-from tests.forked import run_on_two_ranks
+from tests.forked import run_forked
 from tests.training import callback, fit
 
 PENDULUM = {"env": "Pendulum-v1", "max_episode_steps": 30, "num_episodes": 4}
@@ -169,7 +169,7 @@ def train_on_two_ranks():
 
 
 def test_a_checkpoint_of_two_ranks_is_accepted():
-    told = run_on_two_ranks(f"from {__name__} import train_on_two_ranks\ntrain_on_two_ranks()").stderr
+    told = run_forked(f"from {__name__} import train_on_two_ranks\ntrain_on_two_ranks()").stderr
     assert "same_as_scored" not in told
     assert sample_in("ranked/step=2.ckpt") is not None
     assert through("command", Scales, "ranked/step=2.ckpt") == 2.125

@@ -23,7 +23,7 @@ from rl_eval_callback.lightning.listener import Listener
 from tests import agents
 from tests.agents import cartpole, cleanrl_env, pendulum
 from tests.fakes import Echo, plain_loop, records
-from tests.forked import run_on_two_ranks
+from tests.forked import run_forked
 from tests.processes import ROOT
 from tests.training import Climber, callback, fit
 
@@ -366,7 +366,7 @@ def on_two_ranks():
 
 
 def test_both_ranks_learn_what_rank_zero_hears():
-    run_on_two_ranks("""
+    run_forked("""
         from tests.checks.test_listening import on_two_ranks
         on_two_ranks()
     """)

@@ -10,7 +10,8 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import LightningCLI
 
 from examples.ppo import PPO
-from tests.processes import ROOT, run_script
+from tests.forked import run_forked
+from tests.processes import ROOT
 from tests.training import Climbs, callback, fit
 from tests.wandb_runs import OfflineRun
 
@@ -41,7 +42,7 @@ def test_final_weights_are_bit_identical_with_and_without_the_callback(env_id, s
 
 
 def test_the_demo_goes_offline_by_itself_solves_cartpole_and_says_how_to_view_the_run(not_logged_in):
-    output = run_script((ROOT / "examples/ppo.py").read_text(), "--total_env_steps", "40000").stdout
+    output = run_forked((ROOT / "examples/ppo.py").read_text(), "--total_env_steps", "40000").stdout
     assert max(OfflineRun().column("eval/avg_reward")) >= 475
     assert re.search(r"wandb leet \S+offline-run", output)
 

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from rl_eval_callback import EvalError
 from tests.fakes import Echo
+from tests.forked import start_forked
 from tests.processes import PATIENCE_S, is_running, start_script, wait_until
 from tests.training import Climber, callback, diagonal, fit, trainer_with, weight_in
 
@@ -71,13 +72,14 @@ def logged_rows():
 
 
 HOVERS = """
-    import signal, sys, time
+    import os, signal, sys, time
     from pathlib import Path
     from lightning.pytorch.loggers import CSVLogger
     from rl_eval_callback.lightning import backlog
     from tests.fakes import Echo
     from tests.training import Climber, callback, fit
 
+    os.setsid()
     backlog.GRACE_S = 1
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
@@ -102,7 +104,9 @@ HOVERS = """
     ],
 )
 def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_stays(mode, number):
-    with start_script(HOVERS, mode, start_new_session=True) as process:
+    # One case shows how a whole interpreter exits. In all, the workers are the script's own children.
+    is_whole = (mode, number) == ("background", signal.SIGINT)
+    with start_script(HOVERS, mode) if is_whole else start_forked(HOVERS, mode, forks_workers=False) as process:
         try:
             wait_until(lambda: (Path("hovering").exists() and logged_rows()) or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from multiprocessing import parent_process
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +17,8 @@ from rl_eval_callback import EvalError, RLEvalCallback, evaluate
 from rl_eval_callback.lightning.ranks import Ranks
 from tests.clocks import steady_clocks
 from tests.fakes import SEED, Echo, mlp
-from tests.forked import run_forked, run_on_two_ranks
-from tests.processes import run_script, wait_until
+from tests.forked import run_forked
+from tests.processes import wait_until
 from tests.training import Climber, Validated, callback, fit, trainer_with, weight_in
 
 
@@ -79,12 +80,9 @@ def train(strategy, background):
     )
 
 
-@pytest.mark.parametrize(
-    ("run", "strategy", "background"),
-    [(run_on_two_ranks, "ddp", False), (run_script, "ddp_spawn", False), (run_on_two_ranks, "ddp", True)],
-)
-def test_the_ranks_share_the_episodes_and_agree_with_one_process(run, strategy, background):
-    run(f"""
+@pytest.mark.parametrize(("strategy", "background"), [("ddp", False), ("ddp_spawn", False), ("ddp", True)])
+def test_the_ranks_share_the_episodes_and_agree_with_one_process(strategy, background):
+    run_forked(f"""
         from tests.lightning.test_ddp import train
         if __name__ == "__main__":
             train({strategy!r}, {background})
@@ -112,7 +110,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_that_error():
         except EvalError as error:
             Path(f"error{trainer.global_rank}").write_text(str(error))
     """
-    run_on_two_ranks(script)
+    run_forked(script)
     for rank in range(2):
         assert "episode 1 (seed 1000001), step 1 raised ValueError: rank 1's" in Path(f"error{rank}").read_text()
 
@@ -146,7 +144,7 @@ def fit_and_test():
 
 
 def test_the_ranks_share_tasks_episode_metrics_validation_and_testing():
-    run_on_two_ranks("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
+    run_forked("from tests.lightning.test_ddp import fit_and_test; fit_and_test()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("logged"), second.pop("logged")) == ([[2, 4], [4, 8]], [])
     assert first == second == {"returns": [4, 4, 4, 12, 12, 12], "tested": [8, 12, 16]}
@@ -164,7 +162,7 @@ class EndlessOnOneRank(OnRanks):
             self.length = float("inf")
             time.sleep(0.01)
             if self.t == 50:
-                os.kill(os.getppid() if self.rank else os.getpid(), signal.SIGTERM)
+                os.kill(parent_process().pid if self.rank else os.getpid(), signal.SIGTERM)
         return super().step(action)
 
 
@@ -251,7 +249,7 @@ class CountsMessages(Climber):
 
 
 def test_on_the_default_counter_the_ranks_do_not_talk_while_nothing_is_due():
-    run_on_two_ranks("""
+    run_forked("""
         from tests.lightning.test_ddp import CountsMessages, callback, fit
         fit(CountsMessages(), callback(every_n_steps=150), strategy="ddp", devices=2, max_steps=400)
     """)

@@ -12,7 +12,7 @@ from rl_eval_callback import EvalError, RLEvalCallback
 from rl_eval_callback.lightning import rescue
 from rl_eval_callback.lightning.schedule import Schedule
 from tests.fakes import Echo
-from tests.forked import run_forked, run_on_two_ranks
+from tests.forked import run_forked
 from tests.processes import PATIENCE_S
 from tests.stored_normalizers import pendulum
 from tests.training import Climber, Climbs, Validated, callback, diagonal, fit, trainer_with, weight_in
@@ -245,8 +245,7 @@ def test_the_ranks_save_together(strategy, background):
         if __name__ == "__main__":
             train_on_two_ranks({strategy!r}, background={background})
     """
-    run = run_on_two_ranks if strategy == "ddp" else run_forked
-    said = run(script, succeeds=False).stderr
+    said = run_forked(script, succeeds=False).stderr
     step = step_in("last.ckpt")
     assert f"Training's state at step {step} was saved to {Path('last.ckpt').resolve()}." in said
     assert weight_in("last.ckpt") == step >= 8

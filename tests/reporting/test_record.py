@@ -22,7 +22,7 @@ from rl_eval_callback.lightning.publisher import Scoreboard
 from rl_eval_callback.reporting import record
 from tests.commands import KEY, command, json_of
 from tests.fakes import SEED, Corridor, Echo, zeros
-from tests.forked import run_on_two_ranks
+from tests.forked import run_forked
 from tests.processes import ROOT
 from tests.records import curves, lines_in, records_here, write_fit
 from tests.stored_normalizers import DATA, KINDS, pendulum
@@ -203,7 +203,7 @@ def test_a_checkpoint_from_before_the_record_is_resumed_and_tested(number):
 
 
 def test_under_ddp_each_score_is_written_once_with_the_episodes_of_all_ranks():
-    run_on_two_ranks("""
+    run_forked("""
         from tests.reporting.test_record import Examined, callback, fit, saver
         trainer = fit(Examined(), callback(every_n_steps=2), saver(), max_steps=4, strategy="ddp", devices=2)
         trainer.test(trainer.lightning_module, [0, 1], ckpt_path="best", verbose=False)

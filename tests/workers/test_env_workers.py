@@ -6,7 +6,6 @@ import threading
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -16,7 +15,7 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.workers import runners
 from rl_eval_callback.workers.supervisor import Supervisor
 from tests.fakes import Spy, mlp, zeros
-from tests.plain_envs import Hallway, whole
+from tests.plain_envs import Hallway, normalized, split, whole
 from tests.training import Climber, callback, diagonal, fit
 
 pytestmark = [pytest.mark.usefixtures("clean_exit"), pytest.mark.workers_without_torch]
@@ -46,17 +45,13 @@ def sampler():
     return lambda obs: torch.distributions.Categorical(logits=net(obs))
 
 
-def normalized():
-    return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
-
-
 CASES = {
     "plain": (partial(mlp, 4, 2), "CartPole-v1", {"num_envs": 5}),
     "recurrent": (Recurrent, "Pendulum-v1", {"num_envs": 4, "max_episode_steps": 30}),
     "sampling": (sampler, "CartPole-v1", {"num_envs": 4, "deterministic": False}),
     "chunks": (planner, "Pendulum-v1", {"n_obs_steps": 2, "n_action_steps": 3, "num_envs": 4}),
     "unbatched": (partial(mlp, 4, 2), "CartPole-v1", {"batched": False, "num_envs": 3}),
-    "split": (lambda: zeros, lambda: gym.vector.SyncVectorEnv([Hallway] * 3), {"info_keys": {"t": "sum"}}),
+    "split": (lambda: zeros, split, {"info_keys": {"t": "sum"}}),
     "whole": (lambda: zeros, whole, {"info_keys": {"t": "sum"}, "max_episode_steps": 4}),
     "masks": (lambda: lambda obs, action_mask: action_mask.int().argmax(1), Hallway, {"num_envs": 4}),
     "suite": (

@@ -9,7 +9,7 @@ import pytest
 from rl_eval_callback import Evaluator, evaluate
 from tests.fakes import Echo, identity, zeros
 
-pytestmark = [pytest.mark.usefixtures("clean_exit"), pytest.mark.workers_without_torch]
+pytestmark = pytest.mark.usefixtures("clean_exit")
 REMOTE = {"num_workers": 1, "policy_in_workers": False}
 
 ENGINE = """
@@ -51,6 +51,7 @@ def pay_of(evaluator):
 
 
 @pytest.mark.parametrize("default", ['"default"', "None"], ids=["optional", "required"])
+@pytest.mark.workers_without_torch
 def test_a_worker_starts_its_own_simulator_and_makes_its_caches_of_the_trainers_settings(engine, default):
     module = engine(ENGINE.replace('"default"', default))
     module.ASSETS, module.BACKEND, module.STATE["pay"] = "abc", "real", 5
@@ -61,6 +62,7 @@ def test_a_worker_starts_its_own_simulator_and_makes_its_caches_of_the_trainers_
         assert pay_of(evaluator) == 21
 
 
+@pytest.mark.workers_without_torch
 def test_a_worker_keeps_its_envs_while_only_trainings_env_counts(engine):
     module = engine(ENGINE)
     with Evaluator(module.Engine, num_episodes=2, seed=0, **REMOTE) as evaluator:
