@@ -1,5 +1,6 @@
 """Quicker ways to call a policy. Each is used only where it changes no bit, so no score depends on this package."""
 
+import copy
 import time
 from dataclasses import dataclass, field
 
@@ -7,8 +8,10 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
-from rl_eval_callback.rollout.speed.batching import Batcher, Timings
+from rl_eval_callback.rollout.speed.batching import Batcher
+from rl_eval_callback.rollout.speed.comparing import architecture_of, has_blank_weights
 from rl_eval_callback.rollout.speed.threads import ComparedShapes, Threaded
+from rl_eval_callback.rollout.speed.timings import Split, Timings
 
 WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
 WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
@@ -34,6 +37,9 @@ class QuickestCall:
 
     def without_state(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
+        known = self._measurements.timings
+        if known.seconds.get(known.whole, 0) >= WORTH_BATCHING_S and known.architecture == self._architecture():
+            self._batch()
 
     def with_memory(self) -> None:
         """Threads may have to be given up in mid-episode, so the envs must be able to start over."""
@@ -52,8 +58,22 @@ class QuickestCall:
         if self._seconds[-1] < WORTH_BATCHING_S:
             self.give_up()
         elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
-            self.act = Batcher(self._trials, self._measurements.timings, self._threads, self._drops_rows).act
+            self._batch()
         return actions
+
+    def _batch(self) -> None:
+        timings, architecture = self._measurements.timings, self._architecture()
+        if timings.architecture != architecture:
+            timings = Timings(architecture, Split(self._plan.reader.rows, 1))
+        # What is compared on blank weights holds for this evaluation only.
+        if has_blank_weights(self._trials):
+            timings = copy.deepcopy(timings)
+        else:
+            self._measurements.timings = timings
+        self.act = Batcher(self._trials, timings, self._threads, self._drops_rows).act
+
+    def _architecture(self) -> object:
+        return architecture_of(self._trials), self._drops_rows, self._threads
 
     def _time_for_threads(self, step: Step) -> Actions:
         actions = self._timed(step)

@@ -39,7 +39,7 @@ def shaken(leaf: Array) -> Array:
 
 @contextmanager
 def on_threads(threads: int) -> Iterator[None]:
-    """The envs stay on one, since they may compute with torch too."""
+    """Give torch so many threads for a call. The envs stay on one, since they may compute with torch too."""
     if threads > 1:
         torch.set_num_threads(threads)
     try:
