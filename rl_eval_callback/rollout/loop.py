@@ -38,6 +38,7 @@ def play_round(
         starting = None
         if waiting and _between_chunks(step, actor.steps_between_calls):
             starting, waiting = waiting, {}
+            actor.pause()
             envs.reset(starting, step)
             limits.start(starting, step)
             for row, position in starting.items():
@@ -64,6 +65,7 @@ def play_round(
             following = step.playing.pop(row) + envs.rows
             if following in episodes and envs.independent and not actor.in_rounds:
                 waiting[row] = following
+    actor.pause()
     return played
 
 

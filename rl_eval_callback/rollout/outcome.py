@@ -40,6 +40,8 @@ class Outcome:
     """For each task, a digest of the observations if all episodes had the same ones, else None."""
     replayable: set[str | None] = field(default_factory=set)
     """The tasks of which an episode can be played again on its own, for filming."""
+    is_divisible: bool = True
+    """Whether the episodes could be shared out in any other way, with the same bits and no idle rounds."""
     tried_clipping: bool = False
     videos: dict[int, bytes] = field(default_factory=dict)
     trajectories: dict[int, Trajectory] = field(default_factory=dict)
@@ -82,6 +84,7 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.episodes |= part.episodes
         merged.setup = merged.setup or part.setup
         merged.replayable |= part.replayable
+        merged.is_divisible &= part.is_divisible
         merged.notes |= part.notes
         merged.out_of_bounds |= part.out_of_bounds
         merged.steps += part.steps

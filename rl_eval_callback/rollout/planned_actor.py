@@ -15,12 +15,14 @@ from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.memory_names import MemoryName, memory_of
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
+from rl_eval_callback.rollout.global_draws import GlobalDraws
 from rl_eval_callback.rollout.late_memory import LateMemory
-from rl_eval_callback.rollout.plan import Noise
+from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.sample import Sample, Sampler
-from rl_eval_callback.rollout.sampling import served, with_episode_noise
+from rl_eval_callback.rollout.sampling import may_part_rows, served, with_episode_noise, without_other_draws
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
+from rl_eval_callback.rollout.speed.comparing import on_threads
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
@@ -33,6 +35,8 @@ class Experience:
     lessons: Lessons = field(default_factory=Lessons)
     one_at_a_time: bool = False
     """Whether it has a memory for one observation only."""
+    has_stray_draws: bool = False
+    """Whether a generator has moved although each episode had its own noise. Each call is then watched."""
     measurements: Measurements = field(default_factory=Measurements)
 
 
@@ -56,11 +60,13 @@ class PlannedActor:
         judges: Judges,
         experience: Experience,
         isolation: Isolation,
-        noise: Noise | None,
+        job: Job,
         stack: ExitStack,
     ) -> None:
-        """`noise` is what is expected of a sampling policy; None if nothing depends on that."""
-        self._noise = noise
+        self._job = job
+        self._noise = job.noise if may_part_rows(envs) and not job.only_checks else None
+        """What is expected of a sampling policy; None if nothing depends on that."""
+        self._draws: GlobalDraws | None = None
         self._agent, self._stage, self._envs, self._judges = agent, stage, envs, judges
         self._experience, self._isolation, self._stack = experience, isolation, stack
         self._evidence: Evidence | None = None
@@ -79,6 +85,11 @@ class PlannedActor:
         checks = self._judges.checks
         shares_noise = self._plan.draws and not self._has_episode_noise
         return not self._has_state() and not shares_noise and checks.wants("row_mixing") and checks.wants("memory")
+
+    @property
+    def plays_episodes_apart(self) -> bool:
+        """Whether it was seen that no episode depends on which others are played beside it, or waits for them."""
+        return self.is_stateless and self._envs.replayable and self._draws is not None and not self._draws.were_made
 
     @property
     def _has_episode_noise(self) -> bool:
@@ -103,6 +114,15 @@ class PlannedActor:
         except Exception as error:
             raise EvalError(f"The policy's `reset` raised {quote(error)}") from error
         copy.journal.newly_written()
+
+    def pause(self) -> None:
+        """Call it before envs are reset, and after a round's last step."""
+        if self._draws is None:
+            return
+        self._draws.pause()
+        if self._draws.were_made and self._has_episode_noise and not self._experience.has_stray_draws:
+            self._experience.has_stray_draws = True
+            raise StartOver("Either the policy or the env draws from a global generator.")
 
     def finish(self) -> None:
         """After the scored episodes."""
@@ -145,6 +165,8 @@ class PlannedActor:
 
     def _act(self, step: Step) -> Actions:
         self._calls += 1
+        if self._draws is not None:
+            self._draws.resume()
         if self._plan.convention.takes_mask:
             step.mask = self._envs.masks(step)
         try:
@@ -173,9 +195,11 @@ class PlannedActor:
         # A copy, since the loop and the envs write over the step.
         self._first_step = replace(step, observation=trees.owned(step.observation), playing=dict(step.playing))
         self._first_step.time, self._first_step.reward = step.time.copy(), step.reward.copy()
-        evidence = self._evidence = self._try_out(self._stack)
-        self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
-        self._judge(evidence)
+        # These calls are compared up to rounding, so threads cannot change what they show.
+        with on_threads(self._experience.measurements.timings.quickest_threads(self._isolation.threads)):
+            evidence = self._evidence = self._try_out(self._stack)
+            self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
+            self._judge(evidence)
         self.in_rounds = self._plan.remembers or evidence.memory is not None
         if self.in_rounds and self._plan.reader.unbatched and self.rows_at_once > 1:
             self._experience.one_at_a_time = True
@@ -192,7 +216,11 @@ class PlannedActor:
         self._late_memory = LateMemory(
             evidence, lambda seen: checks.report(policy_checks.of_memory(seen)), self.in_rounds, checks.wants("memory")
         )
-        self._served_act = served(self._look_and_act, self._plan, self._has_episode_noise)
+        self._served_act = served(self._look_and_act, self._plan)
+        if self._has_episode_noise and self._experience.has_stray_draws:
+            self._served_act = without_other_draws(self._served_act, self._plan)
+        if self._has_episode_noise or self._job.shard != Shard():
+            self._draws = GlobalDraws(self._plan.copy.generators)
         self._journal.rewind()
         self._plan.copy.logs.update(logs)
         self._journal.start_watching()

@@ -142,8 +142,7 @@ class Player:
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)
         judges = Judges(self._policy_checks, checks, task)
-        noise = job.noise if may_part_rows(envs) and not job.only_checks else None
-        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, noise, stack)
+        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, job, stack)
         cap = settings.step_cap(envs.step_limit)
         envs.cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
         envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
@@ -161,6 +160,7 @@ class Player:
             actor.after_on_step()
         if job.is_stored:
             outcome.memory, outcome.sample = actor.memory(), actor.sample(sampler) if sampler else None
+        outcome.is_divisible = actor.plays_episodes_apart
         outcome.opening = sampler.opening if sampler and envs.is_seeded else None
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind

@@ -10,7 +10,7 @@ from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.rollout.plan import Noise
-from rl_eval_callback.support.generators import generator_marks
+from rl_eval_callback.support.generators import generator_fingerprint
 
 
 class OtherNoise(BaseException):
@@ -40,18 +40,27 @@ def with_episode_noise(trials: Trials, expected: Noise | None, stack: ExitStack)
     return trials.revised(trials.first, noise=noise)
 
 
-def served(act: Act, plan: Plan, must_serve_all: bool) -> Act:
-    """A policy may make a draw in mid-episode that the trial did not show, and that moves a generator."""
+def served(act: Act, plan: Plan) -> Act:
+    """Act with the plan's episode noise, if it has any."""
     if (noise := plan.noise) is None:
         return act
-    generators = plan.copy.generators
 
     def serving(step: Step) -> Actions:
-        before = must_serve_all and generator_marks(generators)
         with noise:
-            actions = act(step)
-        if must_serve_all and before != generator_marks(generators):
+            return act(step)
+
+    return serving
+
+
+def without_other_draws(act: Act, plan: Plan) -> Act:
+    """Act, and raise `OtherNoise` if the policy makes a draw that the trials did not show and that we cannot serve."""
+    generators = plan.copy.generators
+
+    def watched(step: Step) -> Actions:
+        before = generator_fingerprint(generators)
+        actions = act(step)
+        if before != generator_fingerprint(generators):
             raise OtherNoise(Noise.ONLY_BY_ROUND)
         return actions
 
-    return serving
+    return watched

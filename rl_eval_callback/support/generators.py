@@ -85,17 +85,13 @@ def generator_state(generator: Generator) -> bytes:
     return state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
 
 
-def generator_fingerprint(own: Sequence[Generator] = ()) -> list[bytes]:
-    """Differs after any draw."""
-    return list(map(generator_state, _with_global(own)))
-
-
-def generator_marks(own: Sequence[Generator] = ()) -> list[object]:
-    """As `generator_fingerprint`, but quick enough for every step. NumPy is slow to hand a twister's state over."""
-    python, numpy = random.getstate()[1], np.random.get_bit_generator()  # type: ignore[attr-defined]
+def generator_fingerprint(own: Sequence[Generator] = ()) -> list[object]:
+    """A value that differs once the process-wide generators, or these others, have moved."""
+    numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    # NumPy takes ten times as long to hand a twister's state over as it takes to read it.
     is_twister = type(numpy) is np.random.MT19937
     state = ctypes.string_at(numpy.ctypes.state_address, _TWISTER_BYTES) if is_twister else generator_state(np.random)
-    return [python[0], python[-1], state, *map(generator_state, _with_global(own)[2:])]
+    return [random.getstate(), state, *map(generator_state, _with_global(own)[2:])]
 
 
 def _get_states(own: Sequence[Generator] = ()) -> list[tuple[Generator, Any]]:

@@ -1,4 +1,4 @@
-"""Long-lived workers that each play a fixed shard of every evaluation, in the order of submission."""
+"""Long-lived workers that each play a shard of every evaluation, in the order of submission."""
 
 import threading
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.channel import Channel, Heartbeat, Worker, close_all
 from rl_eval_callback.workers.protocol import Payload
+from rl_eval_callback.workers.sharing import Shares
 from rl_eval_callback.workers.snapshot import snapshot
 from rl_eval_callback.workers.supervisor import Supervisor
 
@@ -69,9 +70,9 @@ class Lane:
 class Replies:
     """Implements `Pending`."""
 
-    def __init__(self, lanes: list[Lane], parts: list[futures.Future[Outcome]]) -> None:
-        self._lanes = lanes
-        self._parts = parts
+    def __init__(self, lanes: list[Lane], parts: list[futures.Future[Outcome]], shares: Shares | None) -> None:
+        """`shares` is told what each worker has played."""
+        self._lanes, self._parts, self._shares = lanes, parts, shares
 
     def done(self) -> bool:
         return all(part.done() for part in self._parts)
@@ -85,7 +86,10 @@ class Replies:
             if waiting and on_progress is not None:
                 finished, steps = zip(*(lane.progress for lane in self._lanes), strict=True)
                 on_progress(sum(finished), max(steps))
-        return merge([part.result() for part in self._parts])
+        parts = [part.result() for part in self._parts]
+        if self._shares is not None:
+            self._shares.learn(parts)
+        return merge(parts)
 
 
 class Pool:
@@ -96,6 +100,7 @@ class Pool:
     def __init__(self, blueprint: Callable[[], bytes], settings: Settings, connect: Callable[[], Channel]) -> None:
         self._blueprint = blueprint
         self._lanes = [Lane(connect, settings.worker_timeout) for _ in range(settings.workers)]
+        self._shares = Shares(settings.workers, settings.total_episodes)
 
     def take(self, agent: Agent) -> Payload:
         return snapshot(agent)
@@ -108,10 +113,11 @@ class Pool:
         if replay:
             jobs = [replace(job, replay=dict(replay[position::count])) for position in range(min(count, len(replay)))]
         else:
-            jobs = [replace(job, shard=job.shard.part(position, count)) for position in range(count)]
+            jobs = [replace(job, shard=shard) for shard in self._shares.of(job.shard)]
         return Replies(
             self._lanes,
             [lane.submit(blueprint, payload, part) for lane, part in zip(self._lanes, jobs, strict=False)],
+            None if replay or job.only_checks else self._shares,
         )
 
     def close(self) -> None:

@@ -185,6 +185,17 @@ def test_workers_agree_on_the_kind_of_noise_also_when_only_one_meets_the_late_dr
             assert evaluator.evaluate(policy).returns.tolist() == returns(policy, **settings)
 
 
+def test_an_env_that_draws_globally_late_in_an_episode_does_not_cost_the_policy_its_own_noise():
+    class DrawsLate(Pays):
+        def step(self, action):
+            result = super().step(action)
+            if result[0][0] == 10:
+                np.random.rand()
+            return result
+
+    assert returns(gaussian, DrawsLate) == returns(gaussian)
+
+
 def test_torch_is_itself_for_the_env_for_other_threads_and_afterwards():
     before, drawn = (torch.randn, torch.Tensor.normal_, set(vars(torch.Tensor))), []
 
