@@ -12,6 +12,7 @@ def main():
     sections = {
         "peers": peers.run,
         "costly": costly.run,
+        "sizes": costly.other_sizes,
         "overheads": overheads.run,
         "copying": copying.run,
         "witness": witness.run,

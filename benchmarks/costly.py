@@ -20,19 +20,20 @@ EPISODES = 32
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, width=128, depth=2):
         super().__init__()
-        self.embed, self.head = nn.Linear(16, 128), nn.Linear(128, 4)
-        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True) for _ in range(2)))
+        self.embed, self.head = nn.Linear(16, width), nn.Linear(width, 4)
+        layers = (nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True) for _ in range(depth))
+        self.layers = nn.Sequential(*layers)
 
     def forward(self, obs):
         return self.head(self.layers(self.embed(obs)).mean(1)).tanh()
 
 
 class Cnn(nn.Module):
-    def __init__(self):
+    def __init__(self, width=64):
         super().__init__()
-        convolutions = (nn.Conv2d(3, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3))
+        convolutions = (nn.Conv2d(3, width // 2, 8, 4), nn.Conv2d(width // 2, width, 4, 2), nn.Conv2d(width, 64, 3))
         layers = (each for convolution in convolutions for each in (convolution, nn.ReLU()))
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 4))
 
@@ -46,7 +47,7 @@ def wide_mlp(inputs, outputs, width):
 
 
 def race(title, peers, ours, rounds):
-    seconds = in_turns(peers | ours, rounds, warm_up=2)
+    seconds = in_turns(peers | ours, rounds, warm_up=3)
     best = seconds[min(peers, key=lambda name: ms(seconds[name]))]
     print(f"\n{title}")
     for name, each in seconds.items():
@@ -67,15 +68,16 @@ def live_rows(envs, act):
     return total / len(envs)
 
 
-def costly_policy(title, make, policy, rounds, **settings):
+def costly_policy(title, make, policy, rounds, episodes=EPISODES, **settings):
+    settings["num_episodes"] = episodes
     act = on_arrays(lambda obs: policy(obs.float() if obs.is_floating_point() else obs))
     with ExitStack() as stack:
         options = {"SB3": {}, "lockstep": {}}
-        for rows in (32, 16, 8, 4):
+        for rows in (episodes, episodes // 2, episodes // 4, episodes // 8):
             dummy = stack.enter_context(closing(DummyVecEnv([make] * rows)))
-            options["SB3"][f"{rows} rows"] = partial(sb3, dummy, act, EPISODES)
+            options["SB3"][f"{rows} rows"] = partial(sb3, dummy, act, episodes)
             envs = stack.enter_context(closing(gym.vector.SyncVectorEnv([make] * rows, copy=False)))
-            options["lockstep"][f"{rows} rows"] = partial(lockstep, envs, act, EPISODES)
+            options["lockstep"][f"{rows} rows"] = partial(lockstep, envs, act, episodes)
         ours = {
             f"ours, num_workers={workers}": partial(
                 stack.enter_context(Evaluator(make, num_workers=workers, **settings)).evaluate, policy
@@ -83,7 +85,7 @@ def costly_policy(title, make, policy, rounds, **settings):
             for workers in (0, usable_cores())
         }
         ours["ours, a new Evaluator each time"] = partial(evaluate, policy, make, **settings)
-        name, bare = fastest("a bare loop", {"live rows": partial(live_rows, [make() for _ in range(EPISODES)], act)})
+        name, bare = fastest("a bare loop", {"live rows": partial(live_rows, [make() for _ in range(episodes)], act)})
         race(title, dict(fastest(*each) for each in options.items()), ours | {name: bare}, rounds)
 
 
@@ -117,12 +119,28 @@ def costly_policies(rounds):
     costly_policy("A 3x1024 MLP on HalfCheetah, equal lengths", cheetah, wide_mlp(17, 6, 1024), rounds)
 
 
-def slow_envs(rounds):
+def other_sizes(rounds):
+    """Sizes and mixes of lengths beside those above, to show how far the figures carry."""
+    torch.manual_seed(SEED)
+    even, spread = partial(Uneven, longest=50, others=(40, 50)), partial(Uneven, longest=90, others=(5, 70))
+    costly_policy(
+        "A transformer of width 64, 48 episodes of 5 to 90 steps", spread, Transformer(64, 3).eval(), rounds, 48
+    )
+    costly_policy("A transformer of width 256, 16 episodes of 40 to 50", even, Transformer(256).eval(), rounds, 16)
+    costly_policy(
+        "A CNN of twice the width, 24 episodes of 5 to 90", partial(spread, pixels=True), Cnn(128), rounds, 24
+    )
+    costly_policy(
+        "A denoiser of width 1024, 40 episodes of 5 to 90", spread, Denoiser(1024), rounds, 40, deterministic=False
+    )
+
+
+def slow_envs(rounds, mix="uneven", **lengths):
     def waits_as_for_a_gpu(obs):
         time.sleep(0.005)
         return obs[:, 0, :4] * 0.5
 
-    make, act = partial(Uneven, step_s=0.002, longest=100), on_arrays(waits_as_for_a_gpu)
+    make, act = partial(Uneven, step_s=0.002, **lengths), on_arrays(waits_as_for_a_gpu)
     with ExitStack() as stack:
         options = {"SB3": {}, "lockstep": {}}
         for rows in (32, 8, 4):
@@ -135,7 +153,7 @@ def slow_envs(rounds):
             evaluator.evaluate(waits_as_for_a_gpu)
             start_s = time.perf_counter() - started
         ours = {"ours": partial(stack.enter_context(Evaluator(make, **settings)).evaluate, waits_as_for_a_gpu)}
-        title = "Envs of 2 ms a step, a policy that sleeps 5 ms a call, uneven episodes"
+        title = f"Envs of 2 ms a step, a policy that sleeps 5 ms a call, {mix}"
         race(title, dict(fastest(*each) for each in options.items()), ours, rounds)
     print(f"  Workers that only step envs start, and play their first step, in {start_s:.2f} s")
 
@@ -168,5 +186,6 @@ def suite(rounds, episodes=5):
 def run(rounds):
     torch.manual_seed(SEED)
     costly_policies(rounds)
-    slow_envs(min(rounds, 5))
+    slow_envs(min(rounds, 3), longest=100)
+    slow_envs(min(rounds, 3), "less uneven", longest=120, others=(20, 60))
     suite(min(rounds, 3))

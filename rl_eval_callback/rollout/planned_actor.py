@@ -196,7 +196,7 @@ class PlannedActor:
         self._first_step = replace(step, observation=trees.owned(step.observation), playing=dict(step.playing))
         self._first_step.time, self._first_step.reward = step.time.copy(), step.reward.copy()
         # These calls are compared up to rounding, so threads cannot change what they show.
-        with on_threads(self._experience.measurements.timings.quickest_threads(self._isolation.threads)):
+        with on_threads(self._experience.measurements.quickest_threads(self._isolation.threads)):
             evidence = self._evidence = self._try_out(self._stack)
             self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
             self._judge(evidence)

@@ -11,7 +11,7 @@ from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.rollout.speed.batching import Batcher
 from rl_eval_callback.rollout.speed.comparing import architecture_of, has_blank_weights
 from rl_eval_callback.rollout.speed.threads import ComparedShapes, Threaded
-from rl_eval_callback.rollout.speed.timings import Split, Timings
+from rl_eval_callback.rollout.speed.timings import Timings
 
 WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
 WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
@@ -21,10 +21,15 @@ WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
 class Measurements:
     """What has been timed and compared, kept from one evaluation to the next."""
 
-    timings: Timings = field(default_factory=Timings)
+    timings: Timings | None = None
     shapes: ComparedShapes = field(default_factory=ComparedShapes)
     is_costly_with_memory: bool = False
     """Found by playing on one thread, so the first evaluation pays for no comparison."""
+
+    def quickest_threads(self, available: int) -> int:
+        """The threads on which a whole batch has been quickest; one until that is known."""
+        timings = self.timings
+        return min(timings.quickest(timings.whole.rows).threads, available) if timings else 1
 
 
 class QuickestCall:
@@ -38,7 +43,9 @@ class QuickestCall:
     def without_state(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
         known = self._measurements.timings
-        if known.seconds.get(known.whole, 0) >= WORTH_BATCHING_S and known.architecture == self._architecture():
+        if known is None or known.seconds[known.whole] < WORTH_BATCHING_S:
+            return
+        if known.architecture == self._architecture():  # There is no need to time it again.
             self._batch()
 
     def with_memory(self) -> None:
@@ -63,14 +70,14 @@ class QuickestCall:
 
     def _batch(self) -> None:
         timings, architecture = self._measurements.timings, self._architecture()
-        if timings.architecture != architecture:
-            timings = Timings(architecture, Split(self._plan.reader.rows, 1))
+        if timings is None or timings.architecture != architecture:
+            timings = Timings(architecture, self._plan.reader.rows, min(self._seconds), self._threads, self._drops_rows)
         # What is compared on blank weights holds for this evaluation only.
         if has_blank_weights(self._trials):
             timings = copy.deepcopy(timings)
         else:
             self._measurements.timings = timings
-        self.act = Batcher(self._trials, timings, self._threads, self._drops_rows).act
+        self.act = Batcher(self._trials, timings, self._drops_rows).act
 
     def _architecture(self) -> object:
         return architecture_of(self._trials), self._drops_rows, self._threads

@@ -5,7 +5,6 @@ another return. The score is defined by the whole batch on one thread. Another `
 the same bits on made-up observations, in every layer. So the clock may choose among splits, and never changes a score.
 """
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +22,7 @@ from rl_eval_callback.rollout.speed.comparing import (
     FEWEST_VALUES,
     on_threads,
     row_digests,
+    same_bits,
     shaken,
 )
 from rl_eval_callback.rollout.speed.timings import Split, Timings
@@ -30,7 +30,7 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array
 
-_CALLS_BETWEEN_CHOICES = 4
+_STEPS_BETWEEN_CHOICES, _STEPS_BETWEEN_TRIALS = 4, 8
 
 
 class Pieces(NamedTuple):
@@ -47,40 +47,39 @@ class Pieces(NamedTuple):
 class Batcher:
     """Acts by the quickest split that gives the whole batch's bits."""
 
-    def __init__(self, trials: Trials, timings: Timings, threads: int, drops_rows: bool) -> None:
+    def __init__(self, trials: Trials, timings: Timings, drops_rows: bool) -> None:
         """Only for a policy without state. Rows may be dropped only if they share no noise either."""
         plan = trials.plan
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
-        self._timings, self._threads, self._whole = timings, {1, threads}, timings.whole
+        self._timings = timings
         self._readings: dict[int, Reading] = {self._rows: plan.reading}
-        self._reference: tuple[Step, list[Array]] | None = None
-        self._pieces = Pieces([], self._whole, [], None)
-        self._calls, self._seconds = 0, 0.0
-        """Both since the last choice."""
+        self._expected: list[Array] | None = None
+        """The whole batch's digests for the made-up observations; empty if they cannot tell."""
+        self._pieces = Pieces([], timings.whole, [], None)
+        self._seconds: list[float] = []
+        """The time of one call in each step since the last choice."""
+        self._steps_to_trials = 0
 
     def act(self, step: Step) -> Actions:
         live = list(step.playing) if self._drops_rows else list(range(self._rows))
-        if self._calls == _CALLS_BETWEEN_CHOICES or live != self._pieces.live:
+        if len(self._seconds) == _STEPS_BETWEEN_CHOICES or live != self._pieces.live:
             self._choose(step, live)
         split, started = self._pieces.split, time.perf_counter()
         with on_threads(split.threads):
             actions = self._plan.act(step) if split.rows == self._rows else self._in_pieces(step, self._pieces)
-        self._seconds += time.perf_counter() - started
-        self._calls += 1
+        self._seconds.append((time.perf_counter() - started) / len(self._pieces.rows))
         return actions
 
     def _choose(self, step: Step, live: list[int]) -> None:
-        """A split is tried once it might have saved what its trial costs. One that is only passed through never is."""
         timings, before = self._timings, self._pieces
-        if self._whole not in timings.seconds:
-            self._try(self._whole, step)
-        if self._calls:
-            timings.record(before.split, self._seconds / self._calls / len(before.rows))
-            timings.tally_missed(len(before.live), self._calls, self._threads, self._drops_rows)
-        if (hopeful := timings.worth_a_trial()) is not None:
-            self._try(hopeful, step)
-            timings.missed.clear()  # They were measured against a slower call.
-        self._calls, self._seconds, split = 0, 0.0, timings.quickest(len(live))
+        if self._seconds:
+            timings.record(before.split, self._seconds, len(before.live))
+        self._steps_to_trials -= len(self._seconds)
+        if self._steps_to_trials <= 0:
+            self._steps_to_trials = _STEPS_BETWEEN_TRIALS
+            while (hopeful := timings.worth_a_trial(len(live))) is not None:
+                timings.add(hopeful, self._try(hopeful, step))
+        self._seconds, split = [], timings.quickest(len(live))
         if (live, split) != before[:2]:
             positions = np.zeros(self._rows, np.int64)
             positions[live] = range(len(live))
@@ -104,34 +103,22 @@ class Batcher:
             self._readings[rows] = replace(self._plan.reader, rows=rows).reading(output, self._plan.space)
         return self._readings[rows]
 
-    def _try(self, split: Split, step: Step) -> None:
-        seconds = math.inf
+    def _try(self, split: Split, step: Step) -> bool:
+        """Call the policy on made-up observations, and say whether the split gives the whole batch's bits."""
         # It may be tied to the batch's size, or not bear made-up observations.
         with suppress(Exception), kept_generators(self._plan.copy.generators):
-            seconds = self._time_if_alike(split, step)
-        self._timings.seconds[split] = min(seconds, 1e9) if split == self._whole else seconds
-
-    def _time_if_alike(self, split: Split, step: Step) -> float:
-        if self._reference is None:
-            own = _input_of(step, list(range(self._rows)))  # A copy, since the loop writes over its seeds and times.
-            made_up = replace(own, observation=trees.map_leaves(shaken, step.observation))
-            self._reference = made_up, self._digests(made_up)
-        made_up, expected = self._reference
-        if not expected:
-            return math.inf
-
-        def is_alike(rows: list[int]) -> bool:
-            found = self._digests(_input_of(made_up, rows))
-            return len(found) == len(expected) and all(map(np.array_equal, found, (each[rows] for each in expected)))
-
-        # Turned by one, so that rows change their place in the batch.
-        order = [*range(1, self._rows), 0] if split.rows < self._rows else list(range(self._rows))
-        with on_threads(split.threads):
-            if split != self._whole and not all(map(is_alike, _pieces(order, split.rows))):
-                return math.inf
-            piece, started = _input_of(made_up, order[: split.rows]), time.perf_counter()
-            self._plan.output(piece)
-            return time.perf_counter() - started
+            if self._expected is None:
+                own = _input_of(step, list(range(self._rows)))  # A copy, since the loop writes over its arrays.
+                self._made_up, self._expected = replace(own, observation=trees.map_leaves(shaken, own.observation)), []
+                self._expected = self._digests(self._made_up)
+            # Turned by one, so that rows change their place in the batch.
+            order = [*range(1, self._rows), 0] if split.rows < self._rows else list(range(self._rows))
+            with on_threads(split.threads):
+                return bool(self._expected) and all(
+                    same_bits([each[rows] for each in self._expected], self._digests(_input_of(self._made_up, rows)))
+                    for rows in _pieces(order, split.rows)
+                )
+        return False
 
     def _digests(self, step: Step) -> list[Array]:
         """For each row, a digest of what each layer gives, and of what the actions are made from.

@@ -56,3 +56,8 @@ def _weights(trials: Trials) -> list[torch.Tensor]:
 def row_digests(values: Array) -> Array:
     """Equal for rows of equal bits. Keeping the values themselves would take many times a plain call's memory."""
     return np.array([zlib.crc32(row) for row in np.ascontiguousarray(values)])
+
+
+def same_bits(expected: list[Array], found: list[Array]) -> bool:
+    """Whether all the arrays are equal. NaN equals nothing, since it hides what it was made from."""
+    return len(expected) == len(found) and all(map(np.array_equal, expected, found))

@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from rl_eval_callback.actor import Step
@@ -22,6 +21,7 @@ from rl_eval_callback.rollout.speed.comparing import (
     has_blank_weights,
     on_threads,
     row_digests,
+    same_bits,
     shaken,
 )
 from rl_eval_callback.support import trees
@@ -61,7 +61,7 @@ class Threaded:
             (shapes, expected, slow), (_, found, fast) = self._play_made_up(1), self._play_made_up(self._threads)
         except Exception:  # It need not bear made-up observations.
             return set()
-        alike = len(expected) == len(found) and all(map(np.array_equal, expected, found))
+        alike = same_bits(expected, found)
         return shapes if alike and sum(each.size for each in found) >= FEWEST_VALUES and fast < slow else set()
 
     def _play_made_up(self, threads: int) -> tuple[Shapes, list[Array], float]:

@@ -1,15 +1,21 @@
 """Choose how to split a costly policy's batch, by what each way of splitting it has cost so far."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from itertools import product, starmap
+from collections import Counter, defaultdict
+from statistics import fmean
 from typing import NamedTuple
 
-_CALLS_OF_A_TRIAL = 2
-_FITS_THE_CACHE = 16
-_HOPE_FOR_THE_CACHE = 0.05
-"""The share of the time that pieces of that size are expected to save. Row counts alone predict no such gain."""
+import numpy as np
+
+from rl_eval_callback.support.trees import Array
+
+_CALLS_TO_TIME = 3
+_RECOVERY = 0.02
+"""It is also about the share of the time that goes into trying threads again on a machine that stays busy."""
+_FITS_THE_CACHE, _HOPE_FOR_THE_CACHE = 16, 0.9
+"""Pieces of that size are often quicker than their row count predicts."""
+_COST_OF_COMPARING = 1.5
+"""Of a call whose layers are compared, in plain calls."""
 
 
 class Split(NamedTuple):
@@ -19,63 +25,86 @@ class Split(NamedTuple):
     threads: int
 
 
-@dataclass
 class Timings:
     """What is known of the splits of one architecture's batch."""
 
-    architecture: object = None
-    whole: Split = field(default=Split(0, 1))
-    """The whole batch on one thread, which defines the bits."""
-    seconds: dict[Split, float] = field(default_factory=dict)
-    """For one call of each split that has been tried; infinite if it changes bits."""
-    missed: defaultdict[Split, float] = field(default_factory=lambda: defaultdict(float))
-    """The seconds that each untried one might have saved so far."""
+    def __init__(self, architecture: object, rows: int, seconds: float, threads: int, drops_rows: bool) -> None:
+        """`seconds` is the time of a call on all rows and one thread."""
+        self.architecture, self._threads, self._drops_rows = architecture, sorted({1, threads}), drops_rows
+        self.whole = Split(rows, 1)
+        """The whole batch on one thread, which defines the bits."""
+        self.seconds = {self.whole: seconds}
+        """The quickest call of each split that has been tried; infinite if it changes bits."""
+        self._first_calls: dict[Split, list[float]] = {}
+        """The times so far of the splits whose `seconds` are still a guess."""
+        self._slowdown: defaultdict[int, float] = defaultdict(lambda: 1.0)
+        """By the thread count, how many times as long the latest calls took. Threads suffer most on a busy machine."""
+        self._latest = 1.0
+        """That factor for the last record alone."""
+        self._steps: Counter[int] = Counter()
+        """How many steps have been played with each number of rows in play."""
 
     def quickest(self, live: int) -> Split:
-        """Among those that have been tried, for so many rows in play."""
-        return min(self.seconds, key=lambda split: self._cost(split, live))
+        """The quickest of the splits that have been tried, for so many rows in play."""
+        seconds, slowdown = self.seconds, self._slowdown
+        return min(seconds, key=lambda each: seconds[each] * slowdown[each.threads] * math.ceil(live / each.rows))
 
-    def quickest_threads(self, available: int) -> int:
-        """The threads on which a whole batch has been quickest; one until that is known."""
-        return min(self.quickest(self.whole.rows).threads, available) if self.seconds else 1
+    def add(self, split: Split, keeps_bits: bool) -> None:
+        """Take note of a trial. Playing will show what the split really costs."""
+        self.seconds[split] = self._hoped_for(split) if keeps_bits else math.inf
+        self._first_calls[split] = []
 
-    def record(self, split: Split, seconds: float) -> None:
-        """Update a split's time with that of a call. The others get a little quicker, so that each is retried."""
-        known = self.seconds[split]
-        # A slow call on one thread is the machine's doing. On several, it shows that the cores are taken.
-        seconds = min(seconds, 2 * known) if split.threads == 1 else seconds
-        self.seconds = {each: 0.995 * time for each, time in self.seconds.items()}
-        self.seconds[split] = known + 0.3 * (seconds - known)
+    def record(self, split: Split, calls: list[float], live: int) -> None:
+        """Take note of the time of one call in each of some steps. Other thread counts slowly recover."""
+        self._steps[live] += len(calls)
+        if (first := self._first_calls.get(split)) is None:
+            self.seconds[split] = min(self.seconds[split], *calls)
+        else:
+            first += (each / self._slowdown[split.threads] for each in calls)
+            if len(first) >= _CALLS_TO_TIME:
+                self.seconds[split] = min(self._first_calls.pop(split))
+        for threads, factor in self._slowdown.items():
+            self._slowdown[threads] = max(factor - _RECOVERY, 1)
+        before, self._latest = self._latest, fmean(calls) / (self.seconds[split] or 1)
+        # The lesser of two, since one stall says little of the load.
+        self._slowdown[split.threads] += 0.3 * (min(before, self._latest) - self._slowdown[split.threads])
 
-    def tally_missed(self, live: int, calls: int, threads: set[int], drops_rows: bool) -> None:
-        """Add what each untried split might save in so many calls."""
-        rows, least = self.whole.rows, self._cost(self.quickest(live), live)
+    def worth_a_trial(self, live: int) -> Split | None:
+        """The untried split that would have saved most so far, if that is more than its trial costs.
+
+        Only steps with at most `live` rows count, since no others are sure to come again.
+        """
+        counts = [count for count in self._steps if count <= live]
+        untried = [Split(rows, threads) for rows in self._sizes_for(counts) for threads in self._threads]
+        if not (untried := [split for split in untried if split not in self.seconds]):
+            return None
+        hoped = np.array([self._hoped_for(split) for split in untried])
+        least = self._costs(list(self.seconds), np.array(list(self.seconds.values())), counts).min(0)
+        saved = np.maximum(least - self._costs(untried, hoped, counts), 0) @ [self._steps[count] for count in counts]
+        trial = _COST_OF_COMPARING * self._costs(untried, hoped, [self.whole.rows])[:, 0]
+        gains = saved - trial
+        return untried[gains.argmax()] if gains.max() > 0 else None
+
+    def _sizes_for(self, counts: list[int]) -> list[int]:
+        """Kernels work on blocks of rows, so a rounded size more often gives the same bits."""
+        rows = self.whole.rows
+        if not self._drops_rows or not counts:
+            return [rows] if counts else []
         grain = 4 * math.ceil(rows / 32)
-        padded = min(math.ceil(live / grain) * grain, rows)
-        sizes = {rows, padded, min(padded, _FITS_THE_CACHE), live} if drops_rows else {rows}
-        for split in set(starmap(Split, product(sizes, threads))) - self.seconds.keys():
-            hoped = self._hoped_for(split) * math.ceil(live / split.rows)
-            at_least = _HOPE_FOR_THE_CACHE * least if split.rows == _FITS_THE_CACHE < live else 0
-            self.missed[split] += calls * max(least - hoped, at_least)
+        padded = (min(math.ceil(count / grain) * grain, rows) for count in counts)
+        return sorted({*counts, *padded, min(_FITS_THE_CACHE, rows)})
 
-    def worth_a_trial(self) -> Split | None:
-        """An untried split that might by now have saved what its trial costs."""
-        split = max(self.missed, key=lambda each: (self.missed[each], each.threads), default=None)
-        return split if split and self.missed[split] > _CALLS_OF_A_TRIAL * self.seconds[self.whole] else None
-
-    def _cost(self, split: Split, live: int) -> float:
-        return self.seconds[split] * math.ceil(live / split.rows)
+    def _costs(self, splits: list[Split], seconds: Array, counts: list[int]) -> Array:
+        """The seconds of a step, of shape `[splits, counts]`."""
+        calls = np.ceil(np.array(counts) / np.array([[split.rows] for split in splits]))
+        return calls * (seconds * [self._slowdown[split.threads] for split in splits])[:, None]
 
     def _hoped_for(self, split: Split) -> float:
         """The seconds of one call, on a straight line between the sizes that have been timed on as many threads."""
-        timed = {each.rows: seconds for each, seconds in self.seconds.items() if each.threads == split.threads}
-        points = sorted(each for each in timed.items() if each[1] < math.inf)
-        if not points:  # Threads may change the bits of some sizes only.
+        timed = sorted((each.rows, time) for each, time in self.seconds.items() if each.threads == split.threads)
+        if not (points := [each for each in timed if each[1] < math.inf]):
+            # Threads may change the bits of some sizes only, but each failure lowers the hope.
             return self._hoped_for(Split(split.rows, 1)) / split.threads ** (1 / (1 + len(timed)))
-        (low, at_low), (high, at_high) = (
-            max((each for each in points if each[0] < split.rows), default=(0, 0.0)),
-            min((each for each in points if each[0] >= split.rows), default=points[-1]),
-        )
-        if high == low:
-            return at_low * split.rows / low
-        return at_low + (at_high - at_low) * (split.rows - low) / (high - low)
+        rows, seconds = zip((0, 0.0), *points, strict=True)
+        hoped = float(np.interp(split.rows, rows, seconds)) * max(split.rows / rows[-1], 1)
+        return hoped * _HOPE_FOR_THE_CACHE if split.rows == _FITS_THE_CACHE else hoped
