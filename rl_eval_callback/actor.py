@@ -37,9 +37,9 @@ class Step:
     ended: dict[int, Ending] = field(default_factory=dict)
     """The rows whose episode ended on this step, and how."""
     unclipped: Any = None
-    """The floats that the action was made from."""
+    """The floats that the action was made from, before any clipping or argmax."""
     seed: Any = None
-    """Of each row's episode."""
+    """The seed of each row's episode."""
 
 
 class Actor(ABC):
@@ -54,4 +54,4 @@ class Actor(ABC):
 
     @abstractmethod
     def act(self, step: Step) -> Any:
-        """Actions, logits or a distribution for the whole batch, as any policy may return."""
+        """Return actions, logits or a distribution for the whole batch."""

@@ -1,4 +1,4 @@
-"""How we refuse: the one public exception, the named checks, and the phrases that messages share."""
+"""Errors and refusals: the one public exception, the named checks, and the phrases that messages share."""
 
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,7 +17,7 @@ def quote(error: BaseException) -> str:
 
 
 def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence, with a leading space, that names the nearest choice; empty if none is near."""
+    """A sentence, with a leading space, that names the nearest choice. It is empty if none is near."""
     matches = get_close_matches(name, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
@@ -39,6 +39,7 @@ class _InTask(str):
 
 @contextmanager
 def named_task(*tasks: str | None) -> Iterator[None]:
+    """Put the task's name in front of an `EvalError` that is raised inside, unless it names one already."""
     try:
         yield
     except EvalError as error:
@@ -57,7 +58,7 @@ CHECKS = (
 
 
 class Finding(NamedTuple):
-    """What a check has against a set-up: the cause and the fix."""
+    """A problem that a check has found. The message gives its cause and its fix."""
 
     check: str
     message: str
@@ -66,14 +67,18 @@ class Finding(NamedTuple):
 
 @dataclass
 class Checks:
-    """Where a check reports to. Early on it refuses; later it only leaves a note, so that it never ends a long run."""
+    """Receives the findings of one evaluation's checks.
+
+    A finding raises while `refuses` is set, which is early in a fit. Later it only leaves a note, so that a check never
+    ends a long run.
+    """
 
     skipped: Collection[str] = ()
     refuses: bool = True
     notes: dict[str, str] = field(default_factory=dict)
     """What the user should be told, by a key under which it is told only once."""
     heartbeat: Callable[[], object] = tuple
-    """A check calls it as it plays an env, so that its worker is not taken for stuck."""
+    """Called at each step that a check plays, so that its worker does not seem stuck."""
 
     def wants(self, name: str) -> bool:
         return name not in self.skipped
@@ -94,7 +99,7 @@ class Checks:
 
 
 class StartOver(Exception):
-    """Playing has shown that the episodes must be played in another way. Whoever raises it has noted how.
+    """Asks for the episodes to be played again, in a way that whoever raises it has already recorded.
 
     Its message says what was learned. `rollout.retrying` is the one place that catches it.
     """
@@ -106,7 +111,7 @@ class RemoteTraceback(Exception):
 
 @dataclass(frozen=True)
 class Failure:
-    """An error on its way to another process. It is text, since the user's exceptions may not survive pickling."""
+    """An error as text, for sending to another process. The user's exceptions may not survive pickling."""
 
     message: str
     trace: str

@@ -101,7 +101,7 @@ def evaluate(
     trajectories: bool = False,
     **unknown: Never,
 ) -> EvalResult:
-    """One evaluation, leaving no env or worker behind. The settings are those of `Evaluator`."""
+    """Evaluate once, and leave no env or worker behind. The settings are those of `Evaluator`."""
     with Evaluator(env, **_settings_among(locals())) as evaluator:
         return evaluator.evaluate(policy, normalizer, on_step)
 

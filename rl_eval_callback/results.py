@@ -87,7 +87,7 @@ def is_task_metric(name: str) -> bool:
 
 
 def is_higher_better(name: str) -> bool:
-    """Known only for our own scores. `name` may have a prefix and a task before it."""
+    """Whether the metric is one of our own scores to maximize. `name` may have a prefix and a task before it."""
     scores = ("avg_reward", "iqm_reward", "success_rate", "success_once", "min_task_reward")
     return name.endswith(scores) and "metrics/" not in name
 

@@ -23,16 +23,16 @@ class Adapter(ABC):
 
     rows = 1
     action_space: Any
-    """Of one row; None if the env declares none."""
+    """The action space of one row, or None if the env declares none."""
     wears = False
-    """Whether the env is known not to start afresh at a seeded reset."""
+    """Whether the env is known to change as it is used, so that a seeded reset does not make it like new."""
     stays_fresh = False
-    """Whether it is known to, so that no replay has to prove it."""
+    """Whether a seeded reset is known to make it like new, so that no replay has to prove that."""
     ignores_seed = False
     """Whether the env is known to take its seed only when it is built."""
     takes_options = True
     may_draw_globally = True
-    """False if the env is known to have a generator of its own for everything."""
+    """Whether the env may draw from the global generators."""
 
     def __init__(self, env: Env, from_id: bool = False) -> None:
         """With `from_id`, all of the env's wrappers are part of its task."""
@@ -49,7 +49,7 @@ class Adapter(ABC):
 
     @property
     def may_couple_rows(self) -> bool:
-        """Whether nothing that we know of the env says that its rows are worlds of their own."""
+        """Whether one row's actions may affect another row, for all that we know of the env."""
         return False
 
     @abstractmethod
@@ -64,16 +64,22 @@ class Adapter(ABC):
     def step(self, actions: Tree, /) -> Transition: ...
 
     def own_record(self, row: int) -> tuple[float | None, int | None]:
-        """The return and the length of the episode just ended, where the env's steps do not show them."""
+        """Call it when the row's episode has ended, to check whose reward was scored.
+
+        Gives the episode's return and length where the env's steps do not show them, and otherwise None for each.
+        """
         return None, None
 
 
 class BatchAdapter(Adapter):
-    """A family of batched envs. One that gives tensors is given tensors, and rows that have finished are stepped on."""
+    """The base for a family of batched envs.
+
+    An env that gives tensors is given tensors. Rows that have finished are stepped along with the others.
+    """
 
     kind = "one batched env"
     may_reset_within_step = True
-    """False if the step that ends an episode is known to give its last observation."""
+    """Whether the step that ends an episode may already give the next one's first observation."""
 
     @property
     def may_couple_rows(self) -> bool:
@@ -86,12 +92,12 @@ class BatchAdapter(Adapter):
     def render(self, row: int) -> Any: ...
 
     def masks(self) -> Any:
-        """The legal actions, where they are not in `info["action_mask"]`; else None."""
+        """The legal actions, for an env that does not put them in `info["action_mask"]`. Otherwise None."""
         return None
 
 
 class SingleAdapter(Adapter):
-    """For a Gymnasium env without a batch axis."""
+    """The adapter of a Gymnasium env without a batch axis."""
 
     def __init__(self, env: Env, from_id: bool = False, used: bool = False) -> None:
         super().__init__(env, from_id)
@@ -149,5 +155,5 @@ def checked_reset(result: object) -> tuple[Tree, Any]:
 
 
 def uses_box2d(env: Env) -> bool:
-    """A Box2D world remembers its contacts, and only some episodes show it."""
+    """Whether the env holds a Box2D world. That remembers contacts across resets, which few episodes show."""
     return any(package_of(type(value)) == "Box2D" for value in vars(all_layers(env, rows=1)[-1]).values())

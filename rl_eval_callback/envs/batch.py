@@ -1,4 +1,4 @@
-"""What the loop asks of the envs, whether they are single ones or one batched env. They keep no accounts."""
+"""The interface through which the loop plays envs, whether they are single ones or one batched env."""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,22 +23,25 @@ from rl_eval_callback.support.trees import Array, Tree
 
 
 class Actions(NamedTuple):
-    """Of the whole batch, in the env's action space."""
+    """The actions of the whole batch, in the env's action space."""
 
     values: Tree
     floats: Array | None
-    """What they were made from, before any clipping or argmax. A row that is not finite here is unsound."""
+    """What the actions were made from, before any clipping or argmax. A NaN shows here."""
     ahead: tuple["Actions", ...] = ()
     """The actions of the next steps, where the policy has chosen those already."""
 
 
 class EnvBatch(ABC):
-    """A batch of constant size. Episode `i` is played in row `i % rows`."""
+    """Resets, steps and renders a batch of constant size, and keeps no scores.
+
+    Episode `i` is played in row `i % rows`.
+    """
 
     kind: str
     rows: int
     action_space: Any
-    """Of one row; None if the env declares none."""
+    """The action space of one row, or None if the env declares none."""
     step_limit: int | None
     independent: bool
     """Whether a row can start an episode while the others play on."""
@@ -50,13 +53,13 @@ class EnvBatch(ABC):
     is_seeded: bool
     task: str | None = None
     layout: object = None
-    """Equal for envs whose observations stack into one batch."""
+    """The shapes and types of an observation. Envs with equal layouts can share a batch."""
     waited_s = 0.0
-    """For workers to step."""
+    """The seconds spent waiting for workers to step."""
 
     cap: int
     wants_masks = films = False
-    """These three are the player's to set."""
+    """The player sets `cap`, `wants_masks` and `films` before it plays."""
 
     @property
     def replayable(self) -> bool:
@@ -75,7 +78,7 @@ class EnvBatch(ABC):
         """Each row's legal actions, or None if the env offers no mask."""
 
     def send(self, actions: Actions, step: Step) -> bool:
-        """Comes before `step`. True if workers have begun on it, so that there is time for something else."""
+        """Hand the actions to any workers, before `step`. Gives True if they are now stepping in the background."""
         return False
 
     @abstractmethod
@@ -94,7 +97,7 @@ class EnvBatch(ABC):
     def render(self, row: int) -> Any: ...
 
     def time_limit(self, row: int) -> float:
-        """The length at which the loop must truncate this row's episode, since its env is not left to."""
+        """The length at which the loop must truncate this row's episode, in place of a wrapper that we bypass."""
         return math.inf
 
     @abstractmethod
@@ -102,18 +105,19 @@ class EnvBatch(ABC):
         """Call it when the row's episode has ended. See `Adapter.own_record`."""
 
     @abstractmethod
-    def time_next_step(self, row: int) -> None: ...
+    def time_next_step(self, row: int) -> None:
+        """Count the simulator's frames in this row's next step."""
 
     @abstractmethod
     def steps_per_second(self, row: int) -> float:
-        """Of a film in real time, by the step that was timed. A wrapper that repeats actions makes it fewer."""
+        """Stop counting frames, and give the steps a second at which a film of this row runs in real time."""
 
     def identify(self, position: int) -> tuple[str | None, int]:
         """An episode's task, and its index there."""
         return self.task, position
 
     def require_one_task(self) -> None:  # noqa: B027 (most batches hold only one)
-        """A batch that tasks share gives up, so that they are played apart."""
+        """Insist that the batch holds one task only. A batch that tasks share raises, and they are played apart."""
 
     def cap_of(self, row: int) -> int:
         return self.cap
@@ -128,7 +132,7 @@ class EnvBatch(ABC):
 
 
 class LocalEnvs(EnvBatch):
-    """Envs in this process."""
+    """A batch whose envs are in this process."""
 
     def __init__(self, slots: Slots, seed: int) -> None:
         self.starter, self.seed, self.can_build = Starter(slots), seed, slots.can_build
@@ -147,7 +151,7 @@ class LocalEnvs(EnvBatch):
     def ready(
         self, prepare: Prepare, checks: Checks, judge: Judge, info_keys: Collection[str], first: int
     ) -> Iterator[None]:
-        """Surrounds one evaluation, in which `info_keys` are read at every step."""
+        """Keep the envs prepared for one evaluation, in which `info_keys` are read at every step."""
         self.info_keys = info_keys
         with ExitStack() as stack:
             self.enter(prepare, stack)
@@ -160,10 +164,10 @@ class LocalEnvs(EnvBatch):
     def enter(self, prepare: Prepare, stack: ExitStack) -> None: ...
 
     def choose_rows(self, in_rounds: bool) -> None:
-        """Before `ready`. Most envs have no choice."""
+        """Set the batch's size, before `ready`. Only single envs have a choice."""
 
     def use_spaces(self, observation_space: Any, action_space: Any) -> None:
-        """They are known only once an env has been reset."""
+        """Take over the spaces, which are known only once an env has been reset."""
         self.action_space = action_space
 
     def own_record(self, row: int) -> tuple[float | None, int | None]:
@@ -204,7 +208,7 @@ class LocalEnvs(EnvBatch):
 
 
 def stacked_masks(masks: Sequence[Any]) -> Array | None:
-    """A row that has none may take any action."""
+    """One array of the rows' masks, or None if no row has one. A row without a mask may take any action."""
     given = next((mask for mask in masks if mask is not None), None)
     if given is None:
         return None
@@ -215,7 +219,7 @@ def stacked_masks(masks: Sequence[Any]) -> Array | None:
 
 
 def may_be_non_finite(values: Array) -> bool:
-    """The quickest test that NumPy offers. Very large values fail it too."""
+    """Whether a value may be NaN or infinite, by NumPy's quickest test. Very large values count too."""
     return not math.isfinite(np.vdot(values, values))
 
 

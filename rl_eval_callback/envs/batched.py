@@ -22,11 +22,11 @@ from rl_eval_callback.support.trees import Array, Tree
 
 HOST_DEVICES = ("cpu",)
 _ENDLESS = 10**8
-"""A simulator's step limit from here on stands for none: it would take days to reach."""
+"""A step limit from this size on stands for no limit, since it would take days to reach."""
 
 
 class BatchedEnv(LocalEnvs):
-    """There is no loop over the rows, and one read from an accelerator for each step."""
+    """Plays one batched env, with no loop over its rows and one read from an accelerator for each step."""
 
     independent = False
 
@@ -54,7 +54,7 @@ class BatchedEnv(LocalEnvs):
             yield
 
     def enter(self, prepare: Prepare, stack: ExitStack) -> None:
-        """All that it needs is done to its one copy."""
+        """Do nothing, since `Slots` prepares the one env."""
 
     def reset(self, episodes: Mapping[int, int], step: Step) -> None:
         if self._library.has_endless_mode and self.cap == self.step_limit and self.cap >= _ENDLESS:
@@ -90,7 +90,7 @@ class BatchedEnv(LocalEnvs):
         mask = self._adapter.masks() if mask is None else mask
         if mask is None:
             return None
-        # A row that has finished may have no legal action left, which a masked policy cannot bear.
+        # A row that has finished may have no legal action left, which would break a masked policy.
         if not isinstance(mask, Tensor):
             return np.where(self._unfinished.reshape(-1, *[1] * (np.ndim(mask) - 1)), mask, np.ones_like(mask))
         idle = torch.as_tensor(~self._unfinished, device=mask.device)
@@ -144,7 +144,7 @@ class BatchedEnv(LocalEnvs):
         return trees.moved(actions, self._device)
 
     def _read(self, parts: Iterable[object], info: Any) -> dict[int, Array]:
-        """All that this step needs from the device, in one transfer, by the `id` of each tensor."""
+        """Fetch all that this step needs from the device in one transfer. Gives arrays by each tensor's `id`."""
         infos = info, final_info(info)
         wanted = [*parts, *(part for each in infos for key in self.info_keys for part in look_up(each, key))]
         tensors = [part for part in wanted if isinstance(part, Tensor) and part.device == self._device]

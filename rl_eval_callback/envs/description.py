@@ -1,7 +1,7 @@
 """What an env is, as far as can be seen from outside: its plain attributes, and what a few actions lead to.
 
-Every look at an env's state goes through this module, and so through one walk. A path starts with the depth of a layer,
-counted from the outermost wrapper.
+All reading of an env's state goes through this module, and so through one walk. A path starts with the depth of a
+layer, counted from the outermost wrapper.
 """
 
 import pickle
@@ -26,19 +26,19 @@ from rl_eval_callback.support.generators import Generator, generator_state, is_g
 
 REPLAY: Path = ("replay",)
 _MOST_NODES = 10_000
-"""A simulator's scene graph has no end. The walk is breadth first, so it leaves out what is farthest from the env."""
+"""Where the walk stops, since a simulator's scene graph has no end. What is farthest from the env is left out."""
 _MOST_VALUES = 2**22
-"""Of a larger array, such as a mapped file, this many are read, evenly spaced."""
+"""The most values that are read of one array, such as a mapped file. They are evenly spaced."""
 _DEPTH_OF_COUNTERS = 4
 
 
 @dataclass(frozen=True)
 class Description:
-    """Equal for envs that were built alike. It holds only digests, so it can be sent to another process."""
+    """Digests of an env, which are equal for envs that were built alike. It can be sent to another process."""
 
     attributes: Entries
     replay: tuple[int, ...] = ()
-    """Of a start and of the steps after it; see `Recording.transcript`."""
+    """Digests of a reset and of a few steps after it, as `Recording.transcript` gives them."""
 
     def differences(self, other: "Description") -> set[Path]:
         return entries.differing(self.attributes, other.attributes) | (
@@ -51,7 +51,7 @@ class Description:
 
 
 def describe(env: Env) -> Description:
-    """Without a replay, since it leaves the env as it is."""
+    """The description of the env's attributes. It has no replay, so the env is left as it is."""
     return Description({node.path: _digest_or_pickle(node) for node in _nodes(env)})
 
 
@@ -87,7 +87,7 @@ class StateHistory:
         self._first: Entries = {}
         self._last: Entries = {}
         self._changes: dict[Path, dict[int, Hashable]] = {}
-        """By the number of the read that showed them."""
+        """Each path's new digests, by the number of the read that showed them."""
         self._unreadable: dict[Path, tuple[object, int]] = {}
 
     def read(self) -> None:
@@ -104,17 +104,17 @@ class StateHistory:
         self._last, self._reads = state, self._reads + 1
 
     def forget_what_is_shared_with(self, other: Env) -> None:
-        """Such as a log, which says nothing of where one env stands."""
+        """Drop the changes in objects that both envs hold, such as a log. They say nothing of one env's state."""
         self._changes = {path: each for path, each in self._changes.items() if not is_shared(path, self._env, other)}
 
     @property
     def holds_iterator(self) -> bool:
-        """One that outlasts a reset. It may have moved, since its place cannot be read."""
+        """Whether an iterator outlasts a reset. It may have advanced, since its position cannot be read."""
         kinds = {type(value) for path, (value, times) in self._unreadable.items() if path in self._first and not times}
         return any(hasattr(kind, "__next__") for kind in kinds.difference(weakref.ProxyTypes))
 
     def traces(self) -> Entries:
-        """What the second read found changed. A handle that was made anew is no trace, nor is an equal copy."""
+        """The entries that changed between the first two reads. A new handle or an equal copy does not count."""
         return {
             path: changes[1]
             for path, changes in self._changes.items()
@@ -123,7 +123,10 @@ class StateHistory:
         }
 
     def turns(self) -> Entries:
-        """The course of each entry that is no mere tally: it rests and then changes, or comes back to an old value."""
+        """The changes of each entry that "turns": it rests and then changes, or returns to an old value.
+
+        A level or a task index does so. A plain count of resets does not, since it takes a new value at every read.
+        """
         return {
             path: tuple(changes.items())
             for path, changes in self._changes.items()
@@ -136,7 +139,7 @@ class StateHistory:
         return any(path in self._unreadable for path in (self._changes if self.holds_iterator else self.turns()))
 
     def moving_states(self) -> list[Entries]:
-        """At each read, the entries that have ever changed and can be read."""
+        """For each read, the digests of the readable entries that have ever changed."""
         state = {path: self._first.get(path) for path in self._changes if path not in self._unreadable}
         states = []
         for read in range(self._reads):
@@ -190,7 +193,7 @@ def generator_states(env: Env) -> dict[Path, bytes]:
 
 
 def _layers_of(env: Env) -> dict[int, Env]:
-    """The other rows of a vector env are among its attributes."""
+    """The layers of the env and of its first sub-env, by depth. Other sub-envs are among its attributes."""
     return dict(enumerate(all_layers(env, rows=1)))
 
 
@@ -208,7 +211,7 @@ def _parts(value: Any) -> Parts | None:
     parts = entries.attributes_of(value)
     if "<locals>" in type(value).__qualname__:  # A factory has defined the class, and its variables are the env's.
         parts["__class__"] = {name: each for name, each in vars(type(value)).items() if type(each) is FunctionType}
-    # While an env is in use, taps of ours shadow these methods.
+    # While an env is in use, our own patches shadow these methods.
     return {name: each for name, each in parts.items() if name not in ("step", "reset")}
 
 
@@ -230,7 +233,7 @@ def _digest(node: Node) -> Hashable:
 
 
 def _digest_or_pickle(node: Node) -> Hashable:
-    """Only pickling shows what is in an extension's own type, such as a MuJoCo model or the blocks of a DataFrame."""
+    """A node's digest or, for an extension's own type such as a MuJoCo model, a checksum of its pickle."""
     value, digest = node.value, _digest(node)
     if digest is None and not has_library_class(value):
         with suppress(Exception):

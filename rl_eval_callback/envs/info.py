@@ -15,7 +15,7 @@ class Column(NamedTuple):
 
     values: NDArray[np.float64 | np.bool_]
     reported: NDArray[np.bool_] | bool
-    """By row, or True for all."""
+    """Whether each row has reported the key, or just True if all have."""
 
 
 def look_up(info: object, key: str) -> tuple[Any, Any]:
@@ -32,7 +32,7 @@ FINAL_INFO, FINAL_OBS = "final_info", "final_obs"
 
 
 def final_info(info: object) -> Any:
-    """Under same-step autoreset, the info of the rows that have finished; else None.
+    """The info of the rows that have just finished under same-step autoreset, or None.
 
     The top level of such a row already belongs to its next episode.
     """
@@ -55,7 +55,7 @@ def dotted_keys(info: object) -> Iterator[str]:
 
 
 def column_of_rows(infos: Sequence[Any], key: str, rows: Iterable[int], strict: bool) -> Column | None:
-    """From one dict for each row. Without `strict`, a value that is no number counts as absent."""
+    """One key's column, from a dict for each row. Without `strict`, a value that is no number counts as absent."""
     if "." in key:
         return _column(
             {row: value for row in rows if (value := look_up(infos[row], key)[0]) is not None}, infos, key, strict

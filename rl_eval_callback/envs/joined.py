@@ -14,7 +14,7 @@ from rl_eval_callback.support.trees import Array, Tree
 
 
 class JoinedEnvs(EnvBatch):
-    """It puts each part's values into that part's rows."""
+    """The base of such batches, which puts each part's values into that part's rows."""
 
     @abstractmethod
     def ask_row(self, method: str, row: int) -> Any:
@@ -34,11 +34,11 @@ class JoinedEnvs(EnvBatch):
         step.reward, step.ended = np.zeros(self.rows), {}
 
     def join_endings(self, step: Step, ended: Mapping[int, Ending], rows: Sequence[int]) -> None:
-        """`rows` gives our number for each of the part's."""
+        """Add a part's endings to the step. `rows` gives our row for each of the part's."""
         step.ended |= {rows[row]: how for row, how in ended.items()}
 
     def joined(self, batch: Tree, values: Tree, rows: Sequence[int]) -> Tree:
-        """The batch, which is None at first, with these values in these rows.
+        """Write these values into these rows of the batch, and give it. A batch of None is made first.
 
         Idle rows repeat a real value, so that the policy never sees an impossible one.
         """

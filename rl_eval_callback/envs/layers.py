@@ -34,7 +34,7 @@ def core_of(env: Env) -> Env:
 
 
 def sub_envs(env: Env) -> list[Env]:
-    """Those that a vector env keeps in this process."""
+    """The single envs that a vector env keeps in this process."""
     core = core_of(env)
     return list(core.envs) if isinstance(core, gym.vector.SyncVectorEnv) else integration_of(core).sub_envs(core)
 
@@ -62,7 +62,7 @@ def is_single_use(env: Env) -> bool:
 
 
 def batch_size(env: Env) -> int | None:
-    """None for a single env."""
+    """The number of rows of a batched env, or None for a single env."""
     if integration_of(env).is_single(env):
         return None
     sizes = (getattr(layer, "num_envs", None) for layer in layers(env))
@@ -89,7 +89,7 @@ class SubprocessEnvs:
         self.vector.set_attr(name, values)
 
     def patch(self, name: str, value: object, stack: ExitStack) -> None:
-        """Until the stack closes."""
+        """Set an attribute of every sub-env until the stack closes."""
         before = self.get(name)
 
         def restore(error_type: type[BaseException] | None, *_: object) -> None:
@@ -105,7 +105,11 @@ class SubprocessEnvs:
         return self.get("spec")
 
     def wrapper_classes(self) -> list[type]:
-        """From the outside in. A wrapper's `str` is the only account of them that crosses the pipe."""
+        """The classes of a sub-env's wrappers, from the outside in.
+
+        They are read from its `str`, the only account of them that crosses the pipe. Where two classes have the same
+        name, a throwaway env is built to tell which is meant.
+        """
         names = re.findall(r"<(\w+)(?=<)", self.call("__str__")[0])
         # A library's class goes last, so that it wins where nothing tells the namesakes apart.
         classes = sorted({cls for cls in _subclasses(gym.Wrapper) if cls.__name__ in names}, key=_is_a_librarys)
@@ -117,7 +121,7 @@ class SubprocessEnvs:
 
 
 class _SpecsWithLambdas:
-    """Unpickling it lets a process send such a spec. Otherwise asking for one would kill that process."""
+    """Unpickling this teaches a subprocess to send a spec that holds lambdas. Otherwise that would kill it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ForkingPickler.register, (EnvSpec, _reduce_spec)

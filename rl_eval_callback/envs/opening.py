@@ -31,7 +31,7 @@ _STEPS_TO_LISTEN = 200
 
 
 def open_envs(env: Env, source: EnvSource) -> LocalEnvs:
-    """`env` is the first that the source has given."""
+    """Make a batch from `env`, the first one that the source has given. On an error, `env` is closed."""
     try:
         if isinstance(env, gym.Env) and batch_size(env) is None:
             return _open_singles(env, source)
@@ -74,7 +74,10 @@ def _open_batched(env: Env, source: EnvSource) -> LocalEnvs:
 
 
 def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
-    """Those of a SyncVectorEnv, whose wrappers are functions of a batch; of an AsyncVectorEnv only if we must."""
+    """Split a vector env into single envs, or give None if it is to be played whole.
+
+    A SyncVectorEnv is split if its wrappers are plain functions of a batch, and an AsyncVectorEnv only if it must be.
+    """
     *outer, core = layers(env)
     is_remote = isinstance(core, vector.AsyncVectorEnv)
     hides_reward = is_remote and _hides_reward(env)
@@ -128,7 +131,10 @@ def _is_function_of_a_batch(wrapper: Env) -> bool:
 
 
 def _hides_reward(env: Env) -> bool:
-    """We cannot listen to envs in other processes, so a copy in this one is played at random in their stead."""
+    """Find out whether wrappers in subprocesses change the task's reward.
+
+    Where their classes do not tell, a throwaway sub-env is built in this process and played at random.
+    """
     remote = remote_envs(env)
     assert remote is not None
     classes = remote.wrapper_classes()

@@ -1,4 +1,4 @@
-"""Record an episode on a new env, to hold other envs to it."""
+"""Record an episode on a new env, so that other envs can be tested by replaying it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,11 +26,11 @@ class EnvCopy:
     adapter: Adapter
     built_with: int
     options: Callable[[int], dict[str, Any]]
-    """Gives the other arguments of a reset with this seed."""
+    """A function from a seed to the other arguments of a reset with that seed."""
     resets: int = 0
     plays: int = 0
     patches: ExitStack | None = None
-    """Open while the env is ready for an evaluation."""
+    """What undoes the env's preparation for an evaluation. It is None between evaluations."""
     heartbeat: Callable[[], object] = tuple
 
     def step(self, action: Tree) -> Transition:
@@ -63,17 +63,17 @@ class Recording:
     built_with: int
     earlier_resets: int
     counters: dict[Path, float]
-    """Just after its reset."""
+    """The env's counters just after the recorded reset."""
     longest: int
     outcomes: list[int]
-    """Its transcript."""
+    """The digest of the reset, and one of each step."""
     actions: list[Tree] = field(default_factory=list)
     counted: list[Path] = field(default_factory=list)
     """The counters that a reset of the last replayed env did not bring back."""
     drew_globally: bool = False
 
     def recorded(self, step: Callable[[Tree], Transition], watches_draws: bool = False) -> Callable[[Tree], Transition]:
-        """The env's `step`, taking notes."""
+        """Wrap the env's `step`, so that it adds to this recording."""
 
         def recording_step(action: Tree) -> Transition:
             if len(self.actions) >= self.longest:
@@ -91,7 +91,7 @@ class Recording:
         return tuple(self.outcomes[: None if steps is None else steps + 1])
 
     def amend(self, transcript: Transcript) -> None:
-        """New and used envs alike now answer its actions so."""
+        """Take this transcript as the expected one, since new and used envs now both give it."""
         self.outcomes, self.actions = list(transcript), self.actions[: len(transcript) - 1]
 
     def transcript(
@@ -101,7 +101,10 @@ class Recording:
         return copy.start(self.seed), *self._play(copy, steps, between)
 
     def repeats_on(self, copy: EnvCopy, steps: int | None = None) -> bool:
-        """Only the first `steps` are played, unless the env has counted something since it was new."""
+        """Replay the recording on that env, and say whether it went as recorded. This updates `counted`.
+
+        Only the first `steps` are played, unless one of the env's counters differs from a new env's.
+        """
         if copy.start(self.seed) != self.outcomes[0]:
             return False
         counters = counters_of(copy.adapter.env)

@@ -1,4 +1,4 @@
-"""Whose reward is the score, settled by listening at both ends of the wrapper stack.
+"""Decide whose reward is the score, by comparing the rewards at both ends of the wrapper stack.
 
 Known normalizers and clippers never count. Of what remains, the innermost statistics wrapper decides. Without one, the
 task is the registered env with its own wrappers, and the wrappers outside it must leave its reward alone.
@@ -29,7 +29,7 @@ class _ReachedTheGame(BaseException):
 
 
 class Tap:
-    """Listens to one layer of an env."""
+    """Records the rewards and the ending that one layer of an env gives, until the stack closes."""
 
     def __init__(self, layer: Env, stack: ExitStack) -> None:
         self._step = layer.step
@@ -85,7 +85,7 @@ class RewardLayers:
         )
 
     def _reshapes(self, depth: int) -> bool:
-        """A `TransformReward` over a normalizer works on normalized rewards, so it is training's as well."""
+        """Whether this layer reshapes reward for training. A `TransformReward` over a normalizer does too."""
         layer, beneath = self.layers[depth], self.layers[depth + 1 :]
         transforms = isinstance(layer, wrappers.TransformReward | wrappers.vector.TransformReward)
         normalizers = wrappers.NormalizeReward | wrappers.vector.NormalizeReward
@@ -96,7 +96,7 @@ class WholeEpisodes:
     """A single env as its task sees it: the task's reward, and one episode for a whole game of several lives."""
 
     def __init__(self, env: Env, wrappers: RewardLayers, checks: Checks, stack: ExitStack, used: bool) -> None:
-        """Only an env that has been `used` can be in the middle of a game."""
+        """`used` says whether the env has been played before, and so may be in the middle of a game."""
         self._env, self._wrappers, self._checks, self._used = env, wrappers, checks, used
         core = wrappers.layers[-1]
         self._game = Tap(core, stack)
@@ -143,7 +143,7 @@ class WholeEpisodes:
         return observation, reward, terminated, truncated, info
 
     def compare(self) -> None:
-        """Once an episode is over, since a wrapper may pay the same rewards later."""
+        """Report wrappers whose return differs from the task's. Call it between episodes, since some pay late."""
         task, outer, self._task_return, self._outer_return = self._task_return, self._outer_return, 0.0, 0.0
         if math.isfinite(task + outer) and not math.isclose(task, outer, rel_tol=1e-5, abs_tol=1e-6):
             self._wrappers.refuse(self._checks, task, outer)
@@ -164,7 +164,10 @@ class WholeEpisodes:
         return self._reset(**keywords)
 
     def _next_life(self) -> Any:
-        """A wrapper has ended the episode. It was only a lost life if its `reset` leaves the game running."""
+        """Reset the wrappers after one has ended the episode, and give the result if only a life was lost.
+
+        If the reset would reach the game itself, it is stopped and undone, and this gives None.
+        """
         if not self._resets_reach_game:  # The wrappers restart the task in a way of their own.
             return None
         before = [(layer.__dict__, dict(layer.__dict__)) for layer in self._wrappers.layers[:-1]]
@@ -200,7 +203,7 @@ def score_sub_envs(envs: list[Env], checks: Checks, stack: ExitStack) -> list[Wh
 
 
 def play_on_after_lost_lives(env: Env, stack: ExitStack) -> None:
-    """Gymnasium's AtariPreprocessing would end the episode there, and its reset would start a new game."""
+    """Keep Gymnasium's AtariPreprocessing from ending an episode at a lost life. Its reset starts a new game."""
     switch = "terminal_on_life_loss"
     for layer in all_layers(env):
         if isinstance(layer, wrappers.AtariPreprocessing):
@@ -210,7 +213,7 @@ def play_on_after_lost_lives(env: Env, stack: ExitStack) -> None:
 
 
 def _was_reset(env: Env) -> bool:
-    """As far as can be seen: `gymnasium.make` adds a wrapper that knows."""
+    """Whether the env may have been reset before. Only the wrapper that `gymnasium.make` adds can deny that."""
     return all(layer.has_reset for layer in layers(env) if isinstance(layer, wrappers.OrderEnforcing))
 
 
@@ -220,7 +223,10 @@ def _step_of(layer: Env) -> Callable[[Any], Any]:
 
 
 def _depth_of_registered_env(chain: list[Env]) -> int:
-    """`gymnasium.make` puts these two around whatever the id's entry point built, and then the id's own list."""
+    """The depth of the outermost layer that belongs to the registered id.
+
+    `gymnasium.make` puts its two checking wrappers around what the entry point built, and then the id's own wrappers.
+    """
     marks = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
     depth = next((depth for depth, layer in enumerate(chain) if isinstance(layer, marks)), len(chain) - 1)
     spec = spec_of(chain[-1])

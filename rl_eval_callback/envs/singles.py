@@ -23,7 +23,7 @@ from rl_eval_callback.support.trees import Array, Tree
 
 
 class SingleEnvs(LocalEnvs):
-    """If they came out of `vector`, what its wrappers do to a batch of observations or actions is done here."""
+    """A batch of single envs. If they came out of `vector`, its observation and action wrappers are applied here."""
 
     independent = True
 
@@ -154,7 +154,7 @@ def _layout(space: gym.Space[Any]) -> object:
 
 
 def _fits_one_array(observation: object, env: Env) -> bool:
-    """An env that resets to integers may step to floats, and only a `Box` promises one shape."""
+    """Whether all observations can share one array. Not if they are integers, since a step may give floats."""
     if not isinstance(observation, np.ndarray) or observation.shape != env.observation_space.shape:
         return False
     return bool(observation.dtype.kind == "f" or observation.dtype == np.uint8)

@@ -15,9 +15,9 @@ from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
 from rl_eval_callback.support.foreign import Env
 
 Prepare = Callable[[Env, ExitStack], object]
-"""Called with each env before it is played. What it puts on the stack is undone after the evaluation."""
+"""A function that gets each env before it is played. What it puts on the stack is undone after the evaluation."""
 Build = Callable[[int, int], Adapter]
-"""Given a slot and a seed."""
+"""A function that builds an env, given a slot and a seed."""
 
 ONE_ENV_FOR_EACH_PROCESS = (
     "Give each env a process of its own: pass `num_envs=1`, with `num_workers=1` or more so that it is not training's."
@@ -25,7 +25,10 @@ ONE_ENV_FOR_EACH_PROCESS = (
 
 
 class Slots:
-    """Start number `n` is episode `n` of a single env, or round `n` of a batched one."""
+    """Builds, holds and closes one task's envs. There is a slot for each single env, or one for a batched env.
+
+    Start number `n` is episode `n` of a single env, or round `n` of a batched one.
+    """
 
     def __init__(self, adapters: Sequence[Adapter | None], build: Build | None, source: EnvSource) -> None:
         """`adapters` holds None for each slot that has yet to be filled."""
@@ -39,11 +42,11 @@ class Slots:
         self.copies = [None if each is None else EnvCopy(each, self.seed, source.reset_arguments) for each in adapters]
         self.start_count = -(-source.settings.num_episodes // self.rows)
         self.held_out_resets = 0 if source.settings.held_out_from is None else self.start_count
-        """A held-out evaluation goes on in an env's own sequence, after the starts of the usual one."""
+        """How many starts of the env's own sequence a held-out evaluation skips: those of the usual one."""
         self.build_s = math.inf
-        """Of the quickest build."""
+        """The seconds that the quickest build took."""
         self.changes_asked_for: dict[str, bool] | None = None
-        """By `reopen`. Whoever keeps the envs then closes them."""
+        """The changes to the source that `reopen` has asked for. Whoever keeps the envs then closes them."""
         self.also_close: Callable[[], object] = lambda: None
 
     def seed_of(self, number: int) -> int:
@@ -62,10 +65,12 @@ class Slots:
                 copy.release()
 
     def ready(self, slot: int) -> EnvCopy:
+        """Prepare the slot's env for this evaluation, building one if there is none."""
         copy = self.copies[slot]
         return self.renew(slot, self.seed) if copy is None else self._entered(copy)
 
     def unused(self, slot: int) -> EnvCopy:
+        """Prepare an env in this slot that has never been reset, building one if need be."""
         copy = self.copies[slot]
         return self.ready(slot) if copy is None or not copy.resets else self.renew(slot, self.seed)
 
@@ -76,7 +81,7 @@ class Slots:
 
     @contextmanager
     def spare(self, slot: int) -> Iterator[EnvCopy | None]:
-        """One more copy beside that slot's; None if `keep_envs=False` leaves no room for it."""
+        """Build one more env like that slot's, for a while. Gives None if `keep_envs=False` leaves no room."""
         if not self.source.settings.keep_envs and all(self.copies):
             if len(self.copies) == 1:
                 yield None
@@ -95,7 +100,7 @@ class Slots:
         raise StartOver(reason)
 
     def split_if_possible(self) -> None:
-        """Raises `StartOver` for a vector env whose sub-envs could each walk to a start of their own."""
+        """Start over with a vector env's sub-envs played one by one, if it is one and is not split yet."""
         is_vector = self.is_batch and isinstance(self.held()[0].adapter.core, SyncVectorEnv | AsyncVectorEnv)
         if is_vector and not self.source.must_split:
             self.reopen("The rows of the vector env walk through the same starts.", must_split=True, may_split=True)
@@ -135,7 +140,7 @@ class Slots:
         return self._entered(EnvCopy(adapter, seed, self.source.reset_arguments))
 
     def _refuse_second_instance(self, build: Build, slot: int, seed: int, error: Exception) -> None:
-        """If the same build works once our other envs are closed."""
+        """After a failed build, close our other envs and build again. If that works, explain the failure."""
         if not self.held():
             return
         self.close()

@@ -1,4 +1,4 @@
-"""Where envs come from: an id, a spec, a factory, an import path, or the user's own hands."""
+"""Where envs come from: an id, a spec, a factory, an import path, or an env that the user has built."""
 
 import copy
 import inspect
@@ -29,7 +29,7 @@ _BESIDE_TRAINING = (
 
 @dataclass(frozen=True)
 class EnvSource:
-    """Exactly one of `spec`, `factory` and `given` is set."""
+    """Builds and closes one task's envs. Exactly one of `spec`, `factory` and `given` is set."""
 
     settings: Settings
     spec: registration.EnvSpec | None = None
@@ -44,7 +44,7 @@ class EnvSource:
     """Whether a vector env's sub-envs may, or must, be played one by one."""
     split: bool = False
     configure: Callable[[], bool] = bool
-    """In a worker, gives run-time settings to the modules that building has imported. True if that changed any."""
+    """In a worker, applies run-time settings to the modules that a build has imported. Gives True if any changed."""
 
     @classmethod
     def of(cls, env: Any, settings: Settings) -> "EnvSource":
@@ -84,7 +84,11 @@ class EnvSource:
         return parameter.default is None or not env_follows_its_reset_seed
 
     def default_rows(self, observation_size: int = 0, in_rounds: bool = True) -> int:
-        """Image envs are costly to hold. In rounds a sampling policy pays for idle rows, and workers share no round."""
+        """The batch's size: `num_envs`, or else a default.
+
+        The default is smaller for images, which are costly to hold. It is also smaller for a policy that samples in
+        rounds, since that pays for idle rows, and workers cannot share a round.
+        """
         reasons_for_fewer = (observation_size >= 4096) + (in_rounds and not self.settings.deterministic)
         most = (DEFAULT_ROWS, 16, 4)[reasons_for_fewer]
         return self.settings.num_envs or min(self.settings.num_episodes, most)
@@ -116,7 +120,7 @@ class EnvSource:
         return env
 
     def reset_arguments(self, seed: int) -> dict[str, Any]:
-        """The seed tells the episode, so a trial reset gets the options of the episode whose seed it borrows."""
+        """The keywords of a reset with this seed. The seed tells the episode, and so its `reset_options`."""
         options: Any = self.settings.reset_options
         if options is None:
             return {}

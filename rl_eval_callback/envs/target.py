@@ -18,7 +18,7 @@ def is_target(env: object) -> TypeGuard[Mapping[str, Any]]:
 
 
 class Target:
-    """Looks like a `functools.partial` of the target, but each call builds the nested targets anew."""
+    """Calls a Hydra config. It looks like a `functools.partial`, but each call builds the nested targets anew."""
 
     def __init__(self, config: Mapping[str, Any], films: bool) -> None:
         if find_spec("hydra") is None:

@@ -42,10 +42,10 @@ class HeldMean(NamedTuple):
 
     path: str
     name: str
-    """Of its attribute."""
+    """The name of the attribute that holds it."""
     array: Array
     advice: str
-    """How to have it applied."""
+    """A sentence that tells the user how to have it applied."""
     of_actions: bool = False
     is_loose: bool = False
     """Whether it is in no normalizer, and so may well be applied in another form."""
@@ -56,7 +56,7 @@ class Training:
     """What is known of the training side."""
 
     tasks: tuple[Task, ...] = ()
-    """Of the env that training steps or, until that is known, of each env that may be the one."""
+    """The task of the env that training steps or, until that is known, of each env that may be the one."""
     cores: frozenset[int] = frozenset()
     """The identities of the envs that are taken to be training's."""
     means: tuple[HeldMean, ...] = ()
@@ -70,7 +70,7 @@ class Training:
 
 
 def arguments_of(core: Env) -> dict[str, str]:
-    """From its spec or, for an env that was built directly, from the attributes named like its parameters."""
+    """The arguments that differ from their defaults, from the env's spec or else from its attributes."""
     parameters = {} if has_library_class(core) and not spec_of(core) else parameters_of(type(core))
     defaults = {name: each.default for name, each in parameters.items()}
     if spec := spec_of(core):

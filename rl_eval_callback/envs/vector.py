@@ -27,7 +27,7 @@ class OutOfView(Exception):
 
 
 def frame_of(env: Env, row: int) -> Any:
-    """From a `render` that gives an image for each row, or one in all."""
+    """Render one row. Raises `OutOfView` if the env gives a single image that shows another row."""
     frames, core = env.render(), core_of(env)
     if getattr(frames, "ndim", None) != 3:
         return None if frames is None else frames[row]
@@ -38,7 +38,7 @@ def frame_of(env: Env, row: int) -> Any:
 
 
 def autoreset_mode(env: Env, default: str = "NextStep") -> str:
-    """NextStep, SameStep or Disabled. The attribute first: before Gymnasium 1.4, envs share their metadata."""
+    """NextStep, SameStep or Disabled. The attribute comes first, since before Gymnasium 1.4 envs share metadata."""
     mode = getattr(core_of(env), "autoreset_mode", None)
     mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", default)
     return str(getattr(mode, "value", mode))
@@ -141,7 +141,10 @@ class VectorAdapter(BatchAdapter):
         return bool(self._remote) and not self.core.shared_memory and autoreset_mode(self.env) == "NextStep"
 
     def _clear_autoreset(self, seed: int) -> None:
-        """Without shared memory, a sub-env that has just finished spends its next step on an unseeded reset."""
+        """Step until no sub-env has just finished.
+
+        Without shared memory, such a sub-env would spend its next step on an unseeded reset, even after ours.
+        """
         for _ in range(_ATTEMPTS_TO_CLEAR_AUTORESET):
             self.core.reset(seed=seed)
             _, _, terminated, truncated, _ = self.core.step(self.core.action_space.sample())

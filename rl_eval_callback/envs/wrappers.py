@@ -1,4 +1,4 @@
-"""What is known of a wrapper without running it. That is only so for the wrappers of libraries that we know."""
+"""What is known of a wrapper without running it: much for a library's own wrappers, and little for the user's."""
 
 from inspect import ismethod
 from itertools import pairwise
@@ -28,12 +28,12 @@ _PASS_THE_STEP_ON = frozenset(
 
 
 def is_statistics(cls: type) -> bool:
-    """Whether it records an episode's return, and so marks where the user reads the score."""
+    """Whether the wrapper records an episode's return, and so marks where the user reads the score."""
     return is_listed(cls, integration_of_class(cls).statistics_wrappers)
 
 
 def reshapes_reward(cls: type) -> bool:
-    """Whether it is a known normalizer or clipper."""
+    """Whether the wrapper is a known normalizer or clipper of rewards."""
     return is_listed(cls, integration_of_class(cls).reward_reshapers)
 
 
@@ -49,7 +49,7 @@ def keeps_reward(cls: type) -> bool:
 
 
 def hiding_depth(wrappers: list[type]) -> int:
-    """For envs that we cannot listen to: how many of these wrappers, from the outside, hide the task's reward."""
+    """How many of these wrappers, from the outside in, hide the task's reward, judged by their classes."""
     statistics = [depth for depth, cls in enumerate(wrappers) if is_statistics(cls)]
     hiding = [
         depth + 1
@@ -65,16 +65,16 @@ class InputWrapper(NamedTuple):
 
     name: str
     certain: bool
-    """False if only running it can tell."""
+    """Whether it is known to change them. Otherwise only running it can tell."""
     normalizes: bool = False
     likely: bool = True
-    """Whether its class or its spaces say that it does."""
+    """Whether its class or its spaces suggest that it changes them."""
     observes: bool = True
-    """False if it can change only actions."""
+    """Whether it may change observations, and not only actions."""
 
 
 def input_wrappers(env: Env, normalizer: object = None) -> list[InputWrapper]:
-    """From the outside in, at vector level and then in the first sub-env. `normalizer` is the user's callable."""
+    """The env's input wrappers from the outside in, then its first sub-env's. `normalizer` is the user's own."""
     found: list[InputWrapper | None] = []
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for layer in chain:
@@ -106,7 +106,7 @@ def _applies(wrapper: Env, normalizer: object) -> bool:
 
 
 def _casts_between_floats(wrapper: Env, inner: Env) -> bool:
-    """Whether its spaces differ from the inner env's in that alone. A policy can tell bytes from floats."""
+    """Whether the wrapper's spaces differ from the inner env's only by the float type of the observations."""
     if not isinstance(wrapper, gym.Wrapper | vector.VectorWrapper) or wrapper.action_space != inner.action_space:
         return False
     ours, theirs = wrapper.observation_space, inner.observation_space

@@ -12,7 +12,7 @@ from rl_eval_callback.support.libraries import integration_of, integrations
 
 
 def normalizer_of(named: object) -> Normalizer | None:
-    """For what the `normalizer` setting names."""
+    """Make a `Normalizer` from what the `normalizer` setting names."""
     from rl_eval_callback.normalizers.called import CalledNormalizer  # It imports torch.
 
     if named is None or isinstance(named, Normalizer):
@@ -22,7 +22,7 @@ def normalizer_of(named: object) -> Normalizer | None:
 
 
 def take_statistics(named: object) -> EnvStatistics | None:
-    """A frozen copy of the statistics; None for a normalizer that has to be called where it is."""
+    """A frozen copy of the statistics, or None for a normalizer that has to be called."""
     if named is None or isinstance(named, EnvStatistics):
         return named
     statistics = moments.FrozenNormalizer.of(named) or integration_of(named).normalizer(named)
@@ -36,7 +36,7 @@ def take_statistics(named: object) -> EnvStatistics | None:
 
 
 def stored_statistics(state: Mapping[str, Any]) -> EnvStatistics | None:
-    """None for the state of a `CalledNormalizer`."""
+    """Rebuild the statistics from a checkpoint's state. Gives None for the state of a `CalledNormalizer`."""
     if state["kind"] == "moments":
         return moments.FrozenNormalizer.from_state(state)
     return next(filter(None, (each.stored_normalizer(state) for each in integrations())), None)

@@ -1,4 +1,4 @@
-"""A normalizer that is a module, a function or an object with a `normalize` method. It is called where it is."""
+"""A normalizer that we call: the user's module, function or object with a `normalize` method."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -64,7 +64,7 @@ class CalledNormalizer(Normalizer):
         ) from errors[0]
 
     def _placement(self, observations: Tree) -> Placement:
-        """That of its tensor that is most like a mean, since a count is often kept in another type."""
+        """The placement of its tensor that is most like a mean. A count is often kept in another type."""
         shapes = [tuple(leaf.shape) for _, leaf in trees.leaves(observations)]
 
         def likeness(tensor: torch.Tensor) -> tuple[bool, ...]:
@@ -77,7 +77,7 @@ class CalledNormalizer(Normalizer):
 
 
 def entry_point(normalizer: object) -> Any:
-    """What is called to normalize."""
+    """The function or module that is called to normalize."""
     normalizer = uncompiled(normalizer)
     if isinstance(normalizer, nn.Module) and has_forward(normalizer):
         return normalizer

@@ -1,4 +1,4 @@
-"""Does a wrapper of the env call the named normalizer itself? Observations would then be normalized twice."""
+"""Find a wrapper of the env that calls the named normalizer itself. Observations would then be normalized twice."""
 
 import copy
 import sys
@@ -23,7 +23,7 @@ class _Entered(BaseException):
 
 
 class _Entry(NamedTuple):
-    """How a call of the normalizer begins."""
+    """What identifies a call of the normalizer: its code, and the values that are bound to it."""
 
     code: CodeType
     bound: dict[str, Any]
@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
     owner: object
 
     def is_run_by(self, frame: FrameType) -> bool:
-        """In a worker the env holds a copy of the normalizer, so equal contents count too."""
+        """Whether the frame is such a call. Equal contents count too, since a worker's env holds a copy."""
         if frame.f_code != self.code:
             return False
         pairs = [(value, frame.f_locals.get(name)) for name, value in self.bound.items()]
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 
 
 def wrapper_that_calls(normalizer: Any, env: Env) -> Env | None:
-    """Only a wrapper that can reach the normalizer is run, on a made-up observation."""
+    """Reset each wrapper that can reach the normalizer on a made-up observation, and give the one that calls it."""
     if (entry := _entry_of(normalizer)) is None:
         return None
     pairs = (pair for each in (env, *sub_envs(env)[:1]) for pair in pairwise(layers(each)))
@@ -83,7 +83,7 @@ def _calls(wrapper: Env, inner: Env, entry: _Entry) -> bool:
             type(wrapper).reset(wrapper)
     except _Entered:
         return True
-    except Exception:  # It need not bear an observation that we made up.
+    except Exception:  # It may reject an observation that we made up.
         return False
     finally:
         sys.settrace(outer)

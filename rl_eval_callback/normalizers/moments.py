@@ -38,7 +38,7 @@ class FrozenNormalizer(EnvStatistics):
     followed_by: tuple[str, ...] = ()
     description: str = "the training env's statistics"
     parts: tuple[dict[str, Moments], ...] = ()
-    """Each sub-env's own, where `moments` pools several. A resume gives them back."""
+    """Each sub-env's own moments, where `moments` pools several. A resumed fit gets them back."""
 
     @classmethod
     def of(cls, env: Env) -> "FrozenNormalizer | None":
@@ -139,7 +139,7 @@ class FrozenNormalizer(EnvStatistics):
         return {} if attribute is None else {attribute: self.clip or np.inf}
 
     def _like(self, table: Any, shares: int = 1) -> Any:
-        """Our statistics in the wrapper's own container."""
+        """A copy of a wrapper's `obs_rms` that holds our statistics."""
         table = copy.deepcopy(table)
         own = _by_key(table)
         shapes = {key: np.shape(entry.mean) for key, entry in own.items()}
@@ -184,7 +184,7 @@ def _normalizing_layers(env: Env) -> list[Env]:
 
 
 def _update_switch(wrapper: Env) -> str | None:
-    """None for a hand-written wrapper."""
+    """The attribute that switches the wrapper's updates off, or None for a hand-written wrapper."""
     integration = integration_of(wrapper)
     return integration.update_switch if is_listed(type(wrapper), integration.normalizers) else None
 

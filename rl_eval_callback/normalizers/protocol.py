@@ -26,12 +26,15 @@ class Normalizer(ABC):
         return False
 
     def caller_in(self, env: Env) -> Env | None:
-        """A wrapper that calls it. That call is not frozen, and may lack the latest statistics, so it cannot serve."""
+        """Try whether a wrapper of the env calls this normalizer, and give that wrapper.
+
+        Its call cannot replace ours, since it is not frozen and may lack the latest statistics.
+        """
         return None
 
 
 class AppliedElsewhere(Normalizer):
-    """Tells a worker that only steps envs that there is a normalizer."""
+    """A placeholder, which tells a worker that only steps envs that there is a normalizer."""
 
     def __call__(self, observations: Tree) -> Tree:
         return observations
@@ -42,7 +45,7 @@ class EnvStatistics(Normalizer):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Tensors and builtins only, with the `kind` by which its reader knows it."""
+        """The statistics as tensors and builtins, with a `kind` that says which class reads them."""
 
     @abstractmethod
     def restore(self, env: Env) -> None:

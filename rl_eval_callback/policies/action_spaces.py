@@ -26,9 +26,9 @@ class Reading:
     read: Callable[[Any], Actions]
     description: str
     draws_are_unused: bool = False
-    """The action is known to be a mode, whatever else the policy samples beside it."""
+    """Whether the action is known to be a mode, whatever else the policy samples beside it."""
     read_arrays: Callable[[Any], Actions] | None = None
-    """The same in NumPy, where that is quicker."""
+    """A version of `read` that gives NumPy arrays, where that is quicker."""
 
     def after(self, select: Callable[[Any], Any]) -> "Reading":
         read, arrays = self.read, self.read_arrays

@@ -25,10 +25,10 @@ class Agent:
     normalizer: Normalizer | None = None
     training: Training = field(default_factory=Training)
     module: nn.Module | None = None
-    """Kept in eval mode as a whole while the policy plays."""
+    """The module around the policy. All of it is kept in eval mode while the policy plays."""
     episode_metrics: dict[str, EpisodeFunction] = field(default_factory=dict)
     success: EpisodeFunction | None = None
-    """These two travel with the policy, since they may use other networks as of the same weights."""
+    """`episode_metrics` and `success` travel with the policy, since they may use networks of the same step."""
     replacements: Replacements = field(default_factory=dict)
     """Averaged weights, which a copy gets in place of the module's own."""
 

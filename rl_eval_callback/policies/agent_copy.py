@@ -14,6 +14,7 @@ from rl_eval_callback.support.foreign import Env
 
 
 def original_of(agent: Agent, isolation: Isolation, needs: Needs, env: Env = None) -> Original:
+    """Read what the agent's code reaches, and hold those modules in eval mode, so that copies can be made."""
     normalizer = agent.normalizer
     called = {"normalizer": normalizer.named} if isinstance(normalizer, CalledNormalizer) else {}
     entered = agent.entry_points(), normalizer and normalizer.live
@@ -21,7 +22,7 @@ def original_of(agent: Agent, isolation: Isolation, needs: Needs, env: Env = Non
 
 
 class AgentCopy(PrivateCopy):
-    """`agent` holds the copies."""
+    """A private copy of an agent. Its `agent` has the copied policy and normalizer."""
 
     def __init__(self, agent: Agent, original: Original) -> None:
         self._users_agent = agent
@@ -37,7 +38,7 @@ class AgentCopy(PrivateCopy):
 
     @property
     def structure(self) -> Contents:
-        """The policy's."""
+        """The walk over the copied policy."""
         return self.structures["policy"]
 
     def ways(self, deterministic: bool) -> list[Way]:

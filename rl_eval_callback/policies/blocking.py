@@ -14,12 +14,12 @@ _DISTURBS = re.compile(r"(async_)?(reset|step|seed|close|send|set)(_(async|wait|
 
 
 class _ReachedAnEnv(BaseException):
-    """Not an `Exception`, so that the user's own handlers let it through."""
+    """Stops a call that would disturb an env. It is no `Exception`, so the user's handlers let it through."""
 
 
 @contextmanager
 def envs_blocked(copy: AgentCopy, caller: str) -> Iterator[None]:
-    """Raises `EvalError` before this thread can reset, step or otherwise disturb one of them."""
+    """Raise `EvalError` before this thread can reset, step or otherwise disturb an env that the policy holds."""
     paths = {id(layer): path for path, env in copy.structure.envs for layer in all_layers(env)}
 
     def stop_at_an_env(frame: FrameType) -> None:

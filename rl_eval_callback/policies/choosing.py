@@ -40,7 +40,7 @@ class Chosen(NamedTuple):
 
 
 def choose_way(trials: Trials) -> Chosen:
-    """Raises an `EvalError` with the most telling failures if no call works."""
+    """Try each way to act, and choose one. If none works, raise an `EvalError` with the most telling failures."""
     ways = trials.copy.ways(trials.plan.reader.deterministic)
     working: list[tuple[Way, Trials]] = []
     failures = []
@@ -57,7 +57,10 @@ def choose_way(trials: Trials) -> Chosen:
 
 
 def _between(working: list[tuple[Way, Trials]]) -> Chosen:
-    """A method wins where they agree, since untrained outputs agree easily. One that samples never does."""
+    """Choose among several ways that work.
+
+    Where they agree, a method wins over `forward`, since untrained outputs agree easily. A method that samples loses.
+    """
     steady = [trials for way, trials in working if not way.guessed or not _samples(trials)]
     first, *others = steady or [working[0][1]]
     for other in others:
@@ -85,7 +88,7 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
 
 
 def _said_once(failures: Iterable[EvalError]) -> str:
-    """The failures of two ways to act often end in the same advice."""
+    """Join the failures' messages, leaving out those that end in the same advice as an earlier one."""
     by_advice: dict[str, str] = {}
     for message in map(str, failures):
         by_advice.setdefault(message.split(". ", 1)[-1], message)
@@ -145,7 +148,7 @@ def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
 
 
 def _placements(plan: Plan, convention: Convention, observation: Tree) -> Iterator[Any]:
-    """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
+    """The placements to try. The first is a weight matrix's, since a scalar such as a temperature may be float64."""
     tensors = sorted(_float_tensors(plan.copy.structure), key=lambda tensor: tensor.ndim < 2)
     first = Placement.like(next(iter(tensors), None))
     yield first
@@ -170,7 +173,7 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:
-    """A meta tensor holds nothing: `functional_call` replaces it for each call."""
+    """Whether the tensor has float values. A meta tensor has none: `functional_call` replaces it for each call."""
     return tensor.is_floating_point() and not tensor.is_meta
 
 

@@ -14,13 +14,13 @@ from rl_eval_callback.support import trees
 
 
 class Convention(Actor):
-    """An actor that is given the env's own values, and takes them through `inputs` to the user's policy."""
+    """An `Actor` that takes the env's own values through `inputs` to the user's policy."""
 
     description: str
     entered: tuple[object, ...]
     """The user's functions and modules that it calls. A snapshot holds what they can reach."""
     recurrent = False
-    """Whether `state` is carried from step to step. Such a policy is played in rounds, so no single row is blanked."""
+    """Whether `state` is carried from step to step. Such a policy is played in rounds, and reset as a whole."""
     takes_mask = False
     takes_arrays = False
     """Whether the policy places its observations itself."""

@@ -14,7 +14,7 @@ def is_distribution(value: Any) -> bool:
 
 
 def greedy(distribution: Any) -> Any:
-    """The mode, taken before any squashing."""
+    """The distribution's mode. For a squashed one, that is the squashed mode of its base."""
     cls = type(distribution)
     sampler = min(_depth(cls, "sample"), _depth(cls, "rsample"))
     for name in ("deterministic_sample", "mode"):
@@ -49,7 +49,7 @@ def _is_torchs(cls: type, name: str) -> bool:
 
 
 def _noiseless_sample(distribution: Any) -> Any:
-    """A Gaussian subclass that reshapes its samples gives its reshaped mean when its scale is zero."""
+    """Sample from a copy of a Gaussian with zero scale. A subclass that reshapes samples so gives its mode."""
     quiet = copy.copy(distribution)
     if isinstance(quiet, D.Normal):
         quiet.scale = torch.zeros_like(quiet.scale)
@@ -61,7 +61,7 @@ def _noiseless_sample(distribution: Any) -> Any:
 
 
 def draw(distribution: Any) -> Any:
-    """A sample, by whichever method the subclass has made its own."""
+    """Sample from the distribution, by `rsample` if a subclass overrides only that."""
     cls = type(distribution)
     return (
         distribution.rsample()

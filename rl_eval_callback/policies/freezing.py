@@ -1,4 +1,4 @@
-"""Which statistics move when the policy is called, and how are they held still?"""
+"""Find the statistics that a call of the policy updates, and hold them still."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,11 +19,11 @@ from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS
 from rl_eval_callback.support.walking.structure import Structure
 
 Respond = Callable[[float], Tree]
-"""Gives the answer for the first of two rows, with the second disturbed by this factor."""
+"""A function that gives the answer for the first of two rows, with the second disturbed by a factor."""
 
 
 class Frozen(NamedTuple):
-    """The trials of a plan under which the statistics stay."""
+    """The trials of a plan that holds the statistics still."""
 
     trials: Trials
     hasty: tuple[Place, ...] = ()
@@ -31,7 +31,7 @@ class Frozen(NamedTuple):
 
 
 def freeze_normalizer(trials: Trials) -> Frozen:
-    """All that moves in the named normalizer is statistics."""
+    """Hold the named normalizer still. All that a call changes in it counts as statistics."""
     plan, normalizer = trials.plan, trials.plan.normalizer
     if not isinstance(normalizer, CalledNormalizer) or not trials.first.changes:
         return Frozen(trials)
@@ -49,12 +49,12 @@ def freeze_normalizer(trials: Trials) -> Frozen:
         trials.journal.note_changes()
         respond, moved = partial(_first_row, trials), []
     moved += [place for place in trials.first.changes if is_normalizers(trials, place) and place not in moved]
-    moved = [place for place in moved if not (place.is_loose and not _is_of_fixed_size(place))]  # The user's notes.
+    moved = [place for place in moved if not (place.is_loose and not _is_of_fixed_size(place))]  # A log of the user's.
     return _freeze(trials, moved, respond)
 
 
 def is_normalizers(trials: Trials, place: Place) -> bool:
-    """Whether it is in a named normalizer, other than one that holds the policy as well."""
+    """Whether the place is in a named normalizer, other than one that holds the policy as well."""
     normalizer, holder = trials.plan.normalizer, place.record.holder
     if not isinstance(normalizer, CalledNormalizer) or trials.copy.agent.owner in normalizer.structure:
         return False
@@ -66,7 +66,10 @@ def freeze_inside_policy(trials: Trials) -> Frozen:
 
 
 def statistics_inside_policy(trials: Trials) -> list[Place]:
-    """Statistics follow the observations, but not the batch's size, and hold no observation. With their counts."""
+    """Call the policy on made-up batches, and give the places of its running statistics and their counts.
+
+    Statistics are what changes with the observations, keeps its shape in a larger batch, and holds no observation.
+    """
     if trials.plan.reader.unbatched:
         return []
     try:
@@ -94,11 +97,11 @@ def statistics_inside_policy(trials: Trials) -> list[Place]:
 
 
 def _freeze(trials: Trials, places: list[Place], respond: Respond) -> Frozen:
-    """By a switch of their own if one works; else by putting them back after each call."""
+    """Hold these places still: by a switch of their own if one works, or else by rewinding them after each call."""
     if not places:
         return Frozen(trials)
     journal, answers = trials.journal, []
-    with suppress(Exception):  # The policy need not bear an observation that we made up.
+    with suppress(Exception):  # The policy may reject an observation that we made up.
         for factor in (1, 1000):
             journal.rewind()
             answers.append(respond(factor))
@@ -114,7 +117,10 @@ def _first_row(trials: Trials, factor: float) -> Tree:
 
 
 def _switch_off(trials: Trials, places: list[Place], respond: Respond, expected: Tree) -> bool:
-    """A switch works if the statistics stay, and the answer is the one that they gave before or after their update."""
+    """Try each switch, and keep the first that works. Gives whether one did.
+
+    A switch works if the statistics stay, and the answer is the one that they gave before or after their update.
+    """
     journal = trials.journal
     starts = [[place.saved for place in places], [place.read() for place in places]]
     for switch, undo in _switches(trials, places):
@@ -134,7 +140,10 @@ def _switch_off(trials: Trials, places: list[Place], respond: Respond, expected:
 
 
 def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[], object], Callable[[], object]]]:
-    """Each boolean argument or attribute near the statistics, and `freeze()`; with what the journal would not undo."""
+    """Each boolean or `freeze()` near the statistics, as two functions: one to flip it, and one to undo that.
+
+    The second only has to undo what the journal does not.
+    """
     normalizer = trials.plan.normalizer
     if isinstance(normalizer, CalledNormalizer):
         for name, default in normalizer.switches.items():
@@ -151,7 +160,7 @@ def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[]
 
 
 def _state_after(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Array], list[Array]]:
-    """The numbers that a call on made-up rows leaves changed, past any `reset()`; and those rows."""
+    """Call the policy on made-up rows, then its `reset()`. Gives the numbers that stay changed, and the rows."""
     generator = np.random.default_rng(salt)
 
     def invent(leaf: Array) -> Array:

@@ -10,16 +10,16 @@ from rl_eval_callback.support.trees import Tree
 
 @dataclass
 class Inputs:
-    """The stages, in the order in which they are applied. Each but `place` may be absent."""
+    """Prepares observations for the policy. Its first four fields are the stages, in order. Only `place` is needed."""
 
     statistics: Normalizer | None
-    """An env's, which were made for whole raw observations."""
+    """An env's statistics, which apply to whole raw observations."""
     group: str | None
     """The entry of a dict observation that the policy takes."""
     normalizer: Normalizer | None
     place: Callable[[Tree], Tree]
     length: int | None = None
-    """Of the history that the policy takes, if it takes one."""
+    """The length of the history that the policy takes, if it takes one."""
     batched: bool = True
     earlier: list[Tree] | None = None
     """The observations before the one at hand. None at an episode's start."""

@@ -18,14 +18,17 @@ _CALLED_BY_US = ("forward", "train", "reset", "freeze")
 
 
 class Isolation(ExitStack):
-    """Everything is put back when it closes. A copy is played, but code may reach the real module through a global."""
+    """Sets that state for an evaluation, and puts it back on closing.
+
+    The user's modules are switched too. A copy is played, but its code may reach the real module through a global.
+    """
 
     def __init__(self, module: nn.Module | None, replacements: Replacements) -> None:
         super().__init__()
         self.module, self.replacements = module, replacements
         self._switched_off: dict[nn.Module, None] = {}
         self.threads = torch.get_num_threads()
-        """How many torch has outside."""
+        """The number of torch's threads outside the evaluation."""
         self._lazy: list[nn.Module] = []
 
     def __enter__(self) -> Self:
@@ -52,7 +55,7 @@ class Isolation(ExitStack):
             self.enter_context(torch.compiler.set_stance("force_eager"))
 
     def hold_in_eval_mode(self, modules: Iterable[nn.Module]) -> None:
-        """Only the flags. An override of `train` may do more, so it runs on the copy alone."""
+        """Clear the modules' `training` flags. An override of `train` may do more, so it runs only on the copy."""
         training = dict.fromkeys(each for each in modules if each.training)
         self._switched_off |= training
         _set_flags(training, False)
@@ -89,5 +92,5 @@ def _set_flags(modules: Iterable[nn.Module], training: bool) -> None:
 
 
 def _built_from(lazy: nn.Module, seed: int) -> RemovableHandle:
-    """Our first call makes a lazy layer's weights. They must follow training's seed, and not the evaluation's."""
+    """Seed a lazy layer's first call. That makes its weights, which must follow training's seed and not ours."""
     return lazy.register_forward_pre_hook(lambda *_: seed_generators(seed) if is_unbuilt(lazy) else None, prepend=True)

@@ -1,4 +1,4 @@
-"""Does what the policy answers depend on its earlier calls?
+"""Find out whether the policy's answer depends on its earlier calls.
 
 What a call changes in the copy is scratch if it never changes an answer. Otherwise it is statistics, which are held
 still, or memory, which `reset()` has to blank.
@@ -13,7 +13,7 @@ from rl_eval_callback.policies.trials import Trials, disturbed
 
 
 def leaks(trials: Trials) -> bool:
-    """Whether the first answer changes with what came before the round."""
+    """Make other calls and reset, and say whether the answer to the first observations has changed."""
     expected = trials.first
     if not expected.changes:
         # Only state outside Python, or the hardware's rounding, can then make a difference.
@@ -24,7 +24,7 @@ def leaks(trials: Trials) -> bool:
         other = trials.observing(disturbed(1000 * (-1) ** gap))  # Both signs, for a memory of the largest so far.
         for time in range(gap):
             for step in (other, trials.step):
-                with suppress(Exception):  # The policy need not bear an observation that we made up.
+                with suppress(Exception):  # The policy may reject an observation that we made up.
                     trials.call(replace(step, time=step.time + time), reset=time == 0)
                     break
         with suppress(Exception):
@@ -36,13 +36,16 @@ def leaks(trials: Trials) -> bool:
 
 
 def counts_calls(places: list[Place]) -> bool:
-    """Whether they may matter only after some more calls, as a counter or a queue does."""
+    """Whether these places may hold a counter or a queue, which matters only after some more calls."""
     values = (place.read() for place in places)
     return any(isinstance(value, int | float | list) or getattr(value, "shape", None) in ((), (1,)) for value in values)
 
 
 def users_logs(trials: Trials) -> list[Place]:
-    """For a policy whose memory, if it has any, is blanked. What blanking it touches is memory, unless that grows."""
+    """Find the user's lists and sets that the policy only logs to. Any memory must be blanked by `reset()`.
+
+    A place that the reset touches is memory and no log, unless it grows.
+    """
     plan, places = trials.plan, list(filter(trials.copy.may_be_users_log, trials.state()))
     if not places or not plan.remembers:
         return places

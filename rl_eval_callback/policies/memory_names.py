@@ -23,15 +23,16 @@ def memory_name(owner: object, path: str) -> MemoryName:
 
 
 def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
-    """What `reset()` blanks, and what each call writes anew. Call it after the episodes, which show late memory too.
+    """Name the memory: what `reset()` blanks, and what each call writes anew.
 
-    A number that goes on changing, as a decaying exploration rate does, is memory only if the policy `leaks`.
+    Call it after the episodes, which may show more memory than the trials did. A number that goes on changing, as a
+    decaying exploration rate does, is memory only if the policy `leaks`.
     """
     places = trials.state()
     if not places:
         return frozenset()
     found: list[Place] = []
-    with suppress(Exception):  # The policy need not bear an observation that we made up.
+    with suppress(Exception):  # The policy may reject an observation that we made up.
         if trials.plan.remembers:
             found += _changed_by(trials, places, trials.plan.reset)
             trials.journal.rewind()
@@ -58,13 +59,13 @@ def _is_number(place: Place) -> bool:
 
 
 def _still_holds(place: Place, value: object) -> bool:
-    """Also as another array of the same numbers, as after `self.mean = self.mean.float()`."""
+    """Whether the place has that value, even in another array, as after `self.mean = self.mean.float()`."""
     now = place.read()
     return place.holds(value) or (isinstance(now, trees.ARRAYS) and trees.same(now, value))
 
 
 def _name_of(place: Place) -> MemoryName:
-    """A dict whose entries come and go is memory as a whole."""
+    """The place's name. A dict whose entries come and go is named as a whole."""
     holder = place.record.holder
     is_whole = place.key is WHOLE or (
         isinstance(holder.contents, dict) and not holder.is_attributes and place.read() is ABSENT

@@ -1,4 +1,4 @@
-"""Whether the policy applies the named normalizer itself. We must then not apply it again."""
+"""Find out whether the policy applies the named normalizer itself. We must then not apply it again."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ from rl_eval_callback.support.trees import Array, Tree
 
 
 def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
-    """Whether the policy calls it, or computes with the statistics that it computes with."""
+    """Try whether the policy calls the normalizer, or computes with the same statistics."""
     agent, structure = trials.copy.agent, trials.copy.structure
     shared = [each for each in normalizer.structure.holders if each.contents in structure and each.copies == 1]
     if not shared and normalizer.named not in structure and agent.owner not in normalizer.structure:
@@ -66,7 +66,7 @@ def _could_be_statistics(array: object, observation: Tree) -> bool:
 
 @contextmanager
 def _calls_to(normalizer: CalledNormalizer) -> Iterator[list[str]]:
-    """Through the tracer, since a plain function can be held where no stand-in can be put."""
+    """Record each call of the normalizer. It takes a tracer, since a plain function cannot always be patched."""
     named, live = normalizer.named, normalizer.live
     names = ("forward", "normalize") if isinstance(named, nn.Module) else ("__call__", "normalize")
     methods = [getattr(live, "func", live), *(getattr(named, name, None) for name in names)]

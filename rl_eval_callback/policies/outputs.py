@@ -41,6 +41,7 @@ class Reader(TensorReader):
         return (self.rows, self.n_action_steps) if self.n_action_steps else (self.rows,)
 
     def reading(self, output: Any, space: Space) -> Reading:
+        """Choose how to read outputs like this one. For a distribution, that may draw a sample."""
         if is_distribution(output):
             return self._distribution(output, space)
         if isinstance(output, Mapping):
@@ -71,7 +72,7 @@ class Reader(TensorReader):
         raise self._misfit(output, space)
 
     def _chunk(self, output: torch.Tensor, space: Space, length: int) -> Reading:
-        """Each step of each row is read as a row of its own."""
+        """Choose the reading of a chunk of actions. Each step of each row is read as a row of its own."""
         problem = EvalError(
             f"With `n_action_steps={length}` the policy must return `[rows, horizon, ...]` with a horizon of at least "
             f"{length}. For {self.rows} rows and the action space {space}, it returned shape {tuple(output.shape)}."

@@ -1,4 +1,4 @@
-"""Whether an optional `state` or `mask` parameter means what its name suggests, and outputs that cannot be read."""
+"""Try whether an optional `state` or `mask` parameter means what its name suggests, and refuse unclear outputs."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +17,7 @@ from rl_eval_callback.support.foreign import is_required, patched
 
 
 def is_misread(trials: Trials, failures: list[Exception]) -> bool:
-    """For a call that has worked once. True if the next reading of the signature should be tried."""
+    """Try a call that has worked once further. Gives True if its `state` or `mask` parameter is something else."""
     convention = trials.plan.convention
     if not isinstance(convention, BySignature):
         return False
@@ -39,7 +39,7 @@ def refuse_unreadable(trials: Trials) -> None:
 
 
 def _is_action_mask(trials: Trials) -> bool:
-    """One that allows every action changes nothing, and one that forbids the chosen action changes the choice."""
+    """Try whether `mask` is an action mask: allowing all changes nothing, and forbidding the choice changes it."""
     step, space = trials.step, trials.plan.space
     mask = torch.ones_like(torch.as_tensor(step.mask))
     unmasked = trials.fresh(replace(step, mask=None))
@@ -75,7 +75,7 @@ def _refuse_dropped_state(trials: Trials) -> None:
 
 
 def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
-    """Whether some optional parameter accepts the last output, and the answer then changes."""
+    """Try whether some optional parameter accepts the last output, and the answer then changes."""
     for name, parameter in convention.parameters.items():
         if parameter.default is None and name != convention.mask_name:
             given = convention.keywords | {name: trials.first.output[-1]}
@@ -86,7 +86,7 @@ def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
 
 
 def _refuse_reshaped_action(trials: Trials) -> None:
-    """(tanh(mean), Normal) looks like (sample, Normal), but its distribution does not give the action."""
+    """Refuse an output such as (tanh(mean), Normal), whose distribution does not give the action."""
     plan, output = trials.plan, trials.first.output
     position, distribution = next(((at, part) for at, part in enumerate(output) if is_distribution(part)), (0, None))
     if distribution is None or not isinstance(plan.space, spaces.Box):

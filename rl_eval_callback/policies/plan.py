@@ -18,16 +18,16 @@ from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.support import trees
 
 UNREAD = Reading(lambda output: Actions(output, None), "its output as it is")
-"""Until a trial call has shown what the policy returns."""
+"""The reading until a trial call has shown what the policy returns."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """From a `Step` to actions, on one private copy: the call, and the reading of its output."""
+    """Takes a `Step` to actions on one private copy: it holds the call, and the reading of its output."""
 
     copy: AgentCopy
     normalizer: Normalizer | None
-    """The copy's, unless the env applies that."""
+    """The copy's normalizer, or None if there is none or the env applies it."""
     reader: Reader
     space: Space
     convention: Convention
@@ -39,7 +39,7 @@ class Plan:
     draws: bool = False
     """Whether a call takes random numbers."""
     noise: EpisodeNoise | None = None
-    """Gives each episode its own."""
+    """The source of each episode's own random numbers, if the policy's draws can be served from one."""
 
     @property
     def remembers(self) -> bool:
@@ -66,6 +66,7 @@ class Plan:
         return Actions(trees.stack(values), None if idle.floats is None else trees.stack(floats))
 
     def output(self, step: Step) -> Any:
+        """Call the policy, and give what it returns."""
         self.convention.inputs.earlier = step.earlier
         if self.noise is not None:
             self.noise.begin_call(step)

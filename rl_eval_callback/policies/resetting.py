@@ -1,4 +1,4 @@
-"""Which of the policy's `reset()` methods blank its memory? Each is tried on a copy that is then thrown away.
+"""Find the policy's `reset()` methods that blank its memory. Each is tried on a copy that is then thrown away.
 
 One is used only if calls then write to what it has blanked. So one that clears a learned table is left alone.
 """
@@ -49,14 +49,14 @@ class Resets:
         """`new_trials` makes a new copy each time. `needed` is kept between evaluations, and is added to."""
         self._new_trials, self.needed = new_trials, needed
         self._faults: dict[Key, str | None] = {}
-        """Of each that was tried, why it cannot be used."""
+        """For each reset that was tried, why it cannot be used, or None if it works."""
 
     @property
     def faults(self) -> list[str]:
         return [fault for fault in self._faults.values() if fault is not None]
 
     def try_first(self) -> Trials:
-        """From the outermost inwards. Gives the trials of an untouched copy, with the resets that are needed."""
+        """Try the resets from the outermost inwards. Gives the trials of an untouched copy, with the needed ones."""
         while keys := self._outermost_untried(trials := self._new_trials()):
             with trials.copy:
                 self._try(trials, keys)
@@ -67,11 +67,11 @@ class Resets:
         return trials.revised(resets=tuple(each for key, each in resets_in(trials.copy).items() if key in wanted))
 
     def spare(self) -> list[Key]:
-        """Those that work, but have not been needed."""
+        """The resets that work, but have not been needed."""
         return [key for key, fault in self._faults.items() if fault is None and key not in self.needed]
 
     def spare_around(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
-        """For each place, and for the policy itself, the outermost that works and is not used yet."""
+        """Try the unused resets around each place and the policy itself. Gives the outermost that works for each."""
         keys = {id(reset.owner): key for key, reset in resets_in(copy).items() if key not in self.needed}
         chains = [[copy.agent.owner], *(copy.structure.owners_of(place.owner) for place in places)]
         found = (
@@ -81,7 +81,10 @@ class Resets:
         return list(dict.fromkeys(filter(None, found)))
 
     def memory_behind_a_fault(self) -> str | None:
-        """Memory that training has written already shows only once it is blank, which a faulty reset may get to."""
+        """Run the faulty resets on a throwaway copy, and name any memory that shows afterwards.
+
+        Memory that training has already written may show only once it is blank.
+        """
         if not (faulty := [key for key, fault in self._faults.items() if fault is not None]):
             return None
         with (trials := self._new_trials()).copy as copy, suppress(Exception):
@@ -137,7 +140,7 @@ def resets_in(copy: AgentCopy) -> dict[Key, Reset]:
 
 
 def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
-    """Call it. Gives those of the places whose values it has changed, or that it has dropped from the policy."""
+    """Call the reset. Gives those of the places that it has changed, or has dropped from the policy."""
     values = [place.read() for place in places]
     try:
         with reset.copy.trace():
@@ -155,7 +158,7 @@ def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
 
 
 def _is_memory(trials: Trials, owner: object, blanked: list[Place]) -> bool:
-    """For what a call has written and `reset()` has blanked again."""
+    """Try whether these places, which a call has written and `reset()` has blanked again, are memory."""
     if blanked and all(place.is_new_entry for place in blanked):  # Reading a table may add the rows that it lacks.
         return memory.leaks(trials)
     if blanked and owner is not trials.copy.agent.owner:  # A normalizer's `reset()` would forget what it has learned.
@@ -164,7 +167,7 @@ def _is_memory(trials: Trials, owner: object, blanked: list[Place]) -> bool:
 
 
 def _fault_of(reset: Reset) -> str | None:
-    """Call it. It is of no use if it raises, reaches an env or changes the weights."""
+    """Call the reset, and say why it is unusable: it raises, reaches an env or changes the weights. Else None."""
     journal = reset.copy.journal
     earlier = set(journal.changes())
     try:

@@ -1,6 +1,6 @@
 """Call a function or a module, filling in the parameters that have well-known names.
 
-The name of an optional parameter only says what to try. `choosing` runs each reading of it, and looks.
+The name of an optional parameter only says what to try. `choosing` runs each way to fill it, and checks the result.
 """
 
 import inspect
@@ -108,7 +108,7 @@ _MASK_TYPES = (torch.bool, None, torch.float32)
 
 
 def takes_tensordict(function: Policy) -> bool | None:
-    """By its first parameter's name or annotation; None if they do not say."""
+    """Whether the function takes a TensorDict, by its first parameter's name or annotation. None if unclear."""
     first = next(iter(parameters_of(function).values()), None)
     if first is None:
         return None

@@ -24,7 +24,7 @@ _HIDES_ITS_INPUT = _RANKINGS | {
     *(f"__{name}__" for name in _COMPARISONS),
 }
 _VALUES_TO_KEEP = 2**18
-"""Of a call's choices. The latest are kept, since the action is made from those."""
+"""The most values that are kept of a call's choices. The latest stay, since the action is made from those."""
 
 
 class Choice(NamedTuple):
@@ -36,14 +36,14 @@ class Choice(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """What one call has done. It holds on to no layer's input, so it needs about the memory of a plain call."""
+    """Records what one call does. It keeps no layer's input, so it needs about the memory of a plain call."""
 
     def __init__(
         self, before_write: Callable[[torch.Tensor], None], before_module: Callable[[nn.Module], None]
     ) -> None:
         super().__init__()
         self.modules: dict[nn.Module, None] = {}
-        """Those that ran, in the order of their first calls."""
+        """The modules that ran, in the order of their first calls."""
         self.choices: list[Choice] = []
         self._values = 0
         self._before_write, self._before_module = before_write, before_module
@@ -82,7 +82,7 @@ class Trace(TorchFunctionMode):
 
 
 def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> RemovableHandle:
-    """Until the handle is removed, `listen` hears each module that this thread calls, with its arguments."""
+    """Call `listen` before each module that this thread calls, until the handle is removed."""
     thread = threading.get_ident()
 
     def hook(module: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -93,7 +93,7 @@ def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> R
 
 
 def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -> RemovableHandle:
-    """Of the modules that this thread calls."""
+    """Call `listen` after each module that this thread calls, until the handle is removed."""
     thread = threading.get_ident()
     return nn.modules.module.register_module_forward_hook(
         lambda *call: listen(*call) if threading.get_ident() == thread else None

@@ -22,12 +22,12 @@ from rl_eval_callback.support.libraries import integrations
 
 ACTING_METHODS = ("select_action", "predict", "get_action", "act")
 _ACTS = re.compile(r"(^|_)(act|actions?|predict|infer|inference)($|_)")
-"""A method such as `collect(steps, deterministic)` must not be tried: it would run training's env."""
+"""The names of methods that may be tried. One such as `collect(steps, deterministic)` would run training's env."""
 
 
 class Way(NamedTuple):
     conventions: list[Convention]
-    """For one function, in the order to try them."""
+    """The ways to call one function, in the order to try them."""
     guessed: bool = False
     """Whether it is a method that only its name suggests."""
 
@@ -67,7 +67,7 @@ def _conventions(function: Policy, deterministic: bool) -> list[Convention]:
 
 
 def _with_determinism_parameter(policy: Policy) -> Policy | None:
-    """A function that can be told to act deterministically needs no rival."""
+    """The acting function that has a parameter such as `deterministic`, or None. No other way is then tried."""
     methods = [name for name in _own_methods(policy) if _ACTS.search(name) and _has_switch(getattr(policy, name))]
     if "get_action" in methods:
         return policy.get_action

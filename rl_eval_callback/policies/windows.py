@@ -48,7 +48,7 @@ class Chunks:
 
 
 def over_time(prepare: Callable[[Tree], Tree], frames: list[Tree], batched: bool) -> Tree:
-    """Leaves of shape `[rows, len(frames), ...]`. One call prepares all frames, so all meet the same statistics."""
+    """Prepare the frames as `[rows, len(frames), ...]`. One call takes them all, so all meet the same statistics."""
     if not batched:
         return prepare(trees.stack(frames))
     return trees.map_together(partial(_by_row, len(frames)), prepare(trees.concatenate(frames)))

@@ -19,7 +19,7 @@ PARSERS = {name: setting.parser for name, setting in rows_of(OfAnEvaluation).ite
 @dataclass(frozen=True)
 class Settings(OfAnEvaluation):
     held_out_from: int | None = None
-    """Not the user's to set: the seed of the episodes that these must differ from."""
+    """In a held-out evaluation, the seed of the usual one. The user does not set it."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -38,7 +38,7 @@ class Settings(OfAnEvaluation):
         return cls(**values)
 
     def held_out(self) -> Self:
-        """For episodes that no evaluation with these settings plays."""
+        """The same settings with other seeds, so that the episodes differ from those of the usual evaluation."""
         seed = self.seed + MAX_EPISODES if self.seed + MAX_EPISODES <= MAX_SEED else self.seed - MAX_EPISODES
         return replace(self, seed=seed, held_out_from=self.seed)
 
@@ -56,9 +56,10 @@ class Settings(OfAnEvaluation):
 
     @property
     def workers(self) -> int:
-        """Ray has at least one, and none is started that would have no episode."""
+        """How many workers to start: at least one under Ray, and never more than there are episodes."""
         return min(max(self.num_workers, self.backend == "ray"), self.total_episodes)
 
     def step_cap(self, env_limit: int | None) -> int:
+        """The most steps that we let an episode take, given the limit that the env declares."""
         # A declared limit can be out of date, so only the env itself ends an episode by it.
         return self.max_episode_steps or max(env_limit or 0, FALLBACK_STEP_CAP)

@@ -17,11 +17,11 @@ class Flag:
 
     metavar: str | None = None
     note: str = ""
-    """What its help adds to the setting's own."""
+    """What the flag's help adds to the setting's own."""
     reads: Literal["text", "switch", "json", "json or text", "json or names"] = "text"
     choices: Sequence[str] | None = None
     overrides_stored: bool = True
-    """False for what belongs to the machine and the occasion, and so is never taken from a checkpoint."""
+    """Whether a checkpoint's value is the default. It is not for a setting that belongs to the machine."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Setting:
     """What a docstring adds to the help."""
     flag: Flag | None = None
     may_be_function: bool = False
-    """A checkpoint then holds its import path."""
+    """Whether the value may be a function. A checkpoint then holds its import path."""
     may_hold_arrays: bool = False
-    """A checkpoint then holds them, and paths, as tagged builtins."""
+    """Whether the value may hold arrays and paths. A checkpoint then holds them as tagged builtins."""
 
     def described(self, note: str, with_default: bool = True) -> str:
         has_default = with_default and isinstance(self.default, int | str)
@@ -55,7 +55,7 @@ def rows_of(section: Any) -> dict[str, Setting]:
 
 
 def documents(table: Mapping[str, Setting]) -> Callable[[Class], Class]:
-    """Ends a class's docstring with the settings that it takes, where `help` and LightningCLI look for them."""
+    """A decorator that lists a class's settings in its docstring, where `help` and LightningCLI look for them."""
 
     def with_arguments(cls: Class) -> Class:
         names = [name for name in parameters_of(cls) if name in table]

@@ -9,7 +9,7 @@ from typing import Any
 from rl_eval_callback.errors import CHECKS, EvalError, did_you_mean
 
 Parser = Callable[[str, Any], Any]
-"""Given a setting's name and its value, gives the clean value or raises `EvalError`."""
+"""A function of a setting's name and value, which gives the clean value or raises `EvalError`."""
 
 REDUCTIONS = ("last", "sum", "mean", "max")
 OTHER_LIBRARIES_NAMES = {
@@ -43,7 +43,7 @@ OTHER_LIBRARIES_NAMES = {
 
 
 def is_unset(value: Any) -> bool:
-    """None, also as YAML leaves it when it is typed the Python way."""
+    """Whether the value is None or empty. YAML reads a `None` that is typed the Python way as text."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
 
 
@@ -87,7 +87,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def plain(value: Any) -> Any:
-    """OmegaConf containers as dicts and lists, with their interpolations resolved."""
+    """The value with OmegaConf containers as dicts and lists, and their interpolations resolved."""
     if isinstance(value, Mapping) and (type(value) is dict or type(value).__module__.startswith("omegaconf")):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and type(value).__module__.startswith("omegaconf"):
@@ -103,7 +103,7 @@ def suggest_setting(name: str, known: Iterable[str], cutoff: float = 0.6) -> str
 
 
 def _may_be_spelt(setting: str, name: str) -> bool:
-    """The words that differ must be alike too: `n_latency_steps` is no slip for `n_action_steps`."""
+    """Whether `name` may be a typo. The words that differ must be alike, unlike "latency" and "action"."""
     words = setting.split("_"), name.split("_")
     shared = set(words[0]) & set(words[1])
     ours, theirs = ("".join(word for word in each if word not in shared) for each in words)
@@ -148,7 +148,7 @@ def check_names(name: str, value: Any) -> list[str]:
 
 
 def is_function(value: object) -> bool:
-    """Or its import path, which is followed only when an evaluation is set up."""
+    """Whether the value is a function or the import path of one. The path is not followed here."""
     return callable(value) or (isinstance(value, str) and ":" in value)
 
 

@@ -14,7 +14,10 @@ def is_function_of_module(selector: Any) -> bool:
 
 
 def select(setting: str, selector: Any, module: Any) -> Any:
-    """An attribute path is followed, a plain function is called with the module, anything else is itself."""
+    """What a selector picks from the module.
+
+    A text is an attribute path, and a plain function is called with the module. Anything else stands for itself.
+    """
     if isinstance(selector, str):
         selected = _follow(setting, selector, module)
     elif is_function_of_module(selector):
@@ -43,7 +46,7 @@ def imported(setting: str, value: Any) -> Any:
 
 
 def function_named(setting: str, value: Any, module: Any = None) -> Any:
-    """A function as it is, or by its `package.module:name`, or by its attribute path on the module."""
+    """The function that a value names: itself, its `package.module:name`, or an attribute path on the module."""
     value = imported(setting, value)
     if isinstance(value, str) and module is not None:
         value = _follow(setting, value.removeprefix("self."), module)

@@ -20,7 +20,7 @@ MAX_SEED = 2**32 - 1 - MAX_EPISODES  # NumPy's global generator, which many envs
 Options = dict[str, Any]
 ResetOptions = Options | Sequence[Options] | Callable[[int], Options] | str
 EpisodeFunction = Callable[[Any], Any]
-"""Takes one episode as a TensorDict."""
+"""A function of one episode, which it is given as a TensorDict."""
 
 _BACKENDS = ("local", "ray")
 _OF_A_TASK = ("env_kwargs", "reset_options", "num_episodes", "max_episode_steps")
@@ -37,7 +37,7 @@ def _tasks(name: str, value: Any) -> dict[str, dict[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class OfTheCallback:
-    """What is evaluated, and when."""
+    """The settings that say what is evaluated, and when."""
 
     env: Any = row(
         None,
@@ -82,7 +82,7 @@ class OfTheCallback:
 
 @dataclass(frozen=True, kw_only=True)
 class OfAnEvaluation:
-    """Which episodes are played, by whom, and what is read from them."""
+    """The settings that say which episodes are played, by whom, and what is read from them."""
 
     env_kwargs: dict[str, Any] = row(
         {},

@@ -1,7 +1,7 @@
-"""An object's state as a flat table of digests by path, so that two times, copies or processes can be compared.
+"""An object's state as a flat table of digests by path, for comparing two times, copies or processes.
 
-It serves the description of an env and the settings that an env's code reads. Workers that only step envs need it, so
-it does without torch.
+It is used for an env's description, and for the settings that an env's code reads. Workers that only step envs need it,
+so it does not import torch.
 """
 
 import pickle
@@ -27,17 +27,17 @@ from rl_eval_callback.support.walking.code import with_inner
 Path = tuple[Hashable, ...]
 """The keys, indices and attribute names that lead from the root to a value."""
 Entries = dict[Path, Hashable]
-"""A digest is equal for equal data. It is None for machinery, such as a handle or a lock."""
+"""A digest for each path. Equal data has equal digests, and what is not data, such as a lock, has None."""
 Parts = Mapping[Any, Any]
 PartsOf = Callable[[Any], Parts | None]
-"""Says what a value consists of; None for a value that is not looked into."""
+"""A function that gives a value's parts by key, or None for a value that the walk should not enter."""
 
 ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum, range, slice, PurePath)
 _COMMON_ATOMS = frozenset({bool, int, float, str, type(None)})
 _NAMED = (type, ModuleType, BuiltinFunctionType, np.ufunc)
 _CONTAINERS = (list, tuple, deque, dict)
 _LONGEST_TO_WALK = 256
-"""A longer container is pickled whole, which is much quicker."""
+"""A container with more items than this is pickled whole, which is much quicker."""
 
 
 class Node(NamedTuple):
@@ -49,13 +49,13 @@ class Node(NamedTuple):
 
 
 class MetBefore(NamedTuple):
-    """Stands for an object at its second place."""
+    """Stands for an object that the walk meets a second time. `path` is where it was first met."""
 
     path: Path
 
 
 def walk(root: object, parts_of: PartsOf, depth: int = 64) -> Iterator[Node]:
-    """Breadth first, so that each object is met by its shortest path."""
+    """Yield the root and all its parts. The order is breadth first, so each object gets its shortest path."""
     waiting: deque[tuple[Path, Any]] = deque([((), root)])
     seen: dict[int, tuple[Path, object]] = {}
     while waiting:
@@ -80,14 +80,14 @@ def parts_in(value: object, parts_of: PartsOf) -> Parts | None:
 
 
 class Finder:
-    """Looks up some paths, without a walk."""
+    """Looks up single paths beneath a root, which is quicker than walking all of it."""
 
     def __init__(self, root: object, parts_of: PartsOf) -> None:
         self._parts_of = parts_of
         self._parts: dict[Path, Parts | None] = {(): parts_in(root, parts_of)}
 
     def __call__(self, path: Path) -> Node | None:
-        """None where the path leads nowhere."""
+        """The node at this path, or None if the path leads nowhere."""
         if path[:-1] not in self._parts and self(path[:-1]) is None:
             return None
         holder = self._parts[path[:-1]]
@@ -139,7 +139,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def digest_of(node: Node) -> Hashable:
-    """What the entries beneath a node do not show."""
+    """A node's digest. For a node that has parts, it covers only what their own entries do not show."""
     value = node.value
     if node.is_leaf:
         return digest(value)
@@ -152,7 +152,7 @@ def digest_of(node: Node) -> Hashable:
 
 
 def digest(value: Any) -> Hashable:
-    """Of a value that is not looked into."""
+    """A digest of a whole value, or None if the value is not data."""
     if type(value) in _COMMON_ATOMS:
         return repr(value)
     if type(value) is MetBefore:
@@ -183,13 +183,13 @@ def is_data(value: object) -> bool:
 
 @lru_cache(maxsize=4096)
 def code_checksum(code: CodeType) -> int:
-    """Comments and line numbers do not count."""
+    """A checksum of compiled code. Comments and line numbers do not change it."""
     parts = [(each.co_code, each.co_names, list(map(_name_of, each.co_consts))) for each in with_inner(code)]
     return zlib.crc32(repr(parts).encode())
 
 
 def _name_of(value: Any) -> str:
-    """The same in every process, which an address is not."""
+    """A text for the value that is the same in every process, so it holds no address."""
     if isinstance(value, ATOMS):
         return repr(value)
     if isinstance(value, tuple):
@@ -220,17 +220,17 @@ def _slots_of(cls: type) -> list[str]:
 
 
 class Watch:
-    """Some entries over time. It tells the changes that our own envs make from those that others make meanwhile."""
+    """Follows some entries over time, and tells the changes that our own envs make from everyone else's."""
 
     def __init__(self, entries: Entries) -> None:
         self._last = entries
         self._own: set[Path] = set()
-        """Such as a counter, or a simulator's note that it has started."""
+        """The paths that our envs change, such as a counter or a simulator's note that it has started."""
         self._caches: set[Path] = set()
         """The tables to which our envs add entries by number."""
 
     def changed(self, entries: Entries) -> set[Path]:
-        """Since the last ones that it was given."""
+        """The paths at which these entries differ from the last ones recorded."""
         return set() if entries == self._last else differing(self._last, entries)
 
     def foreign(self, paths: Collection[Path]) -> set[Path]:
@@ -241,7 +241,10 @@ class Watch:
         self._last = entries
 
     def note_own(self, entries: Entries) -> None:
-        """Our envs have run since the last entries. What they have only filled in may still be the user's to change."""
+        """Record the entries after our envs have run, and count the changes as theirs.
+
+        An entry that they have only filled in does not count, since the user may still change it.
+        """
         for path in self.changed(entries):
             if self._last.get(path) not in (None, repr(None)):
                 self._own.add(path)

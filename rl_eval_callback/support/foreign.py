@@ -1,4 +1,4 @@
-"""Look at and borrow objects that are not ours: whose they are, what they hold, and patches that are undone."""
+"""Inspect objects that are not ours, and patch them for a while, without importing their libraries."""
 
 import inspect
 import sys
@@ -53,7 +53,7 @@ def overrides_hook(cls: type, hook: str) -> bool:
 
 
 def can_be_looked_at(value: object) -> bool:
-    """What stands in for a missing dependency, or a dead proxy, raises even at `isinstance`."""
+    """Whether the value is safe to inspect. A dead proxy or a missing dependency's stub raises at `isinstance`."""
     try:
         return isinstance(value.__class__, type)
     except Exception:
@@ -83,7 +83,7 @@ def is_users(module_name: str | None) -> bool:
 
 
 def is_users_function(function: FunctionType) -> bool:
-    """Not a decorator's wrapper, or code that a library has generated under the user's name."""
+    """Whether the user wrote it. A decorator's wrapper, or code generated under the user's name, is not theirs."""
     module, file = function.__globals__.get("__name__"), function.__code__.co_filename
     return is_users(module) and (file == function.__globals__.get("__file__") or module == "__main__")
 
@@ -118,7 +118,7 @@ def signature_of(function: Any) -> inspect.Signature:
 
 
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
-    """Of a function, or of a module's `forward`."""
+    """The parameters of a function, or of a module's `forward`. They are empty if Python cannot tell them."""
     try:
         function = function.forward if is_a(function, "Module") else function
         if type(function) is not MethodType or type(method := function.__func__) is not FunctionType:
@@ -154,13 +154,13 @@ def uncompiled(value: Any) -> Any:
 
 
 def unwrapped(policy: Policy) -> Policy:
-    """Without the wrappers that compile it or that would talk to other ranks."""
+    """The policy without the wrappers that compile it or that would talk to other ranks."""
     inner = policy.module if is_a(policy, "DistributedDataParallel", "_FabricModule") else uncompiled(policy)
     return policy if inner is policy else unwrapped(inner)
 
 
 def has_float64(device: "torch.device") -> bool:
-    """Apple's GPUs have not."""
+    """Whether the device supports float64. Apple's GPUs do not."""
     return device.type != "mps"
 
 

@@ -11,7 +11,7 @@ _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 @cache
 def is_installed(file: str) -> bool:
-    """It lies in a folder for packages, of any environment, or an installer's record lists it.
+    """Whether the file lies in a folder for packages, of any environment, or an installer's record lists it.
 
     `pip install --target` may fill any folder, even the user's project, so there only the records tell. An editable
     install leaves the source unlisted.

@@ -1,4 +1,4 @@
-"""torch, for the modules that a worker needs to step envs. Such a worker is spared the seconds of its import."""
+"""A torch that is imported on first use. A worker that only steps envs so saves the seconds of that import."""
 
 import sys
 from importlib import import_module
@@ -8,7 +8,7 @@ __all__ = ["Tensor", "has_torch", "torch"]
 
 
 def has_torch() -> bool:
-    """Until torch is imported, there is no tensor, no torch generator and no object of a library built on it."""
+    """Whether torch has been imported. Until then there can be no tensor and no torch generator."""
     return "torch" in sys.modules
 
 

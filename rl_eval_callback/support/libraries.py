@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Integration:
-    """All that we know of one library. Each default is the answer for a library that we know nothing of.
+    """What we know of one library. Each default is the answer for a library that we know nothing of.
 
     An object is the library's if its class, or a base of it, comes from one of `packages`.
     """
@@ -25,16 +25,16 @@ class Integration:
     packages: tuple[str, ...] = ()
 
     statistics_wrappers: tuple[str, ...] = ()
-    """Its wrappers that record an episode's return."""
+    """The names of its wrappers that record an episode's return."""
     reward_reshapers: tuple[str, ...] = ()
-    """Its wrappers that normalize or clip rewards for training."""
+    """The names of its wrappers that normalize or clip rewards for training."""
     life_loss_wrappers: tuple[str, ...] = ()
     input_wrappers: tuple[str, ...] = ()
-    """Its wrappers that change observations or actions, whether or not their spaces show it."""
+    """The names of its wrappers that change observations or actions, whether or not their spaces show it."""
     normalizers: tuple[str, ...] = ()
-    """Its wrappers that normalize observations by an `obs_rms`."""
+    """The names of its wrappers that normalize observations by an `obs_rms`."""
     update_switch: str | None = None
-    """The attribute that tells such a wrapper to update it."""
+    """The attribute that tells such a wrapper to update its `obs_rms`."""
     clip_attribute: str | None = None
     """The attribute that holds the bound to which that wrapper clips."""
     one_env_per_process = False
@@ -47,14 +47,14 @@ class Integration:
         """Raise `EvalError` for an env that has to be converted first. Asked of every library."""
 
     def adapter(self, env: Env) -> "type[BatchAdapter] | None":
-        """What plays this env as one batch. Asked of the outermost layer's library, then of the innermost's."""
+        """The adapter that plays this env as one batch. The outermost layer's library is asked first."""
         return None
 
     def close(self, env: Env) -> None:
         env.close()
 
     def closing(self) -> AbstractContextManager[None]:
-        """Surrounds the closing of an env that has a layer of this library, whoever's wrappers are around it."""
+        """A context in which to close any env that has a layer of this library."""
         return nullcontext()
 
     def prepare(self, core: Env, stack: ExitStack, checks: Checks) -> None:
@@ -73,18 +73,18 @@ class Integration:
         return None
 
     def sub_envs(self, core: Env) -> list[Env]:
-        """Those that a vector env keeps in this process."""
+        """The single envs that a vector env keeps in this process."""
         return []
 
     def remote_envs(self, core: Env) -> "SubprocessEnvs | None":
-        """Those that a vector env keeps in other processes."""
+        """The single envs that a vector env keeps in other processes."""
         return None
 
     def step_limits(self, layer: Env) -> list[int]:
         return []
 
     def transforms(self, layer: Env) -> list[tuple[str, bool]]:
-        """What changes observations inside this layer, from the outside in: its name, and whether it normalizes."""
+        """This layer's observation transforms, from the outside in: each one's name, and whether it normalizes."""
         return []
 
     def normalizes(self, wrapper: Env) -> bool:
@@ -96,7 +96,7 @@ class Integration:
         return False
 
     def heard(self, env: Env) -> Any:
-        """For a training env that does not speak Gymnasium: a stand-in, which translates `result` and `action`."""
+        """A translator for the `result` and `action` of a training env without Gymnasium's API, or None."""
         return None
 
     def normalizer(self, holder: object) -> "EnvStatistics | None":
@@ -128,12 +128,12 @@ class Integration:
 
 
 Loader = Callable[[bool], Iterable[Integration]]
-"""Gives integrations. It is told whether torch has been imported, since it must not be the one to import it."""
+"""A function that gives integrations. It is told whether torch has been imported, since it must not import it."""
 _loaders: list[Loader] = []
 
 
 def register(load: Loader) -> None:
-    """Before the first question is asked. The loader is called only then."""
+    """Add a source of integrations. Do so before the first lookup, which is when the loaders are called."""
     _loaders.append(load)
 
 
@@ -158,7 +158,7 @@ def integration_of(value: object) -> Integration:
 
 
 def has_single_use_simulator() -> bool:
-    """Whether this process has imported one."""
+    """Whether this process has imported a simulator that allows only one env in a process."""
     return any(each.one_env_per_process and not sys.modules.keys().isdisjoint(each.packages) for each in integrations())
 
 

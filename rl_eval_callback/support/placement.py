@@ -13,8 +13,10 @@ from rl_eval_callback.support.trees import Array, Tree
 
 @dataclass(frozen=True)
 class Placement:
+    """Turns observations into tensors on one device and of one float type."""
+
     device: torch.device | None = None
-    """None leaves tensors where the env put them."""
+    """The receiver's device. None leaves tensors where the env put them."""
     dtype: torch.dtype = torch.float32
     floats_only: bool = False
     """Whether vectors of integers become floats too. Images never do, since they may need scaling."""

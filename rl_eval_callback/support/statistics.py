@@ -1,4 +1,4 @@
-"""Summaries of a sample of episodes or of runs. All repeat exactly."""
+"""Statistics of a sample of episodes or of runs. Each gives the same result every time."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ def interquartile_mean(values: NDArray[np.float64]) -> float:
 
 
 def weighted_interquartile_mean(values: NDArray[np.float64], weights: NDArray[np.float64]) -> float:
-    """The weights add up to 1."""
+    """The mean of the middle half by weight. The weights must add up to 1."""
     order = np.argsort(values)
     inside = np.diff(np.cumsum(weights[order]).clip(0.25, 0.75), prepend=0.25)
     return float(np.average(values[order], weights=inside))
@@ -68,7 +68,7 @@ def mean_interval(values: NDArray[np.float64]) -> tuple[float, float] | None:
 
 
 def rate_interval(successes: float, count: float) -> tuple[float, float]:
-    """Wilson's interval."""
+    """Wilson's interval for a success rate."""
     quantile = float(special.ndtri((1 + CONFIDENCE) / 2))
     centre = (successes + quantile**2 / 2) / (count + quantile**2)
     margin = quantile * (successes * (count - successes) / count + quantile**2 / 4) ** 0.5 / (count + quantile**2)

@@ -42,7 +42,7 @@ def map_leaves(function: Callable[[Array], Any], tree: Tree) -> Tree:
 
 
 def _like(tensordict: Tree, entries: dict[str, Tree]) -> Tree:
-    """The batch axes may have been resized."""
+    """A TensorDict of these entries with as many batch axes as the given one. Their sizes may differ."""
     from tensordict import TensorDict
 
     leaf = first_leaf(entries)
@@ -71,7 +71,7 @@ def copy_leaf(leaf: Array) -> Array:
 
 
 def is_text(tree: Tree) -> bool:
-    """Whether it is a batch of strings, which is a leaf although it is no array."""
+    """Whether the tree is a batch of strings, which counts as a leaf although it is no array."""
     return isinstance(tree, list | tuple) and bool(tree) and isinstance(tree[0], str)
 
 
@@ -80,7 +80,7 @@ def copied(tree: Tree) -> Tree:
 
 
 def owned(tree: Tree) -> Tree:
-    """A copy, also of the trees in a list."""
+    """A copy of a tree, or of each tree in a list."""
     return [copied(each) for each in tree] if isinstance(tree, list) else copied(tree)
 
 
@@ -91,14 +91,14 @@ def to_numpy(leaf: Array) -> Array:
 
 
 def moved(tree: Tree, device: "torch.device | None") -> Tree:
-    """Tensors on that device; for None, NumPy arrays."""
+    """The tree as tensors on that device, or as NumPy arrays if the device is None."""
     if device is None and isinstance(tree, ARRAYS):
         return to_numpy(tree)
     return map_leaves(to_numpy if device is None else lambda leaf: torch.as_tensor(leaf, device=device), tree)
 
 
 def same_leaf(one: Array, other: Array) -> bool:
-    """Equal in shape and value, with NaN equal to NaN."""
+    """Whether two arrays are equal in shape and value, with NaN equal to NaN."""
     if type(one) is not type(other) and not (isinstance(one, Tensor) and isinstance(other, Tensor)):
         return False
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
@@ -122,7 +122,7 @@ def stack(items: list[Tree]) -> Tree:
 
 
 def map_together(function: Callable[..., Any], first: Tree, *others: Tree) -> Tree:
-    """Over the matching leaves of several trees. Here a list, or a batch of strings, is a leaf too."""
+    """Map the function over the matching leaves of several trees. A list or a batch of strings is a leaf here."""
     if isinstance(first, Mapping):
         mapped = {key: map_together(function, value, *(each[key] for each in others)) for key, value in first.items()}
         return _like(first, mapped) if is_tensordict(first) else mapped
@@ -162,7 +162,7 @@ def is_float(leaf: Array) -> bool:
 
 
 def flat_values(tree: Tree) -> Array:
-    """All the numbers in it, as one float64 array."""
+    """All the numbers in the tree, as one float64 array."""
     if isinstance(tree, Mapping | tuple | list):
         parts = map(flat_values, tree.values() if isinstance(tree, Mapping) else tree)
         return np.concatenate([np.zeros(0), *parts])
@@ -171,7 +171,7 @@ def flat_values(tree: Tree) -> Array:
 
 
 def digest(tree: Tree) -> int:
-    """Equal for equal numbers and text."""
+    """A checksum of the numbers and the text in a tree."""
     if isinstance(tree, ARRAYS):
         array = to_numpy(tree)
         return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array.tobytes())
@@ -183,7 +183,7 @@ def digest(tree: Tree) -> int:
 
 
 def describe_sizes(batch: Tree) -> str:
-    """For messages: how many values one row holds, in all and under each key."""
+    """A phrase for messages that says how many values one row holds, in all and under each key."""
     shapes = {path: tuple(leaf.shape[1:]) for path, leaf in leaves(batch)}
     total = sum(map(math.prod, shapes.values()))
     if list(shapes) == [""]:

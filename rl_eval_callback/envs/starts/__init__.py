@@ -1,7 +1,16 @@
 """Start each episode where a plain loop would, on an env that is as good as new.
 
-The `probe` gives frozen `facts` about the env. They choose one of three `strategies`. The `audit` tests them as
-episodes are played, and may revise them. Between evaluations, the `witness` says whether the kept envs are stale.
+Some envs "wear": they change as they are used, for example by getting harder. Each episode then needs a new env. Others
+have a "sequence": each reset moves on to the next start, whatever its seed.
+
+| File | Job |
+|---|---|
+| `probe` | Resets new envs before the first episode, and gives frozen `facts` |
+| `strategies` | Start an episode by its seed, by building an env, or by the env's `sequence`. The facts choose one. |
+| `audit` | Replays a recorded episode on used envs, and makes the facts more cautious where that fails |
+| `witness` | Builds a new env between evaluations, to see whether the kept ones are out of date |
+
+A revision of the facts that spoils the episodes so far raises `StartOver`.
 """
 
 from collections.abc import Iterator
@@ -33,9 +42,9 @@ class Starter:
         self._audit: Audit | None = None
         self._strategy: Strategy | None = None
         self._numbers: set[int] = set()
-        """Of the starts in this evaluation."""
+        """The numbers of the starts in this evaluation."""
         self._early: dict[tuple[int, int], Started] = {}
-        """By slot and number, a start that was made before it was asked for."""
+        """The starts that were made before they were asked for, by slot and number."""
 
     def __getitem__(self, slot: int) -> Adapter:
         copy = self.slots.copies[slot]
@@ -53,7 +62,7 @@ class Starter:
 
     @contextmanager
     def ready(self, prepare: Prepare, checks: Checks, judge: Judge, first: int) -> Iterator[None]:
-        """Surrounds one evaluation, which begins with start number `first`."""
+        """Keep the envs prepared for one evaluation, which begins with start number `first`."""
         self._numbers, self._early = set(), {}
         with self.slots.in_use(prepare, checks):
             self._audit = self._audit or Audit(self.slots, self._probe(judge, first), judge)
@@ -74,7 +83,7 @@ class Starter:
         return observation, info, recording if self.slots.can_build and not self.slots.stays_fresh else None
 
     def finish(self, steps: int) -> None:
-        """After so many steps have been scored. Raises `StartOver` if a plain loop may have played others."""
+        """Audit the envs after `steps` scored steps. Raises `StartOver` if a plain loop may have played otherwise."""
         self.audit.after_play(steps, self._numbers)
         if (usual_seed := self.slots.source.settings.held_out_from) is not None:
             self._compare_held_out_starts(usual_seed)
@@ -102,7 +111,7 @@ class Starter:
         return self._strategy
 
     def _compare_held_out_starts(self, usual_seed: int) -> None:
-        """After the episodes, so that its resets shift nothing."""
+        """Leave a note if held-out starts repeat the usual ones. It resets envs, so it follows the episodes."""
         slots, audit = self.slots, self.audit
         if audit.sequence is not None:
             seen, count = audit.sequence.seen_before()

@@ -1,4 +1,4 @@
-"""Hold used envs to an episode that was recorded on a new one, and revise the facts where they fail.
+"""Replay an episode from a new env on the used ones, and revise the facts where they play it differently.
 
 Building an env for every episode is always right, but slow. So an env is reused for as long as it can replay the
 recording: a few times before it is trusted, and briefly after each evaluation.
@@ -57,14 +57,17 @@ class Audit:
             self.sequence = OwnSequence(slots, self.facts)
 
     def record(self, slot: int, seed: int, copy: EnvCopy, observation: Tree) -> Recording:
-        """The first episode, which has just started."""
+        """Begin the recording of the first episode, which has just started."""
         longest = LONGEST_RECORDING_OF_A_BATCH if self._slots.is_batch else LONGEST_RECORDING
         counters, start = counters_of(copy.adapter.env), trees.digest(observation)
         self.recording = Recording(slot, seed, copy.built_with, copy.resets - 1, counters, longest, [start])
         return self.recording
 
     def admit(self, slot: int, seed: int) -> bool:
-        """Try whether the slot's env may play the episode with this seed. Until it is trusted, that takes a replay."""
+        """Decide whether the slot's env may play the episode with this seed.
+
+        The first few times, that takes a replay.
+        """
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
         assert copy is not None
         if not slots.can_build or self.facts.starts is Starts.CHANCE:
@@ -88,14 +91,14 @@ class Audit:
         return slots.is_batch and self.facts.is_noisy
 
     def give_up_shortcut(self) -> None:
-        """A used env did not start as a new one does at that place of its sequence."""
+        """Revise the facts after a used env did not start as a new one does at that point of its sequence."""
         assert self.sequence is not None
         if self.sequence.jumps(self.facts):
             self._revise("A used env cannot jump back in its sequence.", hides_its_place=True)
         self._revise(None, wears=True)  # Its steps move the sequence on, or are counted.
 
     def after_play(self, steps: int, numbers: Collection[int]) -> None:
-        """These starts were scored, in so many steps. Raises `StartOver` if a plain loop may have played others."""
+        """Test the envs after scoring these starts. Raises `StartOver` if a plain loop may have played otherwise."""
         slots, recording = self._slots, self.recording
         if recording is None or not numbers:
             return
@@ -113,14 +116,14 @@ class Audit:
         self._has_passed = True
 
     def replay_on_kept(self, recording: Recording, steps: int) -> Transcript | None:
-        """None if the kept env is not one that plays again."""
+        """Replay the recording on a kept env. Gives None if kept envs are never reused."""
         if self.sequence is not None and self.sequence.jumps(self.facts):
             return recording.transcript(self.sequence.jump(recording.slot, recording.earlier_resets), steps)
         is_reused = self.facts.starts is Starts.RESET_SEED and not self.facts.wears
         return recording.transcript(self._slots.ready(recording.slot), steps) if is_reused else None
 
     def _revise(self, spoiled_by: str | None, **changes: Any) -> None:
-        """The one place where facts change. `spoiled_by` says why the episodes so far cannot stand, if they cannot."""
+        """Change the facts. If that spoils the episodes so far, `spoiled_by` says why, and they start over."""
         revised = replace(self.facts, **changes)
         assert any(getattr(self.facts, name) != value for name, value in changes.items()), "it would never end"
         self.facts = revised
@@ -132,7 +135,7 @@ class Audit:
             self._revise("The env draws from a global generator.", draws_globally=True)
 
     def _look_once(self, recording: Recording) -> None:
-        """After the first episodes, so that its resets shift none of them."""
+        """Run the tests that are needed only once. They follow the first episodes, so that they shift no start."""
         slots, sequence, copy = self._slots, self.sequence, self._slots.ready(recording.slot)
         is_taken_as_seeded = not slots.can_build and self.facts.starts is Starts.RESET_SEED
         if is_taken_as_seeded and copy.start(recording.seed) != recording.outcomes[0]:
@@ -140,7 +143,7 @@ class Audit:
             slots.checks.note(UNSEEDED)
         if slots.is_batch and slots.checks.wants("shared_world") and copy.adapter.may_couple_rows:
             meddling = None
-            with suppress(Exception):  # It need not bear random actions.
+            with suppress(Exception):  # The env may reject random actions.
                 meddling = evidence.meddle_with_row(copy, recording.seed)
             if meddling is not None:
                 self._judge.rows(meddling, slots.checks)
@@ -172,7 +175,10 @@ class Audit:
         return {max(counters, key=lambda slot: counters[slot].get(path, 0)) for path in counted}
 
     def _explain_failure(self, slot: int, recording: Recording) -> None:
-        """The slot's env does not repeat the recording. A new one tells wear from noise, and from a change of both."""
+        """Find out why the slot's env does not repeat the recording, and revise the facts.
+
+        Replaying on a new env tells an env that wears from one that is noisy, and from a change that reaches all envs.
+        """
         slots, used = self._slots, self._slots.ready(slot)
         resets = used.resets - 1
         draws = evidence.generators_after_reset(used, recording.seed)
@@ -184,7 +190,7 @@ class Audit:
                 self._judge.generators(draws, next(new), next(new), slots.checks)
             if not self.facts.counts_resets:  # Where we cannot see, it may count them all the same.
                 self._look_for_sequence(recording, {min(resets, slots.held_out_resets + slots.start_count - 1)})
-            if not self.facts.wears:  # That look may have found noise, which has the same cure.
+            if not self.facts.wears:  # That test may have found noise, which has the same cure.
                 self._revise("The env changes as it is used.", wears=True)
         elif on_new == on_used:  # As when it borrows training's statistics.
             recording.amend(on_new)
@@ -195,7 +201,7 @@ class Audit:
             self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)
 
     def _look_for_sequence(self, recording: Recording, positions: set[int]) -> None:
-        """Whether the recorded episode goes otherwise after so many resets, with no step among them."""
+        """Test whether resets alone change the recorded episode, after each of these numbers of them."""
         slots, walker, has_worn = self._slots, None, False
 
         def repeats(copy: EnvCopy, position: int) -> bool:
@@ -227,7 +233,7 @@ class Audit:
     def _hold_to_sequence(self, sequence: OwnSequence, recording: Recording, briefly: int) -> None:
         slots, slot = self._slots, sequence.most_played_like(recording.slot)
         if sequence.jumps(self.facts):
-            with suppress(Exception):  # It need not bear a state that we have pieced together.
+            with suppress(Exception):  # The env may fail in a state that we have pieced together.
                 lengths = [briefly] if self._has_passed else [None] * REPLAYS_BEFORE_TRUST
                 if all(recording.repeats_on(sequence.jump(slot, recording.earlier_resets), each) for each in lengths):
                     return
@@ -247,7 +253,7 @@ class Audit:
                     self._judge.copies(meddling, slots.checks)
 
     def _as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
-        """A new env, where the recorded one stood before its episode."""
+        """Build a new env in the slot, and reset it as often as the recorded one was before its episode."""
         new = self._slots.renew(slot, recording.built_with)
         if self.sequence is not None:
             return self.sequence.walk(new, slot, recording.earlier_resets)
@@ -260,7 +266,7 @@ class Audit:
 
 
 def _attempt(recording: Recording, copy: EnvCopy) -> Transcript:
-    """Empty if the env refuses the actions, which were chosen for another start."""
+    """Replay the recording. The result is empty if the env rejects the actions, which suited another start."""
     with suppress(Exception):
         return recording.transcript(copy)
     return ()

@@ -19,7 +19,7 @@ _STEPS = 32
 
 
 class Meddling(NamedTuple):
-    """What an env does twice on its own, and what it does while another is played otherwise."""
+    """Three transcripts of one env: two on its own, and one while another env or row was played differently."""
 
     alone: Transcript
     again: Transcript
@@ -30,14 +30,16 @@ class Judge(Protocol):
     """The checks that the probe and the audit report to."""
 
     def rows_in_step(self, checks: Checks) -> None:
-        """All rows of a batch walk through the same starts together."""
+        """Report that all rows of a batch go through the same starts together."""
 
-    def copies(self, evidence: Meddling, checks: Checks) -> None: ...
+    def copies(self, evidence: Meddling, checks: Checks) -> None:
+        """Judge whether separate envs affect each other."""
 
-    def rows(self, evidence: Meddling, checks: Checks) -> None: ...
+    def rows(self, evidence: Meddling, checks: Checks) -> None:
+        """Judge whether the rows of a batched env affect each other."""
 
     def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
-        """Of a used env that no longer repeats an episode, and of two new ones."""
+        """Judge the generator states of a used env that no longer repeats an episode, and of two new envs."""
 
 
 def generators_after_reset(copy: EnvCopy, seed: int) -> GeneratorStates:
@@ -46,7 +48,7 @@ def generators_after_reset(copy: EnvCopy, seed: int) -> GeneratorStates:
 
 
 def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy) -> Meddling:
-    """Another copy is reset and stepped before each step of a replay."""
+    """Replay the recording twice alone, and once with another env being reset and stepped before each step."""
 
     def meddle(action: Tree) -> None:
         with kept_generators():
@@ -58,7 +60,7 @@ def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], othe
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
-    """The first row of a batch takes other random actions, and the other rows are watched. None if nothing shows."""
+    """Give the first row other random actions, and watch the other rows. Gives None if they are unaffected."""
     space, rows = deepcopy(batch.adapter.action_space), batch.adapter.rows
     space.seed(0)
     # The others repeat one action, since a large batch would take long to sample.
@@ -77,7 +79,7 @@ def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
 
 
 def _other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
-    """Until a row finishes, since its reset may move the others."""
+    """Play the actions, and digest all rows but the first. Stop when a row ends, as its reset may move others."""
     others = slice(1, None)
     outcomes = [trees.digest(trees.take(batch.reset(seed)[0], others))]
     for action in actions:

@@ -19,23 +19,26 @@ class Starts(Enum):
 
 @dataclass(frozen=True)
 class Facts:
-    """A revision turns a flag on, or gives up `RESET_SEED`. So there are only a few in an env's life."""
+    """How an env starts its episodes, and how far it can be reused.
+
+    A revision only turns a flag on, or gives up `RESET_SEED`. So there are only a few in an env's life.
+    """
 
     starts: Starts
     observation_space: Any
     action_space: Any
-    """Both after a reset, since some envs make them there. Of one row; None if the env declares none."""
+    """Both spaces are those of one row after a reset, where some envs make them. None if undeclared."""
     counts_resets: bool = False
-    """Whether a reset leaves a trace in its attributes, so that a sequence may yet show in its steps."""
+    """Whether a reset changes its attributes, so that a sequence may yet show in its steps."""
     drawn_from: tuple[Path, ...] = ()
-    """Its own generators that a reset moves on, whatever its seed."""
+    """The paths of its own generators that each reset advances, whatever the seed."""
     info_repeats: bool = False
     """Whether new envs agree on the info of their resets, so that it tells one start from another."""
 
     wears: bool = False
     """Whether its steps change it for good, so that each episode needs a new env."""
     hides_its_place: bool = False
-    """Whether a bookmark misses some of what says where it stands in its sequence."""
+    """Whether a `Bookmark` is not enough to bring it back to a point of its sequence."""
     draws_globally: bool = False
     """Whether its steps take from the global generators, so that each episode needs their state to itself."""
     is_noisy: bool = False

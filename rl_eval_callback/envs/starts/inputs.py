@@ -17,12 +17,12 @@ from rl_eval_callback.support.entries import Entries, Watch
 
 
 def environment() -> dict[Any, Any]:
-    """All its variables, for comparing. Decoding them would take a hundred times as long."""
+    """The environment variables, undecoded and only for comparing. Decoding takes a hundred times as long."""
     return dict(getattr(os.environ, "_data", os.environ))
 
 
 class Inputs:
-    """Each as it was when it was first read."""
+    """The files and variables that a build has read, each as it was when it was first read."""
 
     def __init__(self) -> None:
         self._files: dict[str, object] = {}
@@ -31,7 +31,7 @@ class Inputs:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        """Listen to what this thread reads through Python."""
+        """Record the files and variables that this thread reads through Python."""
         thread, variables = threading.get_ident(), type(os.environ)
         get_variable = variables.__getitem__
 
@@ -57,11 +57,11 @@ class Inputs:
                 yield
             finally:
                 thread = -1  # A module that was imported meanwhile may keep our listener.
-        # What the build itself has set is no news.
+        # What the build itself has set is no change.
         self._variables = {name: os.environ.get(name) for name in self._variables}
 
     def changed(self) -> str | None:
-        """The name of one that has."""
+        """The name of a file or a variable that has changed, or None."""
         variables = (name for name, value in self._variables.items() if os.environ.get(name) != value)
         files = (path for path, stamp in self._files.items() if path not in self._written and _stamp(path) != stamp)
         return next(variables, None) or next(files, None)
@@ -76,7 +76,7 @@ class Inputs:
 
 
 class NamedFiles:
-    """Those whose paths are among an env's attributes. A simulator may have read them without Python."""
+    """The files whose paths are among an env's attributes. A simulator may have read them without Python."""
 
     def __init__(self, values: Iterable[object]) -> None:
         texts = {str(each) for each in values if issubclass(type(each), str | os.PathLike)}
@@ -90,7 +90,7 @@ class NamedFiles:
         self._watch.restart(self._stamps())
 
     def note_own_changes(self) -> None:
-        """After the env has run, since one may be its log."""
+        """Count the changes so far as the env's own. Call it after the env has run, since it may write a log."""
         self._watch.note_own(self._stamps())
 
     def _stamps(self) -> Entries:
@@ -98,7 +98,7 @@ class NamedFiles:
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
-    """None for what is no file with contents, such as a device or an entry of /proc."""
+    """A file's time and size. None for an empty file, a device or an entry of /proc."""
     with suppress(OSError, ValueError):
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size:

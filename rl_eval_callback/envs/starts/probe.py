@@ -19,7 +19,7 @@ SEED_IS_FIXED = (
 
 
 def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
-    """`seed` is for its resets. Raises `StartOver` if the envs have to be built in another way."""
+    """Find the facts by resets with this seed. Raises `StartOver` if the envs have to be built in another way."""
     source, adapter = slots.source, slots.ready(0).adapter
     if not slots.can_build:  # It cannot be rewound, so no trial reset may come before its episodes.
         return Facts(Starts.RESET_SEED, *adapter.spaces())
@@ -50,7 +50,7 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
 
 
 def _compared(first: Resets, again: Resets, slots: Slots, facts: Facts) -> Facts:
-    """For an env whose two starts differ. Whatever a second new env repeats is no chance."""
+    """Decide what starts an env whose two resets with one seed differ. What a second env repeats is no chance."""
     had_draws, first.draws = bool(first.draws), dict(first.draws.items() & again.draws.items())
     if had_draws and not first.draws and len({*first.observations, *again.observations}) == 1:
         starts = Starts.RESET_SEED  # Its unseeded generator does not show in its observations.
@@ -75,7 +75,7 @@ def _require_own_starts_for_rows(first: Resets, slots: Slots, facts: Facts, judg
 
 
 def _has_late_sequence(resets: Resets, slots: Slots) -> bool:
-    """Whether as many resets as there are episodes change an env whose first two starts agree."""
+    """Reset once for each episode, and say whether that changes an env whose first two starts agree."""
     if slots.copies[0] is not resets.copy:
         resets = Resets(slots.renew(0, slots.seed), resets.seed)
     count = slots.held_out_resets + slots.start_count

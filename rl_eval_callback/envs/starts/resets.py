@@ -15,7 +15,7 @@ _START: Path = ("start",)
 
 
 class Resets:
-    """The first two are made at once, and `go_on` makes more."""
+    """The resets of one env with one seed. The first two are made at once, and `go_on` makes more."""
 
     def __init__(self, copy: EnvCopy, seed: int) -> None:
         self.copy, self.seed = copy, seed
@@ -27,20 +27,20 @@ class Resets:
         second = self._reset()
         after = generator_states(copy.adapter.env) if before else {}
         self.draws = {path: state for path, state in before.items() if after.get(path) != state}
-        """The generators that a reset moves on, whatever its seed. Two draws of a few goals often agree by chance."""
+        """The generators that a reset advances. The starts may not show it, since two draws often agree by chance."""
         self._traces = self.history.traces() | dict(counters_of(copy.adapter.env).items() - counters.items())
         self.leave_a_trace = not copy.adapter.stays_fresh and (bool(self._traces) or self.history.holds_iterator)
         self._values = [trees.flat_values(first), trees.flat_values(second)]
         self._leaves = [[trees.to_numpy(leaf) for _, leaf in trees.leaves(each)] for each in (first, second)]
 
     def go_on(self, count: int) -> None:
-        """Until there have been so many."""
+        """Reset until there have been `count` resets in all."""
         while len(self.observations) < count:
             self._reset()
 
     @property
     def look_alike(self) -> bool:
-        """Of the first two."""
+        """Whether the first two resets gave the same observation and info."""
         return self.observations[0] == self.observations[1] and self.infos[0] == self.infos[1]
 
     def leave_the_trace_of(self, other: "Resets") -> bool:
@@ -48,7 +48,7 @@ class Resets:
         return self.history.holds_iterator or not self._traces.items().isdisjoint(other._traces.items())
 
     def turns(self) -> dict[Path, Hashable]:
-        """The course of all that changes otherwise than a tally does, and of the starts if they change at all."""
+        """The `StateHistory.turns` of the attributes, and the observations and infos if those change at all."""
         starts = {
             (*_START, name): tuple(course)
             for name, course in (("observation", self.observations), ("info", self.infos))

@@ -68,11 +68,11 @@ class Walk:
     """How many starts a held-out evaluation passes over. They borrow the seeds of the others."""
     starts: list[Start] = field(default_factory=list)
     states: list[Entries] = field(default_factory=list)
-    """After each start, all that resets have been seen to change."""
+    """For each start, the values after it of all that resets have been seen to change."""
     moving: set[tuple[int, str]] = field(default_factory=set)
     """The numbers that move from one reset to the next. A flag that only the first reset sets is not among them."""
     can_be_verified: bool = True
-    """False if resets change something that we cannot read, so that a wrong jump might not show."""
+    """Whether a wrong jump would show. It might not if resets change something that we cannot read."""
 
     def __post_init__(self) -> None:
         self.positions = {number: self.skipped + position for position, number in enumerate(self.numbers)}
@@ -115,18 +115,18 @@ class OwnSequence:
         return copy
 
     def is_as_new(self, slot: int, position: int, used: EnvCopy, observation: Tree, info: object) -> bool:
-        """Of an env that has just been reset."""
+        """Whether a used env that has just been reset is in the state that the new one had at this position."""
         walk, env = self._walks[slot], used.adapter.env
         found = self._identity(observation, info), counters_of(env)
         return found == walk.starts[position][1:] and has_state(env, walk.states[position])
 
     def most_played_like(self, slot: int) -> int:
-        """Of the slots that share that one's sequence."""
+        """The slot that has played most, among those that share this slot's sequence."""
         held = enumerate(self._slots.copies)
         return max((each.plays, at) for at, each in held if each and self._walks[at] is self._walks[slot])[1]
 
     def seen_before(self) -> tuple[int, int]:
-        """How many of how many held-out starts are among those that were passed over."""
+        """How many held-out starts repeat a usual one, and how many held-out starts there are."""
         walks = dict.fromkeys(self._walks.values())
         usual = {start.identity for walk in walks for start in walk.starts[: walk.skipped]}
         played = [start.identity in usual for walk in walks for start in walk.starts[walk.skipped :]]
@@ -136,7 +136,7 @@ class OwnSequence:
         return trees.digest(observation), trees.digest(info) if self._compares_info else 0
 
     def _slots_that_start_alike(self) -> list[list[int]]:
-        """A vector env's rows may be different tasks, or seeded differently. Each then has a sequence of its own."""
+        """Group the slots by their first start. A vector env's rows may differ in task or seed, and so in sequence."""
         slots = self._slots
         if not slots.source.split:
             return [list(range(len(slots.copies)))]

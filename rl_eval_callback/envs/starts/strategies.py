@@ -28,7 +28,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def start(self, slot: int, number: int) -> Started | None:
-        """None if a used env did not start as a new one does. The facts are then too bold."""
+        """Reset an env for this start. Gives None if a used env failed to start as a new one does."""
 
     def _reset(self, copy: EnvCopy, number: int) -> Started:
         return Started(copy, *copy.reset(self.slots.seed_of(number)))
@@ -38,7 +38,7 @@ class BySeed(Strategy):
     """Reset the env that the slot holds."""
 
     def __init__(self, slots: Slots, facts: Facts, admit: Callable[[int, int], bool]) -> None:
-        """`admit(slot, seed)` tries whether that slot's env may play the episode with that seed."""
+        """`admit(slot, seed)` decides whether that slot's env may play the episode with that seed."""
         super().__init__(slots, facts)
         self._admit = admit
 
@@ -72,7 +72,7 @@ class BySequence(Strategy):
         position = sequence.position_of(slot, number)
         may_be_used = not self.facts.wears and not self._needs_new_env()
         if may_be_used and sequence.jumps(self.facts):
-            with suppress(Exception):  # It need not bear a state that we have pieced together.
+            with suppress(Exception):  # The env may fail in a state that we have pieced together.
                 return self._if_as_new(self._reset(sequence.jump(slot, position), number), slot, position)
             return None
         if may_be_used and sequence.can_walk_on(slot, position):

@@ -1,7 +1,8 @@
-"""Kept envs are stale when a new one is no longer built as they were.
+"""Tell whether the envs that are kept between evaluations are stale: a new one would no longer be built like them.
 
-The witness is such a new env. It is held to the description of the first one, and to the start of the recording. That
-sees a change whatever way it took into the env. Where a look would cost too much, it is taken only on suspicion.
+The witness is such a new env. It is compared with the description of the first env, and with the start of the
+recording. That shows a change however it got into the env. Where the comparison is costly, it is made only after
+something has changed that the env may have read.
 """
 
 import time
@@ -25,11 +26,11 @@ from rl_eval_callback.support.entries import Path, is_under
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a
 
 QUICK_S = 0.003
-"""A look that takes no longer is always taken, where the user's own code builds the env."""
+"""A comparison that takes no longer than this is always made, if the user's own code builds the env."""
 AFFORDABLE_SHARE = 0.02
-"""So is one that takes no more than this share of an evaluation."""
+"""A comparison that takes no more than this share of an evaluation is always made."""
 _SECOND_OPINIONS = 3
-"""More new envs must agree with the witness, since one that tosses a coin as it is built may agree by chance."""
+"""How many more new envs must confirm a difference, since a build may involve chance."""
 
 
 class _OnlyOne(Exception):
@@ -37,7 +38,7 @@ class _OnlyOne(Exception):
 
 
 class Witness:
-    """Looks after the envs that came from one build."""
+    """Watches one task's kept envs for staleness, from their build until they are closed."""
 
     def __init__(self, source: EnvSource, env: Env, inputs: Inputs, build_s: float) -> None:
         """`env` is new, and took `build_s` to build from those `inputs`."""
@@ -57,12 +58,12 @@ class Witness:
         """Whether something has changed that the env may have read."""
 
     def after_evaluation(self, seconds: float) -> None:
-        """What the envs have changed meanwhile is their own doing."""
+        """Record how long the evaluation took, and count what changed during it as the envs' own doing."""
         self._evaluation_s, self._environment = seconds, environment()
         self._named_files.note_own_changes()
 
     def examine(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> str | None:
-        """Before an evaluation. Says what has changed, if the kept envs are stale."""
+        """Test the kept envs before an evaluation. If they are stale, give a phrase for what has changed."""
         if (name := self.inputs.changed()) is not None:
             return name
         is_suspect = self.is_suspect or self._named_files.have_changed()
@@ -81,7 +82,10 @@ class Witness:
         return "a value that it may have read" if is_suspect else None
 
     def _may_look(self, kept: LocalEnvs) -> bool:
-        """A simulator may hang at a second instance. One that is built at once is no such thing."""
+        """Whether it is safe to build one more env.
+
+        A simulator may hang at a second one, but is never quick to build.
+        """
         is_safe = _are_several(kept) or self._cost_s(kept) <= QUICK_S
         has_room = self._allows_another and self.source.settings.keep_envs
         return has_room and kept.starter.slots.can_be_built_again and is_safe
@@ -90,13 +94,17 @@ class Witness:
         return self._cost_s(kept) <= max(QUICK_S * self._is_users, AFFORDABLE_SHARE * self._evaluation_s)
 
     def _cost_s(self, kept: LocalEnvs) -> float:
-        """The least that has been measured, so that one slow moment does not decide."""
+        """The seconds that a comparison takes.
+
+        The least measurement counts, so that one slow moment does not decide.
+        """
         if len(self._look_s) > 1:
             return self._look_s[0]
         slots = kept.starter.slots
         return self._build_s if slots.source.split else min(self._build_s, slots.build_s)
 
     def _differs(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> bool:
+        """Build new envs, and say whether they differ from the kept ones by more than from each other."""
         audit = kept.starter.audit
         recording = audit.recording if audit.can_replay else None
         expected = replace(self._as_built, replay=recording.expected(SHORTEST_REPLAY) if recording else ())
@@ -124,7 +132,7 @@ class Witness:
     def _new(
         self, kept: LocalEnvs, recording: Recording | None, prepare: Prepare, checks: Checks, stack: ExitStack
     ) -> tuple[Env, Description]:
-        """It is open until the stack closes."""
+        """Build and describe a new env, which stays open until the stack closes."""
         env = self.source.build(self.source.settings.seed)
         if cores(env) & cores(kept.env):
             raise _OnlyOne

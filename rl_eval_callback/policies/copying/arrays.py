@@ -11,7 +11,7 @@ from rl_eval_callback.support.trees import Array
 
 
 class Arrays:
-    """Those that the policy's code names, by the array whose memory they are on."""
+    """Copies NumPy arrays. It groups those that the policy's code names by the memory that they share."""
 
     def __init__(self, named: Iterable[Array]) -> None:
         self._on: dict[int, list[Array]] = {}

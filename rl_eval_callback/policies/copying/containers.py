@@ -19,7 +19,7 @@ _GIVE_ONE = ("__getitem__", "get", "pop", "popleft", "setdefault")
 
 
 def empty_like(container: Any, copy: Copy, cls: Any = None) -> Any:
-    """No code of the user's runs, so a subclass's constructor may take anything."""
+    """An empty container of the same class. Its constructor is not run, since a subclass's may take anything."""
     base: Any = _base_of(container)
     new = base.__new__(cls or type(container))
     if base is deque:
@@ -41,7 +41,7 @@ def fill(new: Any, container: Any, copy: Copy) -> None:
 
 
 def is_long(container: Any) -> bool:
-    """Not one of layers or weights, which torch may read without asking its methods."""
+    """Whether to copy the items on access. Never for layers or weights, which torch may read directly."""
     if _plain_type(container) not in _MAY_BE_LONG or len(container) <= LONGEST_LIGHT_CONTAINER:
         return False
     plain = _plain_type(container)
@@ -67,7 +67,7 @@ def copying_on_access(container: Any, copy: Copy) -> Any:
 
 
 class _Originals:
-    """The items that are still the user's."""
+    """The items of a long container that are still the user's."""
 
     def __init__(self, items: Any, copy: Copy) -> None:
         self._items, self._copy = items, copy
@@ -129,5 +129,5 @@ def _base_of(container: object) -> Any:
 
 
 def _key(key: object, copy: Copy) -> object:
-    """One that is hashed by its contents is as good as its copy, which may not be filled yet."""
+    """The key to use in a copy. One that is hashed by its contents is kept, since its copy may not be filled yet."""
     return copy(key) if type(key).__hash__ in (object.__hash__, torch.Tensor.__hash__) else key

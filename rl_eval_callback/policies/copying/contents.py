@@ -14,14 +14,14 @@ from rl_eval_callback.support.walking.structure import Structure
 
 
 class Contents(Structure):
-    """It enters classes, and the user's real globals, only where some of those have stayed live."""
+    """The `Structure` of a copy. It enters classes and the user's real globals only where those are live."""
 
     def __init__(self, roots: Mapping[str, object], copier: SealedCopier) -> None:
         self._copier, self._scope = copier, copier.scope
         super().__init__(roots)
 
     def to_journal(self, start: int = 0) -> Iterator[Holder]:
-        """Its own holders, and what the code can write of the live ones."""
+        """The holders to record: the copy's own, and what the code can write of the live ones."""
         for holder in self.holders[start:]:
             if not self.is_live(holder):
                 yield holder
@@ -43,6 +43,7 @@ class Contents(Structure):
         return names_in(function.__code__)
 
     def _generator_of(self, space: gym.Space[Any]) -> object:
+        """The space's generator, if the code may sample. It is created here if need be, so that it can be seeded."""
         return space.np_random if self._copier.reach.names & {"sample", "np_random"} else None
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
@@ -62,7 +63,7 @@ class Contents(Structure):
             super()._visit_class(cls, path, owner, count)
 
     def _follow(self, name: str | None, value: object, path: str, owner: object, count: int) -> None:
-        """Not to the user's objects that no code names."""
+        """Follow an attribute, unless it leads to one of the user's objects that no code names."""
         is_unnamed = name is not None and name not in self._copier.reach.names and not self._scope.is_live(value)
         if not (is_unnamed and self._is_users(owner, name)):
             super()._follow(name, value, path, owner, count)

@@ -52,7 +52,7 @@ _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"
 
 
 class Copier:
-    """Each value is first made empty, and filled later. One that is met twice is copied once.
+    """Copies what a policy needs. Each value is first made empty and filled later, and is copied only once.
 
     It shares envs, handles, and the heavy attributes that the code in `reach` does not name.
     """
@@ -77,11 +77,11 @@ class Copier:
         return Arrays(self.reach.arrays())
 
     def known(self, value: Any) -> Any:
-        """Its copy if one was made, and else itself."""
+        """The value's copy if one was made, and otherwise the value itself."""
         return self._copies.get(id(value), (None, value))[1]
 
     def originals(self) -> dict[int, Any]:
-        """By the `id` of each copy."""
+        """The original of each copy, by the copy's `id`."""
         return {id(new): old for old, new in self._copies.values() if new is not old}
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class Copier:
         return new
 
     def _copy_later(self, item: Any) -> Any:
-        """For the items of a long container."""
+        """Copy an item of a long container, when it is first asked for."""
         return self._copy(item) if self._unfilled else self(item)
 
     def _code(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which objects stand for something outside them, such as a file or the Trainer, and so are shared and not copied?"""
+"""Tell which objects stand for something outside them, such as a file or the Trainer. A copy shares those."""
 
 import queue
 from typing import Any
@@ -43,6 +43,6 @@ def is_handle(value: Any, reach: Reach, needs: Needs) -> bool:
 
 
 def _replays_a_graph(value: object, attributes: dict[str, Any], reach: Reach) -> bool:
-    """A CUDA graph reads and writes the original's tensors, whatever copies of them we hand it."""
+    """Whether the object replays a CUDA graph. That uses the original's tensors, whatever copies it is handed."""
     graphs = (name for name, each in list(attributes.items()) if type(each) is torch.cuda.CUDAGraph)
     return any(name in reach.names or has_library_class(value) for name in graphs)

@@ -20,7 +20,7 @@ def copy_iterator(iterator: Any, copy_parts: Callable[[Any], Any]) -> Any:
     arguments, state = copy_parts((arguments, state))
 
     def values() -> Any:
-        """Built at its first use, when its parts have been filled."""
+        """Yield the rest of the items. The iterator is built at the first one, when its parts have been filled."""
         own = build(*arguments)
         if state and not hasattr(own, "__setstate__"):  # That of a long container of ours.
             own = islice(own, state[0], None)

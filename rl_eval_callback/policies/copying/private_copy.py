@@ -46,7 +46,7 @@ class Original:
 
 
 class PrivateCopy(ExitStack):
-    """In eval mode. Closing it undoes what was written to the few things that stay live."""
+    """A copy of an `Original`, in eval mode. Closing it undoes what was written to the few things that are live."""
 
     def __init__(self, original: Original) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class PrivateCopy(ExitStack):
         copier.on_late_copy = self._include
 
     def start_from_here(self) -> None:
-        """Walk it, and let its state now be the one that the journal goes back to."""
+        """Walk the copy, and make its present state the one that the journal rewinds to."""
         self.structures = {name: Contents({name: root}, self._copier) for name, root in self.roots.items()}
         self.generators: list[Generator] = [each for part in self.structures.values() for each in part.generators]
         if self.generators:  # That of a shared env's action space is training's own.
@@ -93,7 +93,7 @@ class PrivateCopy(ExitStack):
             raise
 
     def take_the_blame(self, error: BaseException) -> None:
-        """If it came from a write to a borrowed array, ask for a copy that owns them all."""
+        """Raise `Overlooked` if the error came from a write to a borrowed array, so that the next copy owns it."""
         if self._copier.borrows_arrays and "read-only" in str(error):
             self._original.needs.copies_all_arrays = True
             raise Overlooked
@@ -175,7 +175,7 @@ class PrivateCopy(ExitStack):
         self.journal.add(holder._replace(near=False) for holder in structure.to_journal(holders))
 
     def _adopt(self, module: nn.Module) -> None:
-        """For a module that is about to run. One that the copy does not hold came through something shared."""
+        """Watch a module that is about to run, if the copy does not hold it. It came through something shared."""
         if id(module) not in self._copier.modules and not any(module in each for each in self.structures.values()):
             self._isolation.hold_in_eval_mode(module.modules())
             holders = Structure({type(module).__name__: module}, through_code=False).holders

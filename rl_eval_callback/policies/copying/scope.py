@@ -33,7 +33,7 @@ from rl_eval_callback.support.walking.reach import Reach
 
 
 class LiveReach(Reach):
-    """Only by true globals. `self.actor` must not keep a script's global `actor` live."""
+    """A `Reach` that follows true globals only. `self.actor` must not keep a script's global `actor` live."""
 
     def _globals_of(self, function: FunctionType) -> frozenset[str]:
         return globals_in(function.__code__)
@@ -46,7 +46,7 @@ class LiveReach(Reach):
 
 
 class Scope:
-    """Of the code in one `Reach`."""
+    """Sorts what the code in one `Reach` uses into what is copied and what stays live."""
 
     def __init__(self, reach: Reach, env: Env = None) -> None:
         """What the policy has in common with `env`, such as a simulator's state, stays live too."""
@@ -80,7 +80,7 @@ class Scope:
         return frozenset().union(*(assigned_in(each.__code__) for each in self._reach.functions))
 
     def written_part(self, holder: Holder) -> Holder | None:
-        """Of a live holder, what the policy's code has a way to write. Other threads' changes to the rest stay."""
+        """The part of a live holder that the policy's code can write. Other threads' changes to the rest stay."""
         contents = holder.contents
         if isinstance(contents, View):
             return holder._replace(contents=contents.only(self.assigned))
@@ -98,7 +98,7 @@ class Scope:
         return holder is not None and _last_name(holder) not in self._near_any_write
 
     def counters(self) -> Iterator[Holder]:
-        """Those in the globals of installed packages, whose caches and registries are otherwise left alone."""
+        """The counters that the code keeps in globals of installed packages, which are otherwise left alone."""
         for function in self._reach.functions:
             namespace, code = function.__globals__, function.__code__
             names = [name for name in assigned_in(code) & globals_in(code) if type(namespace.get(name)) in (int, float)]
@@ -112,7 +112,7 @@ class Scope:
 
     @cached_property
     def _near_any_write(self) -> set[str]:
-        """The same, but erring the other way: it only costs a copy."""
+        """Like `_changed_in_place`, but with every doubtful name too, since here that only costs a copy."""
         return self._names_near(lambda code: may_change_in_place(code) or has_in_place_operator(code), names_in)
 
     def _names_near(self, writes: Callable[[CodeType], bool], calls: Callable[[CodeType], frozenset[str]]) -> set[str]:
@@ -124,7 +124,7 @@ class Scope:
         return {name for code in writers for name in (*names_in(code), *code.co_freevars, code.co_name)}
 
     def _sort_members(self) -> Iterator[object]:
-        """Fills `shadows`, and gives the members that have to stay live."""
+        """Fill `shadows`, and yield the class members that have to stay live."""
         reach = self._reach
         classes = reach.classes
         for cls in classes:
@@ -209,7 +209,7 @@ def _has_outer_state(function: FunctionType) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    """For the policy's purposes. A number is not, since another function may assign its name."""
+    """Whether a global cannot change under the policy. A number can, since another function may assign it."""
     if type(value) is FunctionType:
         return not is_users(value.__globals__.get("__name__"))
     if issubclass(type(value), ModuleType):
@@ -218,7 +218,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _imports_users_code(function: FunctionType) -> bool:
-    """An `import` inside it gives the real module."""
+    """Whether the function imports one of the user's modules, which gives it the real one and no copy."""
     is_own = is_users(function.__globals__.get("__name__"))
     return is_own and any(
         name == "" or is_users_module(sys.modules.get(name)) for name in imported_in(function.__code__)

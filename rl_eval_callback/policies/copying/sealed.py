@@ -20,13 +20,13 @@ _LARGE_ARRAY_BYTES = 2**22
 
 
 class SealedCopier(Copier):
-    """Also copies the globals that `scope` allows, and leaves stand-ins for what no code names."""
+    """A `Copier` that also copies the globals that `scope` allows, and leaves stand-ins for what no code names."""
 
     def __init__(self, reach: Reach, scope: Scope, replacements: Replacements, needs: Needs) -> None:
         super().__init__(reach, replacements, needs)
         self.scope = scope
         self.on_late_copy: Callable[[object], object] = lambda value: None
-        """Hears of each item that a long container copies."""
+        """Called with each item that a long container copies."""
         self.borrows_arrays = False
         self._modules: dict[int, ModuleType] = {}
         """The copy of each namespace, by the `id` of the original."""
@@ -51,7 +51,7 @@ class SealedCopier(Copier):
         return UnnamedModule(unnamed) if isinstance(value, nn.Module) else unnamed
 
     def _array(self, values: Any) -> Any:
-        """NumPy cannot announce a write. So a large array is borrowed, read-only, only if no write is expected."""
+        """Copy an array, or borrow a large one that the code only reads. It is lent read-only, so a write raises."""
         is_large = type(values) is np.ndarray and values.nbytes > _LARGE_ARRAY_BYTES and not values.dtype.hasobject
         may_borrow = is_large and not self.needs.copies_all_arrays and self.scope.only_reads(values)
         if not may_borrow or self.arrays.overlaps_another(values):
@@ -78,7 +78,7 @@ class SealedCopier(Copier):
         return cell if id(cell) in self.scope.live_cells else super()._cell(cell)
 
     def _namespace(self, namespace: dict[str, Any], names: frozenset[str] | set[str]) -> ModuleType:
-        """A module of our own, in which these names lead to copies."""
+        """Copy a module's globals into a module of our own, in which these names lead to copies."""
         if id(namespace) not in self._modules:
             self._modules[id(namespace)] = ModuleType("")
             vars(self._modules[id(namespace)]).update(namespace)

@@ -14,7 +14,7 @@ from rl_eval_callback.support.walking.pruning import length_of
 
 
 class Overlooked(BaseException):
-    """The copy lacks something that the policy uses. That has been noted in `Needs`, so the next copy will have it.
+    """Raised when the copy lacks something that the policy uses. `Needs` records it for the next copy.
 
     It is no `Exception`, so that the user's own handlers let it through.
     """
@@ -41,7 +41,7 @@ class Needs:
 
 
 class Unnamed(StandIn):
-    """For a heavy attribute that the policy's code does not name. Any use but `len` asks for a copy that has it."""
+    """Stands in for a large attribute that the policy's code does not name. Any use but `len` raises `Overlooked`."""
 
     __slots__ = ("_name", "_needs", "_original")
     _name: str
@@ -81,7 +81,7 @@ for _operator in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
 
 
 class UnnamedModule(StandIn, nn.Module):
-    """The same for a submodule, such as a critic. Its parent may still switch its mode."""
+    """Stands in for a submodule that the code does not name, such as a critic. Its parent may still set its mode."""
 
     def __init__(self, unnamed: Unnamed) -> None:
         nn.Module.__init__(self)
@@ -98,7 +98,7 @@ class UnnamedModule(StandIn, nn.Module):
 
 
 class Rewindable:
-    """For an iterator. Its position is an attribute, so that a journal sees it move and can put it back."""
+    """An iterator whose position is an attribute, so that a journal sees it move and can put it back."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         values: list[Any] = []
@@ -120,7 +120,7 @@ class Rewindable:
 
 
 class Immovable(StandIn):
-    """For an iterator that cannot be copied, such as a generator. The policy may replace it, but not advance it."""
+    """Stands in for an iterator that cannot be copied. The policy may replace it, but not advance it."""
 
     def __init__(self, iterator: object) -> None:
         self._description = getattr(iterator, "__qualname__", type(iterator).__name__)
@@ -139,7 +139,7 @@ class Immovable(StandIn):
 
 
 class NobodyElse(threading.Condition):
-    """For the conditions of a copied queue, on which waiting would never end."""
+    """A condition of a copied queue. No other thread serves it, so waiting asks for the real queue instead."""
 
     def __init__(self, lock: Any, needs: Needs) -> None:
         super().__init__(lock)
@@ -151,7 +151,7 @@ class NobodyElse(threading.Condition):
 
 
 def log_nothing(*_: Any, **__: Any) -> None:
-    """For a LightningModule's `log`, so that our calls enter none of training's metrics."""
+    """Replace a LightningModule's `log`, so that our calls enter none of training's metrics."""
 
 
 LOGGING_METHODS: dict[str, Callable[..., None]] = {"log": log_nothing, "log_dict": log_nothing}

@@ -17,7 +17,7 @@ from rl_eval_callback.support.trees import is_lazy
 from rl_eval_callback.support.walking.pruning import LARGEST_LIGHT_ARRAY
 
 Replacements = Mapping[int, torch.Tensor]
-"""By the `id` of a tensor of the user's, another whose values are to be played, such as its average."""
+"""Tensors to play in place of the user's, such as their averages, by the `id` of the user's tensor."""
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 WRITERS = frozenset(
@@ -29,7 +29,7 @@ WRITERS = frozenset(
     - {"requires_grad_", "detach_"}
 )
 _LEAVE_TORCH = ("numpy", "__array__", "__dlpack__")
-"""We cannot see what is then done to the memory, so they count as writes."""
+"""The methods that hand the memory to other libraries. They count as writes, since we cannot see what follows."""
 _VIEWS = (
     *("__getitem__", "detach", "view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "unflatten"),
     *("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "permute", "movedim", "narrow", "select", "diagonal"),
@@ -63,7 +63,7 @@ class Loans:
     def __init__(self, replacements: Replacements) -> None:
         self._replacements = replacements
         self._borrowers: dict[int, WeakValueDictionary[int, torch.Tensor]] = {}
-        """By the address of the memory that is still the user's."""
+        """The tensors on each piece of memory that is still the user's, by its address."""
         self._cloned: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
         self.on_write: Callable[[torch.Tensor], object] = lambda tensor: None
@@ -96,7 +96,7 @@ class Loans:
         return isinstance(tensor, Borrowed) and address_of(tensor) in self._borrowers
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        """Move it, and all that share its memory, to memory of their own."""
+        """Move a borrowed tensor, and all that share its memory, to memory of their own."""
         self.on_write(tensor)
         is_ours = isinstance(tensor, Borrowed) or isinstance(tensor._base, Borrowed)
         if not is_ours or (address := address_of(tensor)) not in self._borrowers:
@@ -111,7 +111,7 @@ class Loans:
         return any(each._version != version and self.is_borrowed(each) for each, version in self._versions)
 
     def view(self, result: Any) -> Any:
-        """What a borrowed tensor's method gave, borrowed as well if it is on the same memory."""
+        """Mark the result of a borrowed tensor's method as borrowed too, if it is on the same memory."""
         if isinstance(result, tuple):
             return tuple(map(self.view, result))
         if (address := address_of(result)) not in self._borrowers:
@@ -151,7 +151,7 @@ def _on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 
 
 def _of_class(cls: Any, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """As `nn.Parameter` makes one: a leaf on the same memory."""
+    """A leaf tensor of that class on the same memory, made as `nn.Parameter` makes one."""
     return torch.Tensor._make_subclass(cls, values, requires_grad)  # type: ignore[no-any-return]
 
 
@@ -185,7 +185,7 @@ def _viewer(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _set_data(tensor: Any, values: torch.Tensor) -> None:
-    """The new values may be borrowed too, as when weights change places with their average."""
+    """Assign a borrowed tensor's `data`. The new values may be borrowed too, as when an average is swapped in."""
     _writer(_DATA.__set__)(tensor, values)
     if tensor._loans is not None:
         tensor._loans.view(tensor)

@@ -12,7 +12,7 @@ from rl_eval_callback.support.walking.holders import Holder
 
 
 class Journal:
-    """A `Record` of each holder, as it was when it was added."""
+    """Keeps a `Record` of each holder as it was when added. A `Place` is one thing in it that a call can change."""
 
     def __init__(
         self, holders: Iterable[Holder] = (), is_saved_late: Callable[[Holder], bool] = lambda _: False
@@ -47,12 +47,12 @@ class Journal:
         self._records += [record_of(each._replace(near=False)) for each in self._unsaved_at.pop(address_of(tensor), ())]
 
     def changes(self, thorough: bool = False) -> list[Place]:
-        """The places that differ from what they first held. Long containers get only a glance, unless `thorough`."""
+        """The places that differ from their record. Long containers get only a quick test, unless `thorough`."""
         records = (record for record in self._records if thorough or not record.is_long_and_looks_unchanged())
         return [Place(record, key) for record in records for key in record.changed_keys()]
 
     def note_changes(self, thorough: bool = False) -> list[Place]:
-        """After a call of ours: add the `changes` to `written`, and give them."""
+        """Add the `changes` to `written`, and give them. Call it after each call of ours."""
         changes = self.changes(thorough)
         self.written |= dict.fromkeys(changes)
         return changes
@@ -81,7 +81,10 @@ class Journal:
         self._watch = Watch(self._records, self.written)
 
     def newly_written(self) -> list[Place]:
-        """The places that the last call was the first to change. While there are none, it is one quick comparison."""
+        """Add the places that the last call was the first to change to `written`, and give them.
+
+        While there are none, this is one quick comparison.
+        """
         if not self._watch.moved():
             return []
         new = [place for place in self.changes() if place not in self.written]

@@ -43,7 +43,7 @@ class Record(ABC):
         return [] if self.holds(WHOLE, self.saved[WHOLE]) else [WHOLE]
 
     def is_long_and_looks_unchanged(self) -> bool:
-        """A glance that spares comparing a replay buffer's entries."""
+        """Whether a quick test spares us comparing every entry, as of a replay buffer."""
         return False
 
 
@@ -67,7 +67,7 @@ class MappingRecord(Record):
             self._restore_order()
 
     def _restore_order(self) -> None:
-        """A dict that serves as a queue or a cache evicts by its order."""
+        """Put the keys back in their saved order, by which a dict that serves as a queue or a cache evicts."""
         contents = self.contents
         order = [key for key in self.saved | entries_of(contents) if key in contents]
         if order != list(contents):
@@ -192,7 +192,7 @@ def record_of(holder: Holder) -> Record:
 
 
 def size_of(array: trees.Array) -> int | None:
-    """None for the arrays that cannot be copied and compared."""
+    """The number of values in an array, or None if it cannot be copied and compared."""
     if isinstance(array, torch.Tensor):
         unusual = array.layout != torch.strided or array.is_meta or array.is_quantized or array.is_nested
         if trees.is_lazy(array) or unusual:
@@ -210,7 +210,7 @@ def names_of(places: Iterable[Place]) -> str:
 
 
 def _same_bytes(one: trees.Array, other: trees.Array) -> bool:
-    """Piece by piece, so that a large table is not copied for it."""
+    """Whether two arrays have the same bytes. They are compared in pieces, so that a large table is not copied."""
     if one.size <= _PIECE or one.shape != other.shape:
         return bool(one.tobytes() == other.tobytes())
     one, other = one.reshape(-1), other.reshape(-1)

@@ -1,4 +1,8 @@
-"""The names in a function's code. They say what to copy, and never decide a score."""
+"""Read the names in a function's bytecode. They say what to copy, and never decide a score.
+
+Python's versions compile the same source to different constants. From 3.14, for example, the keys of a dict display
+count as texts. That only adds names, and so makes a copy larger.
+"""
 
 import dis
 from collections.abc import Iterator
@@ -19,7 +23,7 @@ _CHANGE_IN_PLACE = frozenset(
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:
-    """It, and the functions that are defined inside it."""
+    """The code itself, and that of every function defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -33,7 +37,7 @@ def texts_in(code: CodeType) -> frozenset[str]:
 
 @lru_cache(maxsize=4096)
 def mentioned_in(code: CodeType) -> frozenset[str]:
-    """Its globals and attributes, and the texts that `getattr` could take for one."""
+    """The globals and attributes that the code uses, and the texts that `getattr` could take for one."""
     names = {name for each in with_inner(code) for name in set(each.co_names) - _only_measured(each)}
     return frozenset(names).union(filter(str.isidentifier, texts_in(code)))
 
@@ -51,19 +55,19 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 @lru_cache(maxsize=4096)
 def globals_in(code: CodeType) -> frozenset[str]:
-    """Those of its names that are globals, and not attributes."""
+    """The globals that the code reads, assigns or deletes."""
     return _operands(code, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 @lru_cache(maxsize=4096)
 def assigned_in(code: CodeType) -> frozenset[str]:
-    """The globals, attributes and closure variables that it assigns or deletes."""
+    """The globals, attributes and closure variables that the code assigns or deletes."""
     return _operands(code, *(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("GLOBAL", "ATTR", "DEREF")))
 
 
 @lru_cache(maxsize=4096)
 def may_change_in_place(code: CodeType) -> bool:
-    """Whether it has any way to change a container or an array."""
+    """Whether the code has any way to change a container or an array."""
     names = names_in(code)
     steps = (step.opname for each in with_inner(code) for step in dis.get_instructions(each))
     has_torch_writer = any(name.endswith("_") and not name.endswith("__") for name in names)
@@ -73,7 +77,7 @@ def may_change_in_place(code: CodeType) -> bool:
 
 @lru_cache(maxsize=4096)
 def has_in_place_operator(code: CodeType) -> bool:
-    """Such as `+=`, which changes an array under any name."""
+    """Whether the code has an operator such as `+=`, which changes an array under any name."""
     steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
     return any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in steps)
 
@@ -84,7 +88,7 @@ def _operands(code: CodeType, *operations: str) -> frozenset[str]:
 
 
 def _only_measured(code: CodeType) -> set[str]:
-    """The attributes that it names only as in `len(self.buffer)`. What stands in for them knows its length."""
+    """The attributes that the code uses only as in `len(self.buffer)`. A stand-in can answer that without a copy."""
     if "len" not in code.co_names:
         return set()
     # By where each expression stands in the source, which does not depend on Python's version.

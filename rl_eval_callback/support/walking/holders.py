@@ -15,19 +15,19 @@ class StandIn:
 
 
 class CopiesOnAccess:
-    """A long container of a copy. It holds the original's items, and hands out a copy of each."""
+    """The base of a private copy's long containers. They hold the original's items, and hand out copies."""
 
     plain: Any
     """The builtin type that it derives from, whose methods give the items as they are held."""
 
 
 def items_of(container: Any) -> list[Any]:
-    """Of a sequence or a set, taken at once, since another thread may be adding to it."""
+    """The items of a sequence or a set. They are taken at once, since another thread may be adding to it."""
     return list(container.plain.__iter__(container) if isinstance(container, CopiesOnAccess) else container)
 
 
 def entries_of(mapping: Any) -> dict[Any, Any]:
-    """The same for a dict or a `View`."""
+    """The entries of a dict or a `View`, taken at once as well."""
     if isinstance(mapping, CopiesOnAccess):
         return dict(mapping.plain.items(mapping))
     return mapping.copy() if type(mapping) in (dict, View) else dict(list(mapping.items()))
@@ -43,7 +43,7 @@ class Holder(NamedTuple):
     """The nearest object that holds it."""
     naming: str = "{path}[{key!r}]"
     near: bool = True
-    """False inside long containers and torch's own layers, which are not watched at every step."""
+    """Whether it is watched at every step. Those inside long containers and torch's own layers are not."""
     copies: int = 1
     """How many like it the containers around it may hold."""
 
@@ -58,7 +58,7 @@ class Holder(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """As much of a dict as the journal needs, for values that are not in a dict of their own."""
+    """Shows globals, slots, a closure or a class's attributes as a dict that can be read and written."""
 
     source: Any
     names: Sequence[str]

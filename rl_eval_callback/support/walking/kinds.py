@@ -32,7 +32,7 @@ BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "d
 
 
 def is_outside(value: object) -> bool:
-    """Parts of the training run that a policy may read from, but that are no part of it."""
+    """Whether it is a part of the training run, such as an env or the Trainer, and so no part of a policy."""
     cls: type = type(value)
     return is_env(value) or _is_training_machinery(cls)
 
@@ -56,7 +56,7 @@ def _has_library_behaviour(cls: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_plain_layer(cls: type) -> bool:
-    """Whether it is one of `torch.nn`'s own, which most of a policy is, and which needs none of the slower tests."""
+    """Whether it is one of `torch.nn`'s own layers. Most of a policy is, and skips the slower tests."""
     return (
         issubclass(cls, nn.Module)
         and cls.__module__.startswith("torch.nn.modules.")
@@ -82,7 +82,7 @@ def is_torchs(value: object) -> bool:
 
 
 def is_transparent(value: object) -> bool:
-    """Whether its attributes are state of the policy's. A library's objects are machinery, unless they are data."""
+    """Whether its attributes count as the policy's state. A library's objects do not, unless they are data."""
     if not has_library_class(value):
         return True
     return package_of(type(value)) in _DATA_PACKAGES or is_a(
@@ -91,7 +91,7 @@ def is_transparent(value: object) -> bool:
 
 
 def referent(reference: Any) -> object:
-    """Of a weak reference, or of a proxy, which gives it away only as the owner of its methods."""
+    """The target of a weak reference or proxy. A proxy shows it only as the owner of its methods."""
     return reference() if type(reference) is ReferenceType else getattr(reference.__repr__, "__self__", None)
 
 

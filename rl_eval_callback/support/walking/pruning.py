@@ -1,4 +1,4 @@
-"""The line that every copy draws, in this process as for a worker: what it takes along, and what it leaves out."""
+"""Decide what a copy takes along and what it leaves out, in this process and for a worker alike."""
 
 import math
 from collections import deque
@@ -16,17 +16,17 @@ from rl_eval_callback.support.walking.reach import Reach
 
 LARGEST_LIGHT_ARRAY, LONGEST_LIGHT_CONTAINER = 2**14, 256
 _MOST_LIGHT_ITEMS = 1024
-"""In all of its containers together, so that telling costs little beside a wide tree."""
+"""The most items in all containers of a light value together. It bounds the time that `is_light` takes."""
 _PLAIN = (*ATOMS, PurePath, gym.Space, range, slice)
 
 
 def is_taken_along(name: str, value: object, reach: Reach) -> bool:
-    """For an attribute of an object that can be pruned."""
+    """Whether a copy needs this attribute of an object that `can_be_pruned`."""
     return name in reach.names or value in reach or is_light(value)
 
 
 def can_be_pruned(holder: object) -> bool:
-    """Not if a library reads its attributes, by names that we have not seen."""
+    """Whether attributes may be left out. They may not if a library, whose code we do not read, uses them."""
     if isinstance(holder, nn.Module) and has_library_behaviour(holder):
         return False
     return not is_library(type(holder).__module__)

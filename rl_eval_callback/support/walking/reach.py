@@ -41,8 +41,10 @@ class Variable(NamedTuple):
 
 
 class Reach(Structure):
+    """A `Structure` that enters an attribute only if some code that it has found mentions that name."""
+
     def __init__(self, roots: Mapping[str, object], methods: Iterable[str] = ("forward", "train")) -> None:
-        """`methods` are those that a library will call."""
+        """`methods` names the methods that a library will call, since no code that we read mentions them."""
         self.names = {*_CALLED_BY_PYTHON, *methods}
         self._views: list[View] = []
         super().__init__(roots, only=self.names)
@@ -58,7 +60,7 @@ class Reach(Structure):
 
     @property
     def classes(self) -> list[type]:
-        """Those whose code was read."""
+        """The classes whose code was read."""
         return [view.source for view in self._views if isinstance(view.source, type)]
 
     def variables(self) -> list[Variable]:
@@ -95,12 +97,12 @@ class Reach(Structure):
         return names_in(function.__code__) | mentioned_in(function.__code__)
 
     def _reads_code(self, module: str | None) -> bool:
-        """Gymnasium's own tasks have constants that people change."""
+        """Read all code but our libraries'. Gymnasium's tasks are read too, since people change their constants."""
         name = module or ""
         return not is_library(name) or (name.startswith("gymnasium.envs.") and not name.endswith("registration"))
 
     def _reads_module(self, module: str, reader: str) -> bool:
-        """Not from one installed package into all those that it is built on."""
+        """Follow the user's imports and a package's own, but not those from one package into another."""
         is_own = module.partition(".")[0] == reader.partition(".")[0]
         return self._reads_code(module) and (is_own or is_users(reader))
 
@@ -122,7 +124,7 @@ def _is_singleton(value: object) -> bool:
 
 @lru_cache(maxsize=256)
 def _lightning_properties(cls: type) -> dict[str, frozenset[str]]:
-    """They lead to state, as `hparams` and `global_step` do."""
+    """The names that each of Lightning's properties mentions. Some lead to state, as `hparams` does."""
     members = (member for base in cls.__mro__ if "lightning" in base.__module__ for member in vars(base).items())
     properties = {name: each.fget for name, each in members if isinstance(each, property) and each.fget}
     return {name: mentioned_in(getter.__code__) for name, getter in properties.items()}

@@ -43,16 +43,16 @@ from rl_eval_callback.support.walking.kinds import (
 )
 
 MANY = 4096
-"""Of more entries than this, such as a replay buffer's, we look inside only the first and the last."""
+"""In a container with more entries than this, such as a replay buffer, only the first and last are entered."""
 
 _FEW = 16
 _LONGEST_PATH = 1000
-"""The paths along a chain of linked objects would take the square of its length in memory."""
+"""A longer path is shortened. Along a chain of linked objects, paths would take quadratic memory."""
 _CALLED_BY_PYTHON = frozenset({"__call__", "__getitem__", "__getattr__", "__init__"})
 
 
 class Structure:
-    """All that the roots hold, breadth first. Envs and the Trainer are noted, but not entered."""
+    """All that the roots hold, found breadth first. Envs and the Trainer are noted, but not entered."""
 
     def __init__(self, roots: Mapping[str, object], only: set[str] | None = None, through_code: bool = True) -> None:
         """With `only`, the user's objects are entered by those attributes alone; `widen` adds to them."""
@@ -113,11 +113,11 @@ class Structure:
         return names_in(function.__code__)
 
     def _attributes_of(self, function: FunctionType) -> frozenset[str]:
-        """The names that it may read from a module."""
+        """The names that the function may read from a module."""
         return self._globals_of(function)
 
     def _generator_of(self, space: gym.Space[Any]) -> object:
-        """Not by `np_random`, which would give a space that has none a new one."""
+        """The space's generator, if it has one. Reading `np_random` would create one."""
         return vars(space).get("_np_random")
 
     def _walk(self) -> None:
@@ -131,7 +131,7 @@ class Structure:
                 self._visit(value, path, owner, count)
 
     def _visit(self, value: Any, path: str, owner: object, count: int) -> None:
-        """`count` is how many values like this one the containers on the way here may hold."""
+        """Record a value, and queue its parts. `count` is how many like it the containers around it may hold."""
         parts: Iterable[object] = ()
         cls: type = type(value)
         if is_plain_layer(cls):
@@ -218,7 +218,7 @@ class Structure:
         self._waiting.extend((base, path, owner, count) for base in cls.__bases__)
 
     def _visit_view(self, view: View, path: str, owner: object, count: int, with_code: bool = True) -> None:
-        """Code is followed, but only the names that hold data are kept as a holder."""
+        """Queue a view's values. Only the names that hold data, and not code, are kept as a holder."""
         entries = view.copy()
         data = [name for name, value in entries.items() if not is_code(value)]
         naming = "{path}.{key}" if path else "{key}"
