@@ -38,7 +38,7 @@ class Description:
 
     attributes: Entries
     replay: tuple[int, ...] = ()
-    """Digests of a reset and of a few steps after it, as `Recording.transcript` gives them."""
+    """Digests of a reset and of a few steps after it, as `Recording.replay` gives them."""
 
     def differences(self, other: "Description") -> set[Path]:
         return entries.differing(self.attributes, other.attributes) | (
@@ -93,7 +93,7 @@ class StateHistory:
     def read(self) -> None:
         state: Entries = {}
         for node in _nodes(self._env):
-            state[node.path] = self._replacements(node) if (digest := _digest(node)) is None else digest
+            state[node.path] = self._count_replacements(node) if (digest := _digest(node)) is None else digest
         if not self._reads:
             self._first = state
         changed = entries.differing(self._last, state) if self._reads else set()
@@ -147,7 +147,7 @@ class StateHistory:
             states.append({path: digest for path, digest in state.items() if digest is not None})
         return states
 
-    def _replacements(self, node: Node) -> Replaced:
+    def _count_replacements(self, node: Node) -> Replaced:
         value, times = self._unreadable.get(node.path, (node.value, 0))
         times += value is not node.value
         self._unreadable[node.path] = node.value, times

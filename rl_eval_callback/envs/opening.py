@@ -80,7 +80,7 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     """
     *outer, core = layers(env)
     is_remote = isinstance(core, vector.AsyncVectorEnv)
-    hides_reward = is_remote and _hides_reward(env)
+    hides_reward = is_remote and _probe_hidden_reward(env)
     is_sync = getattr(type(core), "step", None) is vector.SyncVectorEnv.step
     if not (hides_reward or (is_remote and source.must_split) or (is_sync and source.may_split)):
         return None
@@ -130,7 +130,7 @@ def _is_function_of_a_batch(wrapper: Env) -> bool:
     return any(cls.step is base.step and cls.reset is base.reset for base in bases)
 
 
-def _hides_reward(env: Env) -> bool:
+def _probe_hidden_reward(env: Env) -> bool:
     """Find out whether wrappers in subprocesses change the task's reward.
 
     Where their classes do not tell, a throwaway sub-env is built in this process and played at random.

@@ -94,13 +94,13 @@ class Recording:
         """Take this transcript as the expected one, since new and used envs now both give it."""
         self.outcomes, self.actions = list(transcript), self.actions[: len(transcript) - 1]
 
-    def transcript(
+    def replay(
         self, copy: EnvCopy, steps: int | None = None, between: Callable[[Tree], object] = lambda _: None
     ) -> Transcript:
         """Reset the env with the recorded seed, and play the first `steps` of the recorded actions on it."""
         return copy.start(self.seed), *self._play(copy, steps, between)
 
-    def repeats_on(self, copy: EnvCopy, steps: int | None = None) -> bool:
+    def verify_on(self, copy: EnvCopy, steps: int | None = None) -> bool:
         """Replay the recording on that env, and say whether it went as recorded. This updates `counted`.
 
         Only the first `steps` are played, unless one of the env's counters differs from a new env's.

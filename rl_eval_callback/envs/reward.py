@@ -131,7 +131,7 @@ class WholeEpisodes:
         observation, reward, terminated, truncated, info = self._step(action)
         if self._task is not None and self.length is None:
             self._add_up(self._task.take_rewards(), reward)
-        if terminated and not truncated and not self._game_is_over() and (next_life := self._next_life()):
+        if terminated and not truncated and not self._game_is_over() and (next_life := self._start_next_life()):
             (observation, info), terminated = next_life, self._game_is_over()
             self.lives_lost += 1
             if self._task is not None and self.length is None:
@@ -163,7 +163,7 @@ class WholeEpisodes:
         self._resets_reach_game, self._was_reset = False, False
         return self._reset(**keywords)
 
-    def _next_life(self) -> Any:
+    def _start_next_life(self) -> Any:
         """Reset the wrappers after one has ended the episode, and give the result if only a life was lost.
 
         If the reset would reach the game itself, it is stopped and undone, and this gives None.

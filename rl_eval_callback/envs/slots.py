@@ -64,30 +64,30 @@ class Slots:
             for copy in self.held():
                 copy.release()
 
-    def ready(self, slot: int) -> EnvCopy:
+    def make_ready(self, slot: int) -> EnvCopy:
         """Prepare the slot's env for this evaluation, building one if there is none."""
         copy = self.copies[slot]
-        return self.renew(slot, self.seed) if copy is None else self._entered(copy)
+        return self.renew(slot, self.seed) if copy is None else self._enter(copy)
 
-    def unused(self, slot: int) -> EnvCopy:
+    def make_unused(self, slot: int) -> EnvCopy:
         """Prepare an env in this slot that has never been reset, building one if need be."""
         copy = self.copies[slot]
-        return self.ready(slot) if copy is None or not copy.resets else self.renew(slot, self.seed)
+        return self.make_ready(slot) if copy is None or not copy.resets else self.renew(slot, self.seed)
 
     def renew(self, slot: int, seed: int) -> EnvCopy:
         self._drop(slot)
-        copy = self.copies[slot] = self._new_copy(slot, seed)
+        copy = self.copies[slot] = self._build_copy(slot, seed)
         return copy
 
     @contextmanager
-    def spare(self, slot: int) -> Iterator[EnvCopy | None]:
+    def build_spare(self, slot: int) -> Iterator[EnvCopy | None]:
         """Build one more env like that slot's, for a while. Gives None if `keep_envs=False` leaves no room."""
         if not self.source.settings.keep_envs and all(self.copies):
             if len(self.copies) == 1:
                 yield None
                 return
             self._drop(slot - 1)
-        copy = self._new_copy(slot, self.seed + 1)
+        copy = self._build_copy(slot, self.seed + 1)
         try:
             yield copy
         finally:
@@ -111,7 +111,7 @@ class Slots:
             for copy in self.held():
                 stack.callback(self.source.close, copy.adapter.env)
 
-    def _entered(self, copy: EnvCopy) -> EnvCopy:
+    def _enter(self, copy: EnvCopy) -> EnvCopy:
         if copy.patches is None:
             copy.patches, copy.heartbeat = ExitStack(), self.checks.heartbeat
             self._prepare(copy.adapter.env, copy.patches)
@@ -124,7 +124,7 @@ class Slots:
             old.release()
             self.source.close(old.adapter.env)
 
-    def _new_copy(self, slot: int, seed: int) -> EnvCopy:
+    def _build_copy(self, slot: int, seed: int) -> EnvCopy:
         assert self._build is not None
         started = time.perf_counter()
         try:
@@ -137,7 +137,7 @@ class Slots:
             raise EvalError(
                 "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
             )
-        return self._entered(EnvCopy(adapter, seed, self.source.reset_arguments))
+        return self._enter(EnvCopy(adapter, seed, self.source.reset_arguments))
 
     def _refuse_second_instance(self, build: Build, slot: int, seed: int, error: Exception) -> None:
         """After a failed build, close our other envs and build again. If that works, explain the failure."""

@@ -96,7 +96,7 @@ class VectorAdapter(BatchAdapter):
     def step(self, actions: Tree, /) -> Transition:
         observations, reward, terminated, truncated, info = self.env.step(actions)
         if self._task is not None:
-            reward = self._task_reward(self._task.take_rewards(), reward)
+            reward = self._take_task_reward(self._task.take_rewards(), reward)
         if self._resets_rows and (done := terminated | truncated).any():
             # A reset may write into what the step returned.
             reward, terminated, truncated, info = trees.copied((reward, terminated, truncated, info))
@@ -128,7 +128,7 @@ class VectorAdapter(BatchAdapter):
             return envs[row].render()
         return frame_of(self.env, row)
 
-    def _task_reward(self, task_rewards: list[Any], outer_reward: Any) -> Any:
+    def _take_task_reward(self, task_rewards: list[Any], outer_reward: Any) -> Any:
         if self._reward_layers.has_statistics and task_rewards:
             return sum(task_rewards[1:], task_rewards[0])
         if len(task_rewards) == 1 and np.shape(task_rewards[0]) == np.shape(outer_reward):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.normalizers.in_wrappers import wrapper_that_calls
+from rl_eval_callback.normalizers.in_wrappers import probe_wrappers
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_forward, is_required, parameters_of, uncompiled
@@ -38,7 +38,7 @@ class CalledNormalizer(Normalizer):
         return self.call(self._place(observations), **self.options)
 
     def caller_in(self, env: Env) -> Env | None:
-        return wrapper_that_calls(self.live, env)
+        return probe_wrappers(self.live, env)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CalledNormalizer, (self.named,)

@@ -38,13 +38,17 @@ class _Entry(NamedTuple):
         return all(ours is theirs or _contents(ours) == _contents(theirs) for ours, theirs in pairs)
 
 
-def wrapper_that_calls(normalizer: Any, env: Env) -> Env | None:
+def probe_wrappers(normalizer: Any, env: Env) -> Env | None:
     """Reset each wrapper that can reach the normalizer on a made-up observation, and give the one that calls it."""
     if (entry := _entry_of(normalizer)) is None:
         return None
     pairs = (pair for each in (env, *sub_envs(env)[:1]) for pair in pairwise(layers(each)))
     for wrapper, inner in pairs:
-        if may_change_observations(wrapper, inner) and _reaches(wrapper, entry) and _calls(wrapper, inner, entry):
+        if (
+            may_change_observations(wrapper, inner)
+            and _reaches(wrapper, entry)
+            and _probe_wrapper(wrapper, inner, entry)
+        ):
             return wrapper
     return None
 
@@ -69,7 +73,7 @@ def _reaches(wrapper: Env, entry: _Entry) -> bool:
     return holds_its_like or any(each.__code__ == entry.code for each in reach.functions)
 
 
-def _calls(wrapper: Env, inner: Env, entry: _Entry) -> bool:
+def _probe_wrapper(wrapper: Env, inner: Env, entry: _Entry) -> bool:
     def listen(frame: FrameType, *_: object) -> None:
         if entry.is_run_by(frame):
             raise _Entered

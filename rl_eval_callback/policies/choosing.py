@@ -17,7 +17,7 @@ from rl_eval_callback.policies import parameters
 from rl_eval_callback.policies.blocking import envs_blocked
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.inputs import Inputs
-from rl_eval_callback.policies.normalizing import normalizes_itself
+from rl_eval_callback.policies.normalizing import probe_self_normalizing
 from rl_eval_callback.policies.plan import UNREAD, Plan
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.ways import Way
@@ -52,16 +52,16 @@ def choose_way(trials: Trials) -> Chosen:
         except EvalError as error:
             failures.append(error)
     if not working:
-        raise _with_hint(trials, ways, failures)
-    return _between(working) if len(working) > 1 else Chosen(working[0][1])
+        raise _explain_failures(trials, ways, failures)
+    return _choose_between(working) if len(working) > 1 else Chosen(working[0][1])
 
 
-def _between(working: list[tuple[Way, Trials]]) -> Chosen:
+def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
     """Choose among several ways that work.
 
     Where they agree, a method wins over `forward`, since untrained outputs agree easily. A method that samples loses.
     """
-    steady = [trials for way, trials in working if not way.guessed or not _samples(trials)]
+    steady = [trials for way, trials in working if not way.guessed or not _probe_sampling(trials)]
     first, *others = steady or [working[0][1]]
     for other in others:
         if not agree(first.first.actions.values, other.first.actions.values):
@@ -70,12 +70,12 @@ def _between(working: list[tuple[Way, Trials]]) -> Chosen:
     return Chosen(next((each for each in (first, *others) if not each.plan.draws), first))
 
 
-def _samples(trials: Trials) -> bool:
+def _probe_sampling(trials: Trials) -> bool:
     answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
 
 
-def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
+def _explain_failures(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
     reader, message = trials.plan.reader, _said_once(reversed(failures))
     for way in () if reader.unbatched else ways:
         with suppress(EvalError), envs_blocked(trials.copy, ""):
@@ -104,11 +104,11 @@ def _choose_call(trials: Trials, way: Way) -> Trials:
             except Exception as error:
                 failures.append(error)
                 continue
-            if not parameters.is_misread(chosen, failures):
+            if not parameters.probe_misreading(chosen, failures):
                 parameters.refuse_unreadable(chosen)
                 return chosen
             break
-    raise _refusal(trials, way.conventions[0], failures)
+    raise _explain_refusal(trials, way.conventions[0], failures)
 
 
 def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
@@ -122,7 +122,7 @@ def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
         return own.revised(answer, reading=answer.reading, draws=own.has_drawn())
 
     normalizer = trials.plan.normalizer
-    if isinstance(normalizer, CalledNormalizer) and not normalizes_itself(given(inputs), normalizer):
+    if isinstance(normalizer, CalledNormalizer) and not probe_self_normalizing(given(inputs), normalizer):
         inputs = replace(inputs, normalizer=normalizer)
     chosen = answered(inputs)
     weights = next((each for module in chosen.first.trace.modules for each in _weights(module)), None)
@@ -177,7 +177,7 @@ def _holds_floats(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and not tensor.is_meta
 
 
-def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
+def _explain_refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
     for failure in failures:
         if isinstance(failure, EvalError):
             return failure
@@ -189,7 +189,7 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
         advice = f" The layer that failed takes {layer.in_features}."
         if layer.in_features != size:
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
-    elif not trials.plan.reader.n_obs_steps and _works_with_history(trials, convention):
+    elif not trials.plan.reader.n_obs_steps and _probe_history(trials, convention):
         advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
@@ -210,7 +210,7 @@ def _failing_module(error: Exception) -> object:
     return next((each for each in reversed(owners) if issubclass(type(each), nn.Module)), None)
 
 
-def _works_with_history(trials: Trials, convention: Convention) -> bool:
+def _probe_history(trials: Trials, convention: Convention) -> bool:
     for steps in _HISTORIES:
         longer = trials.revised(reader=replace(trials.plan.reader, n_obs_steps=steps))
         with suppress(Exception):

@@ -47,7 +47,7 @@ def freeze_normalizer(trials: Trials) -> Frozen:
         moved = trials.journal.note_changes()
     except Exception:  # It takes something that only the policy makes of the observations.
         trials.journal.note_changes()
-        respond, moved = partial(_first_row, trials), []
+        respond, moved = partial(_probe_first_row, trials), []
     moved += [place for place in trials.first.changes if is_normalizers(trials, place) and place not in moved]
     moved = [place for place in moved if not (place.is_loose and not _is_of_fixed_size(place))]  # A log of the user's.
     return _freeze(trials, moved, respond)
@@ -62,10 +62,10 @@ def is_normalizers(trials: Trials, place: Place) -> bool:
 
 
 def freeze_inside_policy(trials: Trials) -> Frozen:
-    return _freeze(trials, statistics_inside_policy(trials), partial(_first_row, trials))
+    return _freeze(trials, probe_statistics(trials), partial(_probe_first_row, trials))
 
 
-def statistics_inside_policy(trials: Trials) -> list[Place]:
+def probe_statistics(trials: Trials) -> list[Place]:
     """Call the policy on made-up batches, and give the places of its running statistics and their counts.
 
     Statistics are what changes with the observations, keeps its shape in a larger batch, and holds no observation.
@@ -73,7 +73,7 @@ def statistics_inside_policy(trials: Trials) -> list[Place]:
     if trials.plan.reader.unbatched:
         return []
     try:
-        (small, observed), (other, _), (large, _) = (_state_after(trials, *each) for each in ((2, 0), (2, 1), (4, 0)))
+        (small, observed), (other, _), (large, _) = (_probe_state(trials, *each) for each in ((2, 0), (2, 1), (4, 0)))
     except Exception:  # It is tied to the batch's size.
         return []
     moving = small.keys() & other.keys() & large.keys()
@@ -112,7 +112,7 @@ def _freeze(trials: Trials, places: list[Place], respond: Respond) -> Frozen:
     return Frozen(trials.revised(pinned=(*trials.plan.pinned, *places)), tuple(places) if is_hasty else ())
 
 
-def _first_row(trials: Trials, factor: float) -> Tree:
+def _probe_first_row(trials: Trials, factor: float) -> Tree:
     return trials.call(trials.observing(disturbed(factor, [1]), trials.of_rows(2))).actions_and_scores(0)
 
 
@@ -159,7 +159,7 @@ def _switches(trials: Trials, places: list[Place]) -> Iterator[tuple[Callable[[]
             yield owner.freeze, tuple
 
 
-def _state_after(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Array], list[Array]]:
+def _probe_state(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Array], list[Array]]:
     """Call the policy on made-up rows, then its `reset()`. Gives the numbers that stay changed, and the rows."""
     generator = np.random.default_rng(salt)
 

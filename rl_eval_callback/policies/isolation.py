@@ -50,7 +50,7 @@ class Isolation(ExitStack):
         for lazy in filter(is_unbuilt, reach.modules):
             if lazy not in self._lazy:
                 self._lazy.append(lazy)
-                self.enter_context(_built_from(lazy, (self._trainings_seed + len(self._lazy)) % 2**32))
+                self.enter_context(_seed_first_call(lazy, (self._trainings_seed + len(self._lazy)) % 2**32))
         if reach.compiled:
             self.enter_context(torch.compiler.set_stance("force_eager"))
 
@@ -91,6 +91,6 @@ def _set_flags(modules: Iterable[nn.Module], training: bool) -> None:
             module.training = training
 
 
-def _built_from(lazy: nn.Module, seed: int) -> RemovableHandle:
+def _seed_first_call(lazy: nn.Module, seed: int) -> RemovableHandle:
     """Seed a lazy layer's first call. That makes its weights, which must follow training's seed and not ours."""
     return lazy.register_forward_pre_hook(lambda *_: seed_generators(seed) if is_unbuilt(lazy) else None, prepend=True)

@@ -34,20 +34,22 @@ def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
     found: list[Place] = []
     with suppress(Exception):  # The policy may reject an observation that we made up.
         if trials.plan.remembers:
-            found += _changed_by(trials, places, trials.plan.reset)
+            found += _run_for_changes(trials, places, trials.plan.reset)
             trials.journal.rewind()
-            found += _changed_by(trials, places, trials.plan.reset)
-            drifting = [] if leaks else list(filter(_is_number, _changed_by(trials, trials.state(), trials.plan.reset)))
+            found += _run_for_changes(trials, places, trials.plan.reset)
+            drifting = (
+                [] if leaks else list(filter(_is_number, _run_for_changes(trials, trials.state(), trials.plan.reset)))
+            )
             found = [place for place in found if place not in drifting]
         trials.fresh()
         other = trials.observing(disturbed(2))
-        rewritten = _changed_by(trials, trials.state(), lambda: trials.call(other, reset=False))
+        rewritten = _run_for_changes(trials, trials.state(), lambda: trials.call(other, reset=False))
         # Reading a learned table may add the rows that it lacks.
         found += [place for place in rewritten if not place.is_new_entry and (leaks or not _is_number(place))]
     return frozenset(map(_name_of, found))
 
 
-def _changed_by(trials: Trials, places: Iterable[Place], action: Callable[[], object]) -> list[Place]:
+def _run_for_changes(trials: Trials, places: Iterable[Place], action: Callable[[], object]) -> list[Place]:
     before = {place: place.read() for place in places}
     action()
     trials.journal.note_changes()

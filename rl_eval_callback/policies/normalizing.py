@@ -16,14 +16,17 @@ from rl_eval_callback.support.foreign import uncompiled
 from rl_eval_callback.support.trees import Array, Tree
 
 
-def normalizes_itself(trials: Trials, normalizer: CalledNormalizer) -> bool:
+def probe_self_normalizing(trials: Trials, normalizer: CalledNormalizer) -> bool:
     """Try whether the policy calls the normalizer, or computes with the same statistics."""
     agent, structure = trials.copy.agent, trials.copy.structure
     shared = [each for each in normalizer.structure.holders if each.contents in structure and each.copies == 1]
     if not shared and normalizer.named not in structure and agent.owner not in normalizer.structure:
         return False
     works = False
-    with _calls_to(normalizer) as calls, suppress(Exception):  # It may need the normalizer's output to run at all.
+    with (
+        _recording_calls(normalizer) as calls,
+        suppress(Exception),
+    ):  # It may need the normalizer's output to run at all.
         works = bool(trials.fresh())
     if calls or not works:
         return bool(calls)
@@ -65,7 +68,7 @@ def _could_be_statistics(array: object, observation: Tree) -> bool:
 
 
 @contextmanager
-def _calls_to(normalizer: CalledNormalizer) -> Iterator[list[str]]:
+def _recording_calls(normalizer: CalledNormalizer) -> Iterator[list[str]]:
     """Record each call of the normalizer. It takes a tracer, since a plain function cannot always be patched."""
     named, live = normalizer.named, normalizer.live
     names = ("forward", "normalize") if isinstance(named, nn.Module) else ("__call__", "normalize")

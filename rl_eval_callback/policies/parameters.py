@@ -16,7 +16,7 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_required, patched
 
 
-def is_misread(trials: Trials, failures: list[Exception]) -> bool:
+def probe_misreading(trials: Trials, failures: list[Exception]) -> bool:
     """Try a call that has worked once further. Gives True if its `state` or `mask` parameter is something else."""
     convention = trials.plan.convention
     if not isinstance(convention, BySignature):
@@ -29,7 +29,7 @@ def is_misread(trials: Trials, failures: list[Exception]) -> bool:
             failures.append(error)
             return True
     optional_mask = convention.mask_name == "mask" and not is_required(convention.parameters["mask"])
-    return optional_mask and trials.step.mask is not None and not _is_action_mask(trials)
+    return optional_mask and trials.step.mask is not None and not _probe_action_mask(trials)
 
 
 def refuse_unreadable(trials: Trials) -> None:
@@ -38,7 +38,7 @@ def refuse_unreadable(trials: Trials) -> None:
         _refuse_reshaped_action(trials)
 
 
-def _is_action_mask(trials: Trials) -> bool:
+def _probe_action_mask(trials: Trials) -> bool:
     """Try whether `mask` is an action mask: allowing all changes nothing, and forbidding the choice changes it."""
     step, space = trials.step, trials.plan.space
     mask = torch.ones_like(torch.as_tensor(step.mask))
@@ -66,7 +66,7 @@ def _refuse_dropped_state(trials: Trials) -> None:
     ):
         return
     has_cell = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in trials.first.trace.modules)
-    if has_cell or (isinstance(convention, BySignature) and _takes_it_back(trials, convention)):
+    if has_cell or (isinstance(convention, BySignature) and _probe_state_parameter(trials, convention)):
         raise EvalError(
             f"{convention.description} seems to return a recurrent state, but has no `state` parameter that takes it "
             "back. Name a method in `policy` of the form `policy(obs, state) -> (action, state)`; `state` is None at "
@@ -74,7 +74,7 @@ def _refuse_dropped_state(trials: Trials) -> None:
         )
 
 
-def _takes_it_back(trials: Trials, convention: BySignature) -> bool:
+def _probe_state_parameter(trials: Trials, convention: BySignature) -> bool:
     """Try whether some optional parameter accepts the last output, and the answer then changes."""
     for name, parameter in convention.parameters.items():
         if parameter.default is None and name != convention.mask_name:

@@ -75,7 +75,7 @@ class Resets:
         keys = {id(reset.owner): key for key, reset in resets_in(copy).items() if key not in self.needed}
         chains = [[copy.agent.owner], *(copy.structure.owners_of(place.owner) for place in places)]
         found = (
-            next((keys[id(each)] for each in chain if id(each) in keys and self._works(keys[id(each)])), None)
+            next((keys[id(each)] for each in chain if id(each) in keys and self._probe_once(keys[id(each)])), None)
             for chain in chains
         )
         return list(dict.fromkeys(filter(None, found)))
@@ -90,7 +90,7 @@ class Resets:
         with (trials := self._new_trials()).copy as copy, suppress(Exception):
             resets = resets_in(copy)
             for key in faulty:
-                _fault_of(resets[key])
+                _probe_fault(resets[key])
             copy.start_from_here()
             trials = freezing.freeze_normalizer(choose_way(self.given_to(trials)).trials).trials
             if memory.leaks(trials) and memory.leaks(trials := freezing.freeze_inside_policy(trials).trials):
@@ -109,15 +109,15 @@ class Resets:
             if key not in self.needed and covering.isdisjoint(map(id, trials.copy.structure.owners_of(owner)[:-1]))
         ]
 
-    def _works(self, key: Key) -> bool:
+    def _probe_once(self, key: Key) -> bool:
         if key not in self._faults:
             with self._new_trials().copy as copy:
-                self._faults[key] = _fault_of(resets_in(copy)[key])
+                self._faults[key] = _probe_fault(resets_in(copy)[key])
         return self._faults[key] is None
 
     def _try(self, trials: Trials, keys: list[Key]) -> None:
         resets = resets_in(trials.copy)
-        self._faults |= {key: _fault_of(resets[key]) for key in keys}
+        self._faults |= {key: _probe_fault(resets[key]) for key in keys}
         if not (working := [key for key in keys if self._faults[key] is None]):
             return
         with suppress(Exception):  # The call may need what a reset has cleared.
@@ -126,7 +126,7 @@ class Resets:
             trials = choose_way(trials).trials
             for key in working:
                 blanked = blanked_by(resets[key], trials.fresh().changes)
-                if _is_memory(trials, resets[key].owner, blanked):
+                if _probe_blanked(trials, resets[key].owner, blanked):
                     self.needed.add(key)
 
 
@@ -157,16 +157,16 @@ def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
     return [place for place, value in zip(places, values, strict=True) if not place.holds(value) or is_dropped(place)]
 
 
-def _is_memory(trials: Trials, owner: object, blanked: list[Place]) -> bool:
+def _probe_blanked(trials: Trials, owner: object, blanked: list[Place]) -> bool:
     """Try whether these places, which a call has written and `reset()` has blanked again, are memory."""
     if blanked and all(place.is_new_entry for place in blanked):  # Reading a table may add the rows that it lacks.
         return memory.leaks(trials)
     if blanked and owner is not trials.copy.agent.owner:  # A normalizer's `reset()` would forget what it has learned.
-        return not set(blanked) <= set(freezing.statistics_inside_policy(trials))
+        return not set(blanked) <= set(freezing.probe_statistics(trials))
     return bool(blanked)
 
 
-def _fault_of(reset: Reset) -> str | None:
+def _probe_fault(reset: Reset) -> str | None:
     """Call the reset, and say why it is unusable: it raises, reaches an env or changes the weights. Else None."""
     journal = reset.copy.journal
     earlier = set(journal.changes())

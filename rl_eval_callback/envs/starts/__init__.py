@@ -72,7 +72,7 @@ class Starter:
     def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
         """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
         audit, started = self.audit, self._early.pop((slot, number), None)
-        while started is None and (started := self._current_strategy().start(slot, number)) is None:
+        while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
         copy.plays += 1
@@ -94,12 +94,12 @@ class Starter:
         if slots.can_build or slots.is_batch:
             return facts
         # It may make its spaces as it resets, and cannot be rewound. So its first episode starts now.
-        copy = slots.ready(slot := first % len(slots.copies))
+        copy = slots.make_ready(slot := first % len(slots.copies))
         self._early[slot, first] = Started(copy, *copy.reset(slots.seed_of(first)))
         observation_space, action_space = copy.adapter.spaces()
         return replace(facts, observation_space=observation_space, action_space=action_space)
 
-    def _current_strategy(self) -> Strategy:
+    def _update_strategy(self) -> Strategy:
         slots, audit, facts = self.slots, self.audit, self.audit.facts
         if self._strategy is None or self._strategy.facts is not facts:
             if audit.sequence is not None:
@@ -118,7 +118,7 @@ class Starter:
             if seen:
                 slots.checks.note(f"{seen} of the {count} held-out starts are also those {_NOT_HELD_OUT}")
         elif audit.facts.starts is Starts.RESET_SEED and audit.recording is not None:
-            copy = slots.ready(audit.recording.slot)
+            copy = slots.make_ready(audit.recording.slot)
             seeds = map(slots.seed_of, range(min(slots.start_count, _HELD_OUT_STARTS_TO_COMPARE)))
             if all(copy.start(seed) == copy.start(seed - slots.seed + usual_seed) for seed in seeds):
                 slots.checks.note(f"The held-out seeds give the same starts as those {_NOT_HELD_OUT}")

@@ -81,8 +81,8 @@ class Audit:
         if seed_matters and not self._has_another_seed(copy, recording):
             return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
-        self._heed_global_draws(recording)
-        if recording.repeats_on(slots.ready(slot)):
+        self._note_global_draws(recording)
+        if recording.verify_on(slots.make_ready(slot)):
             return True
         if self._has_another_seed(copy, recording):
             self._revise(None, wears=True)
@@ -102,25 +102,25 @@ class Audit:
         slots, recording = self._slots, self.recording
         if recording is None or not numbers:
             return
-        self._heed_global_draws(recording)
+        self._note_global_draws(recording)
         briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
         if self.sequence is not None:
-            self._hold_to_sequence(self.sequence, recording, briefly)
+            self._verify_sequence(self.sequence, recording, briefly)
         if self.facts.starts is Starts.RESET_SEED and self.can_replay and not self.facts.wears:
-            self._hold_most_used(recording, briefly)
+            self._verify_most_used(recording, briefly)
         if self.facts.starts is Starts.RESET_SEED and self.can_replay and self.facts.counts_resets:
             # One more than was played, so that no level of a slower cycle fits between two later audits.
-            self._look_for_sequence(recording, {slots.held_out_resets + each for each in (*numbers, max(numbers) + 1)})
+            self._probe_sequence(recording, {slots.held_out_resets + each for each in (*numbers, max(numbers) + 1)})
         if not self._has_passed:
-            self._look_once(recording)
+            self._run_first_tests(recording)
         self._has_passed = True
 
     def replay_on_kept(self, recording: Recording, steps: int) -> Transcript | None:
         """Replay the recording on a kept env. Gives None if kept envs are never reused."""
         if self.sequence is not None and self.sequence.jumps(self.facts):
-            return recording.transcript(self.sequence.jump(recording.slot, recording.earlier_resets), steps)
+            return recording.replay(self.sequence.jump(recording.slot, recording.earlier_resets), steps)
         is_reused = self.facts.starts is Starts.RESET_SEED and not self.facts.wears
-        return recording.transcript(self._slots.ready(recording.slot), steps) if is_reused else None
+        return recording.replay(self._slots.make_ready(recording.slot), steps) if is_reused else None
 
     def _revise(self, spoiled_by: str | None, **changes: Any) -> None:
         """Change the facts. If that spoils the episodes so far, `spoiled_by` says why, and they start over."""
@@ -130,13 +130,13 @@ class Audit:
         if spoiled_by is not None:
             raise StartOver(spoiled_by)
 
-    def _heed_global_draws(self, recording: Recording) -> None:
+    def _note_global_draws(self, recording: Recording) -> None:
         if recording.drew_globally and not self.facts.draws_globally:
             self._revise("The env draws from a global generator.", draws_globally=True)
 
-    def _look_once(self, recording: Recording) -> None:
+    def _run_first_tests(self, recording: Recording) -> None:
         """Run the tests that are needed only once. They follow the first episodes, so that they shift no start."""
-        slots, sequence, copy = self._slots, self.sequence, self._slots.ready(recording.slot)
+        slots, sequence, copy = self._slots, self.sequence, self._slots.make_ready(recording.slot)
         is_taken_as_seeded = not slots.can_build and self.facts.starts is Starts.RESET_SEED
         if is_taken_as_seeded and copy.start(recording.seed) != recording.outcomes[0]:
             self._revise(None, starts=Starts.CHANCE)
@@ -150,22 +150,22 @@ class Audit:
         # Otherwise a replay on its own, of what was recorded beside other copies, shows that they share no world.
         is_unreplayed = sequence is not None and not sequence.jumps(self.facts)
         if slots.can_build and (is_unreplayed or (len(slots.copies) == 1 and slots.source.off_limits)):
-            self._look_for_shared_world(recording, recording.slot)
+            self._probe_shared_world(recording, recording.slot)
 
-    def _hold_most_used(self, recording: Recording, steps: int) -> None:
+    def _verify_most_used(self, recording: Recording, steps: int) -> None:
         slots, trusted = self._slots, self._proofs >= REPLAYS_BEFORE_TRUST
         used = {slot: copy for slot, copy in enumerate(slots.copies) if copy and copy.plays}
         alike = [slot for slot, copy in used.items() if trusted or not self._has_another_seed(copy, recording)]
         if not alike:
             return
         most_reset = max(reversed(alike), key=lambda slot: used[slot].resets)
-        if not recording.repeats_on(slots.ready(most_reset), steps):
+        if not recording.verify_on(slots.make_ready(most_reset), steps):
             self._explain_failure(most_reset, recording)
             return
         # Wear may follow anything that the env counts, so the copy that leads each count is held to it as well.
         leaders = self._leaders({slot: used[slot] for slot in alike}, recording)
         for slot in sorted(leaders - {most_reset}):
-            if not recording.repeats_on(slots.ready(slot)):
+            if not recording.verify_on(slots.make_ready(slot)):
                 self._explain_failure(slot, recording)
                 return
 
@@ -179,17 +179,17 @@ class Audit:
 
         Replaying on a new env tells an env that wears from one that is noisy, and from a change that reaches all envs.
         """
-        slots, used = self._slots, self._slots.ready(slot)
+        slots, used = self._slots, self._slots.make_ready(slot)
         resets = used.resets - 1
-        draws = evidence.generators_after_reset(used, recording.seed)
-        on_used = recording.transcript(used) if self._has_passed else None
-        on_new = recording.transcript(self._as_recorded(slot, recording))
+        draws = evidence.reset_for_generators(used, recording.seed)
+        on_used = recording.replay(used) if self._has_passed else None
+        on_new = recording.replay(self._build_as_recorded(slot, recording))
         if on_new == recording.expected():
             if not slots.source.takes("seed") and slots.checks.wants("env_generator"):
-                new = (evidence.generators_after_reset(slots.renew(slot, slots.seed), recording.seed) for _ in range(2))
+                new = (evidence.reset_for_generators(slots.renew(slot, slots.seed), recording.seed) for _ in range(2))
                 self._judge.generators(draws, next(new), next(new), slots.checks)
             if not self.facts.counts_resets:  # Where we cannot see, it may count them all the same.
-                self._look_for_sequence(recording, {min(resets, slots.held_out_resets + slots.start_count - 1)})
+                self._probe_sequence(recording, {min(resets, slots.held_out_resets + slots.start_count - 1)})
             if not self.facts.wears:  # That test may have found noise, which has the same cure.
                 self._revise("The env changes as it is used.", wears=True)
         elif on_new == on_used:  # As when it borrows training's statistics.
@@ -197,23 +197,23 @@ class Audit:
         elif self._has_passed:
             slots.reopen("A new env no longer plays as the kept ones do.")
         else:
-            self._look_for_shared_world(recording, slot)
+            self._probe_shared_world(recording, slot)
             self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)
 
-    def _look_for_sequence(self, recording: Recording, positions: set[int]) -> None:
+    def _probe_sequence(self, recording: Recording, positions: set[int]) -> None:
         """Test whether resets alone change the recorded episode, after each of these numbers of them."""
         slots, walker, has_worn = self._slots, None, False
 
-        def repeats(copy: EnvCopy, position: int) -> bool:
+        def verify(copy: EnvCopy, position: int) -> bool:
             while copy.resets < position:
                 copy.reset(slots.seed_of(copy.resets))
-            return recording.repeats_on(copy)
+            return recording.verify_on(copy)
 
         for position in sorted(positions - self._harmless):
             # One env serves them all, unless its own replays have changed it.
-            if walker is None or self.facts.wears or not repeats(walker, position):
+            if walker is None or self.facts.wears or not verify(walker, position):
                 has_worn |= walker is not None
-                if not repeats(walker := slots.renew(recording.slot, recording.built_with), position):
+                if not verify(walker := slots.renew(recording.slot, recording.built_with), position):
                     self._take_for_sequence(recording)
                     return
             self._harmless.add(position)
@@ -222,7 +222,7 @@ class Audit:
 
     def _take_for_sequence(self, recording: Recording) -> None:
         slots = self._slots
-        if not recording.repeats_on(self._as_recorded(recording.slot, recording)):
+        if not recording.verify_on(self._build_as_recorded(recording.slot, recording)):
             self._revise(None, is_noisy=True, wears=self.facts.wears or not slots.is_batch)
             return
         slots.split_if_possible()
@@ -230,29 +230,31 @@ class Audit:
         # What was taken for wear may have been the sequence. A sequence is held to its own tests of wear.
         self._revise("Resets alone change the env.", starts=Starts.SEQUENCE, wears=slots.always_wears)
 
-    def _hold_to_sequence(self, sequence: OwnSequence, recording: Recording, briefly: int) -> None:
+    def _verify_sequence(self, sequence: OwnSequence, recording: Recording, briefly: int) -> None:
         slots, slot = self._slots, sequence.most_played_like(recording.slot)
         if sequence.jumps(self.facts):
             with suppress(Exception):  # The env may fail in a state that we have pieced together.
                 lengths = [briefly] if self._has_passed else [None] * REPLAYS_BEFORE_TRUST
-                if all(recording.repeats_on(sequence.jump(slot, recording.earlier_resets), each) for each in lengths):
+                if all(recording.verify_on(sequence.jump(slot, recording.earlier_resets), each) for each in lengths):
                     return
             self.give_up_shortcut()
-        elif not self.facts.wears and (used := slots.ready(slot)).plays > 1:
+        elif not self.facts.wears and (used := slots.make_ready(slot)).plays > 1:
             # It has walked on, and cannot go back. So it and a new env play the recorded actions one place further.
-            position, on_used = used.resets, _attempt(recording, used)
-            if on_used != _attempt(recording, sequence.walk(slots.renew(slot, slots.seed), slot, position)):
+            position, on_used = used.resets, _try_replay(recording, used)
+            if on_used != _try_replay(recording, sequence.walk(slots.renew(slot, slots.seed), slot, position)):
                 self._revise("The env changes as it is used.", wears=True)
 
-    def _look_for_shared_world(self, recording: Recording, slot: int) -> None:
+    def _probe_shared_world(self, recording: Recording, slot: int) -> None:
         slots = self._slots
         if not slots.is_batch and slots.checks.wants("shared_world"):
-            with slots.spare(slot) as other:
+            with slots.build_spare(slot) as other:
                 if other is not None:
-                    meddling = evidence.meddle_with_copy(recording, lambda: self._as_recorded(slot, recording), other)
+                    meddling = evidence.meddle_with_copy(
+                        recording, lambda: self._build_as_recorded(slot, recording), other
+                    )
                     self._judge.copies(meddling, slots.checks)
 
-    def _as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
+    def _build_as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
         """Build a new env in the slot, and reset it as often as the recorded one was before its episode."""
         new = self._slots.renew(slot, recording.built_with)
         if self.sequence is not None:
@@ -265,8 +267,8 @@ class Audit:
         return self._slots.source.takes("seed") and copy.built_with != recording.built_with
 
 
-def _attempt(recording: Recording, copy: EnvCopy) -> Transcript:
+def _try_replay(recording: Recording, copy: EnvCopy) -> Transcript:
     """Replay the recording. The result is empty if the env rejects the actions, which suited another start."""
     with suppress(Exception):
-        return recording.transcript(copy)
+        return recording.replay(copy)
     return ()

@@ -42,7 +42,7 @@ class Judge(Protocol):
         """Judge the generator states of a used env that no longer repeats an episode, and of two new envs."""
 
 
-def generators_after_reset(copy: EnvCopy, seed: int) -> GeneratorStates:
+def reset_for_generators(copy: EnvCopy, seed: int) -> GeneratorStates:
     copy.reset(seed)
     return generator_states(copy.adapter.env)
 
@@ -55,8 +55,8 @@ def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], othe
             other.reset(recording.seed + 1)
             other.step(action)
 
-    alone, again = (recording.transcript(new_copy(), _STEPS) for _ in range(2))
-    return Meddling(alone, again, recording.transcript(new_copy(), _STEPS, meddle) if alone == again else ())
+    alone, again = (recording.replay(new_copy(), _STEPS) for _ in range(2))
+    return Meddling(alone, again, recording.replay(new_copy(), _STEPS, meddle) if alone == again else ())
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
@@ -66,19 +66,19 @@ def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
     # The others repeat one action, since a large batch would take long to sample.
     samples = [[space.sample() for _ in range(3)] for _ in range(_STEPS)]
     usual, other = ([trees.stack([each[at], *[each[2]] * (rows - 1)]) for each in samples] for at in (0, 1))
-    pairs = zip(_other_rows(batch, seed, usual), _other_rows(batch, seed, other), strict=False)
+    pairs = zip(_play_other_rows(batch, seed, usual), _play_other_rows(batch, seed, other), strict=False)
     steps = next((at for at, (one, two) in enumerate(pairs) if one != two), None)
     if steps is None:
         return None
     transcripts, draws = [], []
     for actions in (usual, other, usual):
-        transcripts.append(_other_rows(batch, seed, actions[:steps]))
+        transcripts.append(_play_other_rows(batch, seed, actions[:steps]))
         draws.append((generator_states(batch.adapter.env), generator_fingerprint()))
     # Rows that only share a generator get other luck, and are still episodes of their own.
     return Meddling(transcripts[0], transcripts[2], transcripts[1]) if draws[0] == draws[1] else None
 
 
-def _other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
+def _play_other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
     """Play the actions, and digest all rows but the first. Stop when a row ends, as its reset may move others."""
     others = slice(1, None)
     outcomes = [trees.digest(trees.take(batch.reset(seed)[0], others))]

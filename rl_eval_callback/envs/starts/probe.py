@@ -20,12 +20,12 @@ SEED_IS_FIXED = (
 
 def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
     """Find the facts by resets with this seed. Raises `StartOver` if the envs have to be built in another way."""
-    source, adapter = slots.source, slots.ready(0).adapter
+    source, adapter = slots.source, slots.make_ready(0).adapter
     if not slots.can_build:  # It cannot be rewound, so no trial reset may come before its episodes.
         return Facts(Starts.RESET_SEED, *adapter.spaces())
     if adapter.ignores_seed and source.takes("seed"):
         return Facts(Starts.FACTORY_SEED, *adapter.spaces(), wears=adapter.wears)
-    first = Resets(slots.ready(0), seed)
+    first = Resets(slots.make_ready(0), seed)
     facts = Facts(Starts.RESET_SEED, *adapter.spaces(), wears=adapter.wears)
     follows_seed = first.look_alike and not first.draws and not adapter.ignores_seed
     if source.leaves_seed_alone(follows_seed) and slots.renew(0, slots.seed).start(seed) != first.observations[0]:
@@ -35,10 +35,10 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
         resets = Resets(slots.renew(0, slots.seed), seed)
         facts = replace(facts, counts_resets=first.leave_a_trace and first.leave_the_trace_of(resets))
     if not follows_seed:
-        facts = _compared(first, resets, slots, facts)
+        facts = _probe_starts(first, resets, slots, facts)
         _require_own_starts_for_rows(first, slots, facts, judge)
     may_count = facts.counts_resets or remote_envs(adapter.env) is not None  # There we see no attributes.
-    if facts.starts is Starts.RESET_SEED and may_count and _has_late_sequence(resets, slots):
+    if facts.starts is Starts.RESET_SEED and may_count and _probe_late_sequence(resets, slots):
         slots.split_if_possible()
         facts = replace(facts, starts=Starts.SEQUENCE)
     if facts.starts is Starts.CHANCE or adapter.ignores_seed:
@@ -49,7 +49,7 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
     return facts
 
 
-def _compared(first: Resets, again: Resets, slots: Slots, facts: Facts) -> Facts:
+def _probe_starts(first: Resets, again: Resets, slots: Slots, facts: Facts) -> Facts:
     """Decide what starts an env whose two resets with one seed differ. What a second env repeats is no chance."""
     had_draws, first.draws = bool(first.draws), dict(first.draws.items() & again.draws.items())
     if had_draws and not first.draws and len({*first.observations, *again.observations}) == 1:
@@ -74,7 +74,7 @@ def _require_own_starts_for_rows(first: Resets, slots: Slots, facts: Facts, judg
         slots.reopen("Only the factory can seed the env, a whole round at a time.", may_split=False)
 
 
-def _has_late_sequence(resets: Resets, slots: Slots) -> bool:
+def _probe_late_sequence(resets: Resets, slots: Slots) -> bool:
     """Reset once for each episode, and say whether that changes an env whose first two starts agree."""
     if slots.copies[0] is not resets.copy:
         resets = Resets(slots.renew(0, slots.seed), resets.seed)

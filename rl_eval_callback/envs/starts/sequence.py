@@ -88,7 +88,7 @@ class OwnSequence:
         self._slots, self._facts = slots, facts
         self._compares_info = facts.info_repeats and not slots.is_batch
         self._walks: dict[int, Walk] = {}
-        for group in self._slots_that_start_alike():
+        for group in self._group_slots_by_start():
             self._walks |= dict.fromkeys(group, self._survey(group))
         self._can_be_verified = all(walk.can_be_verified for walk in self._walks.values())
 
@@ -100,7 +100,7 @@ class OwnSequence:
         return not (facts.wears or facts.hides_its_place or self._slots.is_batch) and self._can_be_verified
 
     def jump(self, slot: int, position: int) -> EnvCopy:
-        used, walk = self._slots.ready(slot), self._walks[slot]
+        used, walk = self._slots.make_ready(slot), self._walks[slot]
         walk.starts[position].before.open_in(used.adapter.env, walk.moving)
         used.resets = len(walk.starts)  # It can no longer walk to any start.
         return used
@@ -135,14 +135,14 @@ class OwnSequence:
     def _identity(self, observation: Tree, info: object) -> tuple[int, int]:
         return trees.digest(observation), trees.digest(info) if self._compares_info else 0
 
-    def _slots_that_start_alike(self) -> list[list[int]]:
+    def _group_slots_by_start(self) -> list[list[int]]:
         """Group the slots by their first start. A vector env's rows may differ in task or seed, and so in sequence."""
         slots = self._slots
         if not slots.source.split:
             return [list(range(len(slots.copies)))]
         groups: dict[object, list[int]] = {}
         for slot in range(len(slots.copies)):
-            start = (new := slots.unused(slot)).start(slots.seed)
+            start = (new := slots.make_unused(slot)).start(slots.seed)
             generators = (generator_at(new.adapter.env, path) for path in self._facts.drawn_from)
             groups.setdefault((start, *(each and generator_state(each) for each in generators)), []).append(slot)
         return list(groups.values())

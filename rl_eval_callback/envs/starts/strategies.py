@@ -45,7 +45,7 @@ class BySeed(Strategy):
     def start(self, slot: int, number: int) -> Started:
         slots, seed = self.slots, self.slots.seed_of(number)
         if slots.copies[slot] is not None and self._admit(slot, seed):
-            return self._reset(slots.ready(slot), number)
+            return self._reset(slots.make_ready(slot), number)
         serves_all_rounds = slots.is_batch and self.facts.starts is Starts.RESET_SEED
         return self._reset(slots.renew(slot, slots.seed if serves_all_rounds else seed), number)
 
@@ -57,7 +57,7 @@ class ByBuilding(Strategy):
         slots, seed, held = self.slots, self.slots.seed_of(number), self.slots.copies[slot]
         seed_matters = slots.source.takes("seed") and (self.facts.starts is Starts.FACTORY_SEED or not slots.is_batch)
         is_new = held is not None and not held.resets and (held.built_with == seed or not seed_matters)
-        return self._reset(slots.ready(slot) if is_new else slots.renew(slot, seed), number)
+        return self._reset(slots.make_ready(slot) if is_new else slots.renew(slot, seed), number)
 
 
 class BySequence(Strategy):
@@ -76,9 +76,9 @@ class BySequence(Strategy):
                 return self._if_as_new(self._reset(sequence.jump(slot, position), number), slot, position)
             return None
         if may_be_used and sequence.can_walk_on(slot, position):
-            used = sequence.walk(slots.ready(slot), slot, position)
+            used = sequence.walk(slots.make_ready(slot), slot, position)
             return self._if_as_new(self._reset(used, number), slot, position)
-        return self._reset(sequence.walk(slots.unused(slot), slot, position), number)
+        return self._reset(sequence.walk(slots.make_unused(slot), slot, position), number)
 
     def _if_as_new(self, started: Started, slot: int, position: int) -> Started | None:
         return started if self._sequence.is_as_new(slot, position, *started) else None

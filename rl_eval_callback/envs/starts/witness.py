@@ -51,7 +51,7 @@ class Witness:
         self._is_users = not is_made_by_id or not all(map(has_library_class, all_layers(env)))
         self._noise: set[Path] = set()
         """The attributes in which two new envs differ."""
-        self._look_s: list[float] = []
+        self._comparison_s: list[float] = []
         self._evaluation_s = 0.0
         self._allows_another = True
         self.is_suspect = False
@@ -69,19 +69,19 @@ class Witness:
         is_suspect = self.is_suspect or self._named_files.have_changed()
         before, self._environment, self.is_suspect = self._environment, environment(), False
         self._named_files.accept()
-        if self._may_look(kept) and (is_suspect or before != self._environment or self._is_affordable(kept)):
+        if self._may_build_another(kept) and (is_suspect or before != self._environment or self._is_affordable(kept)):
             started = time.perf_counter()
             try:
-                differs = self._differs(kept, prepare, checks)
+                differs = self._compare_with_new(kept, prepare, checks)
             except _OnlyOne:
                 self._allows_another, differs = False, is_suspect
             except Exception:  # Beside one env, it may be a simulator that allows no second.
                 self._allows_another, differs = False, is_suspect or _are_several(kept)
-            self._look_s = sorted([*self._look_s, time.perf_counter() - started])[:2]
+            self._comparison_s = sorted([*self._comparison_s, time.perf_counter() - started])[:2]
             return "a new env differs" if differs else None
         return "a value that it may have read" if is_suspect else None
 
-    def _may_look(self, kept: LocalEnvs) -> bool:
+    def _may_build_another(self, kept: LocalEnvs) -> bool:
         """Whether it is safe to build one more env.
 
         A simulator may hang at a second one, but is never quick to build.
@@ -98,27 +98,27 @@ class Witness:
 
         The least measurement counts, so that one slow moment does not decide.
         """
-        if len(self._look_s) > 1:
-            return self._look_s[0]
+        if len(self._comparison_s) > 1:
+            return self._comparison_s[0]
         slots = kept.starter.slots
         return self._build_s if slots.source.split else min(self._build_s, slots.build_s)
 
-    def _differs(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> bool:
+    def _compare_with_new(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> bool:
         """Build new envs, and say whether they differ from the kept ones by more than from each other."""
         audit = kept.starter.audit
         recording = audit.recording if audit.can_replay else None
         expected = replace(self._as_built, replay=recording.expected(SHORTEST_REPLAY) if recording else ())
         with ExitStack() as stack:
-            new, found = self._new(kept, recording, prepare, checks, stack)
+            new, found = self._build_new(kept, recording, prepare, checks, stack)
             paths = {path for path in self._beyond_noise(found, expected) if not is_shared(path, new, kept.env)}
         for _ in range(_SECOND_OPINIONS):
             if paths - {REPLAY}:
                 with ExitStack() as stack:
-                    another = self._new(kept, recording, prepare, checks, stack)[1]
+                    another = self._build_new(kept, recording, prepare, checks, stack)[1]
                 self._noise |= set(map(found.attribute_of, found.differences(another)))
                 paths &= self._beyond_noise(found, expected)
         # The kept envs may follow a change by themselves. And closing the new one may have ended a shared world.
-        may_be_harmed = not (paths or _are_several(kept) or self._look_s)
+        may_be_harmed = not (paths or _are_several(kept) or self._comparison_s)
         if recording is not None and (paths == {REPLAY} or may_be_harmed):
             with suppress(Exception), kept.starter.slots.in_use(prepare, checks):
                 on_kept = audit.replay_on_kept(recording, SHORTEST_REPLAY)
@@ -129,7 +129,7 @@ class Witness:
     def _beyond_noise(self, found: Description, expected: Description) -> set[Path]:
         return {path for path in found.differences(expected) if not is_under(path, self._noise)}
 
-    def _new(
+    def _build_new(
         self, kept: LocalEnvs, recording: Recording | None, prepare: Prepare, checks: Checks, stack: ExitStack
     ) -> tuple[Env, Description]:
         """Build and describe a new env, which stays open until the stack closes."""
@@ -144,10 +144,10 @@ class Witness:
         stack.enter_context(slots.in_use(prepare, Checks(refuses=False, heartbeat=checks.heartbeat)))
         slot = recording.slot if slots.source.split else 0
         has_its_seed = recording.built_with == slots.seed or not slots.source.takes("seed")
-        copy = slots.ready(slot) if has_its_seed else slots.renew(slot, recording.built_with)
+        copy = slots.make_ready(slot) if has_its_seed else slots.renew(slot, recording.built_with)
         if (sequence := kept.starter.audit.sequence) is not None:
             sequence.walk(copy, recording.slot, recording.earlier_resets)
-        return env, replace(description, replay=recording.transcript(copy, SHORTEST_REPLAY))
+        return env, replace(description, replay=recording.replay(copy, SHORTEST_REPLAY))
 
 
 def _are_several(kept: LocalEnvs) -> bool:

@@ -115,36 +115,36 @@ class Copier:
                 return value
             return ref(target) if type(value) is ReferenceType else target
         if isinstance(value, torch.Tensor):
-            return self._tensor(value)
+            return self._copy_tensor(value)
         if isinstance(value, nn.Module):
-            return self._module(value)
+            return self._copy_module(value)
         if isinstance(value, np.ndarray):
-            return self._array(value)
+            return self._copy_array(value)
         if isinstance(value, (*containers.MUTABLE, tuple)):
-            return self._container(value)
+            return self._copy_container(value)
         if isinstance(value, FunctionType | MethodType | BuiltinMethodType | partial | ModuleType):
-            return self._code(value)
+            return self._copy_code(value)
         if is_generator(value) or isinstance(value, bytearray | array):
             return value if is_process_wide(value) else copy.deepcopy(value)
         if hasattr(type(value), "__next__") and has_library_class(value) and not is_a(value, *HANDLES):
             return copy_iterator(value, self._copy)
-        return self._object(value)
+        return self._copy_object(value)
 
-    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         new = self.loans.copy(tensor)
         if new is not tensor and (attributes := vars(tensor).copy()):
             attributes.pop("_loans", None)
             self._unfilled.append(lambda: vars(new).update({key: self._copy(each) for key, each in attributes.items()}))
         return new
 
-    def _array(self, values: Any) -> Any:
+    def _copy_array(self, values: Any) -> Any:
         new = self.arrays.copy(values, self._copy)
         if new is not values and new.dtype == object:
             for position, item in enumerate(values.flat):
                 new[np.unravel_index(position, new.shape)] = self._copy(item)
         return new
 
-    def _container(self, container: Any) -> Any:
+    def _copy_container(self, container: Any) -> Any:
         if containers.is_long(container):
             return containers.copying_on_access(container, self._copy_later)
         if isinstance(container, tuple):
@@ -168,9 +168,9 @@ class Copier:
         """Copy an item of a long container, when it is first asked for."""
         return self._copy(item) if self._unfilled else self(item)
 
-    def _code(self, value: Any) -> Any:
+    def _copy_code(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
-            return self._function(value) if uncompiled(value) is value else self._copy(uncompiled(value))
+            return self._copy_function(value) if uncompiled(value) is value else self._copy(uncompiled(value))
         if isinstance(value, partial):
             keywords = {name: self._copy(each) for name, each in value.keywords.items()}
             return partial(self._copy(value.func), *map(self._copy, value.args), **keywords)
@@ -184,10 +184,10 @@ class Copier:
             else getattr(owner, value.__name__)
         )
 
-    def _function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
+    def _copy_function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
         if namespace is None and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
             return function
-        cells = tuple(map(self._cell, function.__closure__ or ()))
+        cells = tuple(map(self._copy_cell, function.__closure__ or ()))
         new = FunctionType(function.__code__, namespace or function.__globals__, function.__name__, None, cells)
         # From Python 3.14, reading the annotations would evaluate them.
         annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
@@ -203,7 +203,7 @@ class Copier:
         self._unfilled.append(fill)
         return new
 
-    def _cell(self, cell: CellType) -> CellType:
+    def _copy_cell(self, cell: CellType) -> CellType:
         if id(cell) not in self._copies:
             self._copies[id(cell)] = cell, (new := CellType())
             with suppress(ValueError):  # Not assigned yet.
@@ -211,7 +211,7 @@ class Copier:
                 self._unfilled.append(lambda: setattr(new, "cell_contents", self._copy(contents)))
         return self._copies[id(cell)][1]  # type: ignore[no-any-return]
 
-    def _module(self, module: Any) -> Any:
+    def _copy_module(self, module: Any) -> Any:
         for wrapper, name in _WRAPPERS.items():
             if is_a(module, wrapper):  # It would run the original's graph, or talk to other ranks.
                 inner = self._copy(module._modules[name])
@@ -220,7 +220,7 @@ class Copier:
                 return inner
         if isinstance(module, torch.jit.ScriptModule):
             return self._script(module)
-        new = self._object(module)
+        new = self._copy_object(module)
         if new is not module:
             self.modules[id(new)] = new, module
         return new
@@ -235,7 +235,7 @@ class Copier:
             own.data.copy_(self._replacements.get(id(original), own).data)
         return new
 
-    def _object(self, value: Any) -> Any:
+    def _copy_object(self, value: Any) -> Any:
         cls: Any = type(value)
         if is_handle(value, self.reach, self.needs):
             return value
@@ -257,7 +257,7 @@ class Copier:
             own = ("_np_random", "spaces") if isinstance(old, gym.Space) else BORROWED_FROM_OUTSIDE
             state |= {name: self._copy(state[name]) for name in own if name in state}
         else:
-            state = self._attributes(old, state)
+            state = self._copy_attributes(old, state)
         if isinstance(old, torch.optim.Optimizer):
             state.pop("step", None)  # A scheduler's wrapper, which steps the original.
         if isinstance(old, queue.Queue):
@@ -268,17 +268,17 @@ class Copier:
         cls: type = type(old)
         for name, slot in slots_of(cls).items():
             with suppress(AttributeError):  # Not assigned yet.
-                slot.__set__(new, self._attributes(old, {name: slot.__get__(old)})[name])
+                slot.__set__(new, self._copy_attributes(old, {name: slot.__get__(old)})[name])
 
     def _module_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         internals = {name: state.pop(name) for name in MODULE_INTERNALS if name in state}
         state.pop("_compiled_call_impl", None)
-        state = self._attributes(module, state)
+        state = self._copy_attributes(module, state)
         for name, table in internals.items():
             if not table:
                 state[name] = table if type(table) in _ATOM_TYPES else type(table)()
             elif name == "_modules":
-                state[name] = self._attributes(module, dict(table))
+                state[name] = self._copy_attributes(module, dict(table))
             elif name.endswith("_hooks"):  # Those of `wandb.watch` would log our calls.
                 kept = (item for item in list(table.items()) if package_of(item[1]) != "wandb")
                 state[name] = type(table)((key, self._copy(each)) for key, each in kept)
@@ -288,7 +288,7 @@ class Copier:
                 state[name] = self._copy(table)
         return state | LOGGING_METHODS if is_a(module, "LightningModule") else state
 
-    def _attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
+    def _copy_attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
         prunes = None
         for name, value in state.items():
             if type(value) not in _ATOM_TYPES:

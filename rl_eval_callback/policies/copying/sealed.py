@@ -50,12 +50,12 @@ class SealedCopier(Copier):
         unnamed = Unnamed(name, value, self.needs)
         return UnnamedModule(unnamed) if isinstance(value, nn.Module) else unnamed
 
-    def _array(self, values: Any) -> Any:
+    def _copy_array(self, values: Any) -> Any:
         """Copy an array, or borrow a large one that the code only reads. It is lent read-only, so a write raises."""
         is_large = type(values) is np.ndarray and values.nbytes > _LARGE_ARRAY_BYTES and not values.dtype.hasobject
         may_borrow = is_large and not self.needs.copies_all_arrays and self.scope.only_reads(values)
         if not may_borrow or self.arrays.overlaps_another(values):
-            return super()._array(values)
+            return super()._copy_array(values)
         self.borrows_arrays = True
         return read_only_view(values)
 
@@ -66,18 +66,20 @@ class SealedCopier(Copier):
             self.on_late_copy(new)
         return new
 
-    def _code(self, value: Any) -> Any:
-        return self._namespace(vars(value), self.reach.names) if is_users_module(value) else super()._code(value)
+    def _copy_code(self, value: Any) -> Any:
+        return (
+            self._copy_namespace(vars(value), self.reach.names) if is_users_module(value) else super()._copy_code(value)
+        )
 
-    def _function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
+    def _copy_function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
         if is_users(function.__globals__.get("__name__")):
-            namespace = vars(self._namespace(function.__globals__, globals_in(function.__code__)))
-        return super()._function(function, namespace)
+            namespace = vars(self._copy_namespace(function.__globals__, globals_in(function.__code__)))
+        return super()._copy_function(function, namespace)
 
-    def _cell(self, cell: CellType) -> CellType:
-        return cell if id(cell) in self.scope.live_cells else super()._cell(cell)
+    def _copy_cell(self, cell: CellType) -> CellType:
+        return cell if id(cell) in self.scope.live_cells else super()._copy_cell(cell)
 
-    def _namespace(self, namespace: dict[str, Any], names: frozenset[str] | set[str]) -> ModuleType:
+    def _copy_namespace(self, namespace: dict[str, Any], names: frozenset[str] | set[str]) -> ModuleType:
         """Copy a module's globals into a module of our own, in which these names lead to copies."""
         if id(namespace) not in self._modules:
             self._modules[id(namespace)] = ModuleType("")

@@ -85,7 +85,7 @@ class Loans:
             new = _of_class(cls, _on(self._cloned[address][1], values), is_weight and tensor.requires_grad)
         else:
             values = _on(storage, values) if values.is_inference() else values
-            new = self._lent(_of_class(_borrowing(cls), values, is_weight and tensor.requires_grad), address)
+            new = self._lend(_of_class(_borrowing(cls), values, is_weight and tensor.requires_grad), address)
             self._versions.append((new, new._version))
         return new
 
@@ -110,17 +110,17 @@ class Loans:
         """Whether a borrowed tensor was written to without its methods, as by `out=`."""
         return any(each._version != version and self.is_borrowed(each) for each, version in self._versions)
 
-    def view(self, result: Any) -> Any:
+    def lend_view(self, result: Any) -> Any:
         """Mark the result of a borrowed tensor's method as borrowed too, if it is on the same memory."""
         if isinstance(result, tuple):
-            return tuple(map(self.view, result))
+            return tuple(map(self.lend_view, result))
         if (address := address_of(result)) not in self._borrowers:
             return result
-        return self._lent(
+        return self._lend(
             result if isinstance(result, Borrowed) else result.as_subclass(_borrowing(torch.Tensor)), address
         )
 
-    def _lent(self, tensor: Any, address: int) -> torch.Tensor:
+    def _lend(self, tensor: Any, address: int) -> torch.Tensor:
         tensor._loans = self
         if address not in self._borrowers:
             self._borrowers[address] = WeakValueDictionary()
@@ -179,7 +179,7 @@ def _writer(method: Callable[..., Any]) -> Callable[..., Any]:
 def _viewer(method: Callable[..., Any]) -> Callable[..., Any]:
     def view(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
         result = method(tensor, *arguments, **keywords)
-        return result if tensor._loans is None else tensor._loans.view(result)
+        return result if tensor._loans is None else tensor._loans.lend_view(result)
 
     return view
 
@@ -188,4 +188,4 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
     """Assign a borrowed tensor's `data`. The new values may be borrowed too, as when an average is swapped in."""
     _writer(_DATA.__set__)(tensor, values)
     if tensor._loans is not None:
-        tensor._loans.view(tensor)
+        tensor._loans.lend_view(tensor)

@@ -85,7 +85,7 @@ class Journal:
 
         While there are none, this is one quick comparison.
         """
-        if not self._watch.moved():
+        if not self._watch.poll():
             return []
         new = [place for place in self.changes() if place not in self.written]
         self.written |= dict.fromkeys(new)

@@ -36,7 +36,7 @@ class Watch:
         self._long = [record.contents for record in far][:_LONG_SEQUENCES]
         self._stamps = self._stamp()
 
-    def moved(self) -> bool:
+    def poll(self) -> bool:
         for contents, mirror, key in self._entries:
             mirror[key] = contents.get(key, ABSENT)
             if mirror[key] is ABSENT:
