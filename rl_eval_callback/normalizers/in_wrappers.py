@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from contextlib import suppress
 from inspect import isfunction, ismethod
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -15,6 +14,7 @@ from rl_eval_callback.envs.wrappers import may_change_observations
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, patched, uncompiled
 from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.walking.holders import View
 from rl_eval_callback.support.walking.structure import Structure
 
 
@@ -62,9 +62,7 @@ def _entry_of(normalizer: Any) -> _Entry | None:
     code, owner = function.__code__, getattr(function, "__self__", None)
     given = [*([] if owner is None else [owner]), *getattr(normalizer, "args", ())]
     bound |= zip(code.co_varnames[: code.co_argcount], given, strict=False)
-    with suppress(ValueError):  # A cell is empty.
-        bound |= zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True)
-    return _Entry(code, bound, owner)
+    return _Entry(code, bound | View.of_closure(function).copy(), owner)
 
 
 def _reaches(wrapper: Env, entry: _Entry) -> bool:

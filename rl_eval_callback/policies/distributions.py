@@ -7,6 +7,7 @@ import torch
 from torch import distributions as D
 
 from rl_eval_callback.errors import EvalError
+from rl_eval_callback.support.foreign import defining_class
 
 
 def is_distribution(value: Any) -> bool:
@@ -44,8 +45,8 @@ def _depth(cls: type, name: str) -> int:
 
 
 def _is_torchs(cls: type, name: str) -> bool:
-    depth = _depth(cls, name)
-    return depth >= len(cls.__mro__) or cls.__mro__[depth].__module__.startswith("torch.")
+    owner = defining_class(cls, name)
+    return owner is None or owner.__module__.startswith("torch.")
 
 
 def _noiseless_sample(distribution: Any) -> Any:

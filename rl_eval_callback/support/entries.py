@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
-from inspect import ismemberdescriptor
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -21,8 +20,17 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import has_library_class, is_a, is_config, is_users, package_of, uncompiled
+from rl_eval_callback.support.foreign import (
+    has_library_class,
+    is_a,
+    is_config,
+    is_users,
+    package_of,
+    slots_of,
+    uncompiled,
+)
 from rl_eval_callback.support.walking.code import with_inner
+from rl_eval_callback.support.walking.holders import View
 
 Path = tuple[Hashable, ...]
 """The keys, indices and attribute names that lead from the root to a value."""
@@ -134,7 +142,7 @@ def plain_parts(value: Any) -> Parts | None:
 
 def attributes_of(value: object) -> dict[str, Any]:
     cls: type = type(value)
-    slots = {name: getattr(value, name, None) for name in _slots_of(cls)}
+    slots = {name: getattr(value, name, None) for name in slots_of(cls)}
     return {**getattr(value, "__dict__", {}), **slots}
 
 
@@ -206,17 +214,8 @@ def _name_of(value: Any) -> str:
 def _held_by(function: FunctionType) -> Parts:
     if not is_users(function.__globals__.get("__name__")):  # A decorator's own variables are machinery.
         return {"__wrapped__": getattr(function, "__wrapped__", None)}
-    parts: dict[str, object] = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            parts[name] = cell.cell_contents
-    return parts
-
-
-@lru_cache(maxsize=1024)
-def _slots_of(cls: type) -> list[str]:
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return [name for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)]
+    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    return defaults | View.of_closure(function).copy() if function.__closure__ else defaults
 
 
 class Watch:

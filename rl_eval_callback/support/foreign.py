@@ -108,6 +108,12 @@ def defining_class(cls: type, name: str) -> type | None:
     return next((base for base in cls.__mro__ if name in vars(base)), None)
 
 
+@lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, Any]:
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    return {name: member for base in bases for name, member in vars(base).items() if inspect.ismemberdescriptor(member)}
+
+
 def signature_of(function: Any) -> inspect.Signature:
     if sys.version_info >= (3, 14):
         from annotationlib import Format

@@ -40,6 +40,14 @@ def fill(new: Any, container: Any, copy: Copy) -> None:
         base.extend(new, map(copy, items_of(container)))
 
 
+def copy_tuple(container: tuple[Any, ...], copy: Copy) -> Any:
+    items = list(map(copy, container))
+    if all(one is other for one, other in zip(items, container, strict=True)):
+        return container
+    # `torch.return_types` and their like cannot be made as a plain tuple is.
+    return type(container)(items) if hasattr(container, "n_fields") else tuple.__new__(type(container), items)
+
+
 def is_long(container: Any) -> bool:
     """Whether to copy the items on access. Never for layers or weights, which torch may read directly."""
     if _plain_type(container) not in _MAY_BE_LONG or len(container) <= LONGEST_LIGHT_CONTAINER:

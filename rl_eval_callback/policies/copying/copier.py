@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.policies.copying import containers
+from rl_eval_callback.policies.copying import containers, modules
 from rl_eval_callback.policies.copying.arrays import Arrays
 from rl_eval_callback.policies.copying.handles import HANDLES, is_handle
 from rl_eval_callback.policies.copying.iterators import copy_iterator
@@ -28,26 +28,24 @@ from rl_eval_callback.support.foreign import (
     has_library_class,
     is_a,
     is_env,
-    package_of,
+    slots_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator, is_process_wide
 from rl_eval_callback.support.walking.holders import StandIn
 from rl_eval_callback.support.walking.kinds import (
+    ATOM_TYPES,
     ATOMS,
     BORROWED_FROM_OUTSIDE,
-    MODULE_INTERNALS,
     WEAK,
     is_outside,
     is_plain_layer,
     is_unbuilt,
     referent,
-    slots_of,
 )
 from rl_eval_callback.support.walking.pruning import can_be_pruned, is_taken_along
 from rl_eval_callback.support.walking.reach import Reach
 
-_ATOM_TYPES = frozenset(ATOMS)
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 
 
@@ -95,7 +93,7 @@ class Copier:
         self.loans.close()
 
     def _copy(self, value: Any) -> Any:
-        if type(value) in _ATOM_TYPES:
+        if type(value) in ATOM_TYPES:
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, value if self._is_shared(value) else self._make(value)
@@ -148,13 +146,7 @@ class Copier:
         if containers.is_long(container):
             return containers.copying_on_access(container, self._copy_later)
         if isinstance(container, tuple):
-            items = list(map(self._copy, container))
-            is_same = all(one is other for one, other in zip(items, container, strict=True))
-            # `torch.return_types` and their like cannot be made as a plain tuple is.
-            is_native = hasattr(container, "n_fields")
-            return (
-                container if is_same else type(container)(items) if is_native else tuple.__new__(type(container), items)
-            )
+            return containers.copy_tuple(container, self._copy)
         new = containers.empty_like(container, self._copy)
         if container:
             self._unfilled.append(partial(containers.fill, new, container, self._copy))
@@ -219,20 +211,12 @@ class Copier:
                     vars(inner)[name] = inner
                 return inner
         if isinstance(module, torch.jit.ScriptModule):
-            return self._script(module)
+            new = modules.copy_script(module, self._replacements)
+            self.modules |= {id(pair[0]): pair for pair in zip(new.modules(), module.modules(), strict=True)}
+            return new
         new = self._copy_object(module)
         if new is not module:
             self.modules[id(new)] = new, module
-        return new
-
-    def _script(self, module: Any) -> Any:
-        """TorchScript keeps its state in C++, so all of it is copied."""
-        new = copy.deepcopy(module)
-        self.modules |= {id(pair[0]): pair for pair in zip(new.modules(), module.modules(), strict=True)}
-        for own, original in zip(
-            (*new.parameters(), *new.buffers()), (*module.parameters(), *module.buffers()), strict=True
-        ):
-            own.data.copy_(self._replacements.get(id(original), own).data)
         return new
 
     def _copy_object(self, value: Any) -> Any:
@@ -252,7 +236,7 @@ class Copier:
     def _fill(self, new: Any, old: Any) -> None:
         state = dict(getattr(old, "__dict__", {}))
         if isinstance(old, nn.Module):
-            state = self._module_state(old, state)
+            state = modules.copy_state(old, self._copy, partial(self._copy_attributes, old))
         elif isinstance(old, gym.Space) or (is_outside(old) and not isinstance(old, torch.optim.Optimizer)):
             own = ("_np_random", "spaces") if isinstance(old, gym.Space) else BORROWED_FROM_OUTSIDE
             state |= {name: self._copy(state[name]) for name in own if name in state}
@@ -270,28 +254,10 @@ class Copier:
             with suppress(AttributeError):  # Not assigned yet.
                 slot.__set__(new, self._copy_attributes(old, {name: slot.__get__(old)})[name])
 
-    def _module_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        internals = {name: state.pop(name) for name in MODULE_INTERNALS if name in state}
-        state.pop("_compiled_call_impl", None)
-        state = self._copy_attributes(module, state)
-        for name, table in internals.items():
-            if not table:
-                state[name] = table if type(table) in _ATOM_TYPES else type(table)()
-            elif name == "_modules":
-                state[name] = self._copy_attributes(module, dict(table))
-            elif name.endswith("_hooks"):  # Those of `wandb.watch` would log our calls.
-                kept = (item for item in list(table.items()) if package_of(item[1]) != "wandb")
-                state[name] = type(table)((key, self._copy(each)) for key, each in kept)
-            elif type(table) is dict:
-                state[name] = {key: self._copy(each) for key, each in table.copy().items()}
-            else:
-                state[name] = self._copy(table)
-        return state | LOGGING_METHODS if is_a(module, "LightningModule") else state
-
     def _copy_attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
         prunes = None
         for name, value in state.items():
-            if type(value) not in _ATOM_TYPES:
+            if type(value) not in ATOM_TYPES:
                 prunes = can_be_pruned(owner) if prunes is None else prunes
                 is_taken = (
                     not prunes or issubclass(type(value), torch.Tensor) or is_taken_along(name, value, self.reach)

@@ -8,11 +8,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback.policies.copying.stand_ins import Needs
-from rl_eval_callback.support.foreign import (
-    has_library_class,
-    is_a,
-    is_users,
-)
+from rl_eval_callback.support.foreign import has_library_class, is_a, is_users
 from rl_eval_callback.support.walking.kinds import (
     BORROWED_FROM_OUTSIDE,
     is_outside,

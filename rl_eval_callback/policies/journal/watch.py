@@ -37,6 +37,7 @@ class Watch:
         self._stamps = self._stamp()
 
     def poll(self) -> bool:
+        """Catch up with the places that are known to change, and say whether anything else has."""
         for contents, mirror, key in self._entries:
             mirror[key] = contents.get(key, ABSENT)
             if mirror[key] is ABSENT:

@@ -4,7 +4,6 @@ from array import array
 from collections import deque
 from enum import Enum
 from functools import lru_cache
-from inspect import ismemberdescriptor
 from types import ModuleType
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
@@ -14,16 +13,11 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rl_eval_callback.support.foreign import (
-    has_library_class,
-    is_a,
-    is_env,
-    is_library,
-    package_of,
-)
+from rl_eval_callback.support.foreign import has_library_class, is_a, is_env, is_library, package_of
 
 SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
+ATOM_TYPES = frozenset(ATOMS)
 SEQUENCES = (list, deque, set, bytearray, array)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 WEAK = (ReferenceType, *ProxyTypes)
@@ -68,12 +62,6 @@ def is_plain_layer(cls: type) -> bool:
 def _is_training_machinery(cls: type) -> bool:
     names = ("Trainer", "Fabric", "Optimizer", "DataLoader", "Logger", "Run")
     return any(base.__name__ in names and is_library(base.__module__) for base in cls.__mro__)
-
-
-@lru_cache(maxsize=1024)
-def slots_of(cls: type) -> dict[str, Any]:
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return {name: member for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)}
 
 
 def is_torchs(value: object) -> bool:

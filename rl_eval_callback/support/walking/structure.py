@@ -20,6 +20,7 @@ from rl_eval_callback.support.foreign import (
     is_env,
     is_library,
     is_users,
+    slots_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator
@@ -39,7 +40,6 @@ from rl_eval_callback.support.walking.kinds import (
     is_transparent,
     is_unbuilt,
     referent,
-    slots_of,
 )
 
 MANY = 4096
