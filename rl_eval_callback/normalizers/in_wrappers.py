@@ -44,11 +44,8 @@ def probe_wrappers(normalizer: Any, env: Env) -> Env | None:
         return None
     pairs = (pair for each in (env, *sub_envs(env)[:1]) for pair in pairwise(layers(each)))
     for wrapper, inner in pairs:
-        if (
-            may_change_observations(wrapper, inner)
-            and _reaches(wrapper, entry)
-            and _probe_wrapper(wrapper, inner, entry)
-        ):
+        may_call = may_change_observations(wrapper, inner) and _reaches(wrapper, entry)
+        if may_call and _probe_wrapper(wrapper, inner, entry):
             return wrapper
     return None
 

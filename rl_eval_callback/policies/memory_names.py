@@ -37,10 +37,9 @@ def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
             found += _run_for_changes(trials, places, trials.plan.reset)
             trials.journal.rewind()
             found += _run_for_changes(trials, places, trials.plan.reset)
-            drifting = (
-                [] if leaks else list(filter(_is_number, _run_for_changes(trials, trials.state(), trials.plan.reset)))
-            )
-            found = [place for place in found if place not in drifting]
+            if not leaks:
+                drifting = list(filter(_is_number, _run_for_changes(trials, trials.state(), trials.plan.reset)))
+                found = [place for place in found if place not in drifting]
         trials.fresh()
         other = trials.observing(disturbed(2))
         rewritten = _run_for_changes(trials, trials.state(), lambda: trials.call(other, reset=False))

@@ -23,10 +23,8 @@ def probe_self_normalizing(trials: Trials, normalizer: CalledNormalizer) -> bool
     if not shared and normalizer.named not in structure and agent.owner not in normalizer.structure:
         return False
     works = False
-    with (
-        _recording_calls(normalizer) as calls,
-        suppress(Exception),
-    ):  # It may need the normalizer's output to run at all.
+    # The policy may need the normalizer's output to run at all.
+    with _recording_calls(normalizer) as calls, suppress(Exception):
         works = bool(trials.fresh())
     if calls or not works:
         return bool(calls)

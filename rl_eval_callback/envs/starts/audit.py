@@ -7,6 +7,7 @@ recording: a few times before it is trusted, and briefly after each evaluation.
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rl_eval_callback.envs.description import counters_of
@@ -249,10 +250,8 @@ class Audit:
         if not slots.is_batch and slots.checks.wants("shared_world"):
             with slots.build_spare(slot) as other:
                 if other is not None:
-                    meddling = evidence.meddle_with_copy(
-                        recording, lambda: self._build_as_recorded(slot, recording), other
-                    )
-                    self._judge.copies(meddling, slots.checks)
+                    build = partial(self._build_as_recorded, slot, recording)
+                    self._judge.copies(evidence.meddle_with_copy(recording, build, other), slots.checks)
 
     def _build_as_recorded(self, slot: int, recording: Recording) -> EnvCopy:
         """Build a new env in the slot, and reset it as often as the recorded one was before its episode."""

@@ -67,9 +67,9 @@ class SealedCopier(Copier):
         return new
 
     def _copy_code(self, value: Any) -> Any:
-        return (
-            self._copy_namespace(vars(value), self.reach.names) if is_users_module(value) else super()._copy_code(value)
-        )
+        if is_users_module(value):
+            return self._copy_namespace(vars(value), self.reach.names)
+        return super()._copy_code(value)
 
     def _copy_function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
         if is_users(function.__globals__.get("__name__")):
