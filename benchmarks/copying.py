@@ -17,7 +17,7 @@ from benchmarks.timing import in_turns, ms
 from examples.ppo import mlp
 from rl_eval_callback import evaluate
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.agent_copy import AgentCopy, original_of
+from rl_eval_callback.policies.agent_copy import AgentCopy, prepare_original
 from rl_eval_callback.policies.copying.stand_ins import Needs
 from rl_eval_callback.policies.isolation import Isolation
 
@@ -76,7 +76,7 @@ def tree(depth, width):
 def copy_once(policy):
     """The walk, the copy, its journal, the switch to eval mode, and the way back."""
     agent = Agent.of(policy)
-    with Isolation(None, {}) as isolation, AgentCopy(agent, original_of(agent, isolation, Needs())):
+    with Isolation(None, {}) as isolation, AgentCopy(agent, prepare_original(agent, isolation, Needs())):
         pass
 
 

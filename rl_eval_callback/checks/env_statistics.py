@@ -33,7 +33,7 @@ def known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: boo
 
 
 def normalized_twice(env: Env, normalizer: Normalizer | None) -> Finding | None:
-    if normalizer is None or (wrapper := normalizer.caller_in(env)) is None:
+    if normalizer is None or (wrapper := normalizer.probe_caller(env)) is None:
         return None
     return _finding(
         f"The evaluation env's {type(wrapper).__name__} and `normalizer` would both normalize, since that wrapper "

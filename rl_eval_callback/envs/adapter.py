@@ -63,7 +63,7 @@ class Adapter(ABC):
     @abstractmethod
     def step(self, actions: Tree, /) -> Transition: ...
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         """Call it when the row's episode has ended, to check whose reward was scored.
 
         Gives the episode's return and length where the env's steps do not show them, and otherwise None for each.
@@ -135,7 +135,7 @@ class SingleAdapter(Adapter):
     def lives_lost(self) -> int:
         return 0 if self._whole is None else self._whole.lives_lost
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         if self._whole is None:
             return None, None
         self._whole.compare()

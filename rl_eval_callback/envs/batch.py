@@ -101,15 +101,15 @@ class EnvBatch(ABC):
         return math.inf
 
     @abstractmethod
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
-        """Call it when the row's episode has ended. See `Adapter.own_record`."""
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
+        """Call it when the row's episode has ended. See `Adapter.finish_episode`."""
 
     @abstractmethod
-    def time_next_step(self, row: int) -> None:
+    def start_timing(self, row: int) -> None:
         """Count the simulator's frames in this row's next step."""
 
     @abstractmethod
-    def steps_per_second(self, row: int) -> float:
+    def stop_timing(self, row: int) -> float:
         """Stop counting frames, and give the steps a second at which a film of this row runs in real time."""
 
     def identify(self, position: int) -> tuple[str | None, int]:
@@ -170,15 +170,15 @@ class LocalEnvs(EnvBatch):
         """Take over the spaces, which are known only once an env has been reset."""
         self.action_space = action_space
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
-        return self.starter[row if self.independent else 0].own_record(row)
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
+        return self.starter[row if self.independent else 0].finish_episode(row)
 
-    def time_next_step(self, row: int) -> None:
+    def start_timing(self, row: int) -> None:
         if isinstance(core := self._core(row), gym.Env):
             timer = self._patches.enter_context(ExitStack())
             self._timers[row] = Tap(core, timer), timer
 
-    def steps_per_second(self, row: int) -> float:
+    def stop_timing(self, row: int) -> float:
         tap, timer = self._timers.pop(row, (None, ExitStack()))
         with timer:
             frames = max(len(tap.rewards), 1) if tap else 1

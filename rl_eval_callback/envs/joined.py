@@ -23,11 +23,11 @@ class JoinedEnvs(EnvBatch):
     def render(self, row: int) -> Any:
         return self.ask_row("render", row)
 
-    def time_next_step(self, row: int) -> None:
-        self.ask_row("time_next_step", row)
+    def start_timing(self, row: int) -> None:
+        self.ask_row("start_timing", row)
 
-    def steps_per_second(self, row: int) -> float:
-        return float(self.ask_row("steps_per_second", row))
+    def stop_timing(self, row: int) -> float:
+        return float(self.ask_row("stop_timing", row))
 
     def begin_step(self, actions: Actions, step: Step) -> None:
         step.action, step.unclipped = trees.map_leaves(trees.to_numpy, actions[:2])

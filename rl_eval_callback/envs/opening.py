@@ -149,6 +149,6 @@ def _probe_hidden_reward(env: Env) -> bool:
         for _ in range(_STEPS_TO_LISTEN):
             if any(adapter.step(space.sample())[2:4]):
                 adapter.reset(0)
-        adapter.own_record(0)
+        adapter.finish_episode(0)
         lives = adapter.lives_lost
     return bool(checks.notes or lives)

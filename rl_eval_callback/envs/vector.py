@@ -104,7 +104,7 @@ class VectorAdapter(BatchAdapter):
             observations, _ = self.env.reset(options={"reset_mask": done})
         return observations, reward, terminated, truncated, info
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         for each in self._sub_envs[row : row + 1]:
             each.compare()
         if self._returns:

@@ -151,7 +151,7 @@ class VecEnvAdapter(BatchAdapter):
     def masks(self) -> Any:
         return np.array(self.core.env_method("action_masks")) if self._has_masks else None
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         for listener in self._listeners[row : row + 1]:
             listener.compare()
         return (None, None) if self._monitors is None else self._monitors.record(row)

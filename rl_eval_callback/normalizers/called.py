@@ -37,7 +37,7 @@ class CalledNormalizer(Normalizer):
             return self._first_call(observations)
         return self.call(self._place(observations), **self.options)
 
-    def caller_in(self, env: Env) -> Env | None:
+    def probe_caller(self, env: Env) -> Env | None:
         return probe_wrappers(self.live, env)
 
     def __reduce__(self) -> tuple[Any, ...]:

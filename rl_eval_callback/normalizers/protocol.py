@@ -25,7 +25,7 @@ class Normalizer(ABC):
         """Have the env's own normalizer apply these statistics until the stack closes. False if it cannot."""
         return False
 
-    def caller_in(self, env: Env) -> Env | None:
+    def probe_caller(self, env: Env) -> Env | None:
         """Try whether a wrapper of the env calls this normalizer, and give that wrapper.
 
         Its call cannot replace ours, since it is not frozen and may lack the latest statistics.

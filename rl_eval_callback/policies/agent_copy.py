@@ -13,7 +13,7 @@ from rl_eval_callback.policies.ways import Way
 from rl_eval_callback.support.foreign import Env
 
 
-def original_of(agent: Agent, isolation: Isolation, needs: Needs, env: Env = None) -> Original:
+def prepare_original(agent: Agent, isolation: Isolation, needs: Needs, env: Env = None) -> Original:
     """Read what the agent's code reaches, and hold those modules in eval mode, so that copies can be made."""
     normalizer = agent.normalizer
     called = {"normalizer": normalizer.named} if isinstance(normalizer, CalledNormalizer) else {}

@@ -12,7 +12,7 @@ from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.trials import Trials, disturbed
 
 
-def leaks(trials: Trials) -> bool:
+def probe_memory(trials: Trials) -> bool:
     """Make other calls and reset, and say whether the answer to the first observations has changed."""
     expected = trials.first
     if not expected.changes:
@@ -41,7 +41,7 @@ def counts_calls(places: list[Place]) -> bool:
     return any(isinstance(value, int | float | list) or getattr(value, "shape", None) in ((), (1,)) for value in values)
 
 
-def users_logs(trials: Trials) -> list[Place]:
+def probe_logs(trials: Trials) -> list[Place]:
     """Find the user's lists and sets that the policy only logs to. Any memory must be blanked by `reset()`.
 
     A place that the reset touches is memory and no log, unless it grows.

@@ -22,7 +22,7 @@ def memory_name(owner: object, path: str) -> MemoryName:
     return (type(owner).__qualname__ if is_attribute else ""), name
 
 
-def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
+def probe_memory_names(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
     """Name the memory: what `reset()` blanks, and what each call writes anew.
 
     Call it after the episodes, which may show more memory than the trials did. A number that goes on changing, as a

@@ -40,7 +40,7 @@ class Reader(TensorReader):
     def _axes(self) -> tuple[int, ...]:
         return (self.rows, self.n_action_steps) if self.n_action_steps else (self.rows,)
 
-    def reading(self, output: Any, space: Space) -> Reading:
+    def choose_reading(self, output: Any, space: Space) -> Reading:
         """Choose how to read outputs like this one. For a distribution, that may draw a sample."""
         if is_distribution(output):
             return self._distribution(output, space)
@@ -49,7 +49,7 @@ class Reader(TensorReader):
         if isinstance(output, tuple | list) and not self._is_list_of_rows(output):
             return self._sequence(output, space)
         if isinstance(output, np.ndarray | list) or (self.unbatched and isinstance(output, int | float | np.generic)):
-            return self.reading(torch.tensor(np.asarray(output)), space).after(lambda a: torch.tensor(np.asarray(a)))
+            return self.choose_reading(_as_tensor(output), space).after(_as_tensor)
         if not isinstance(output, torch.Tensor):
             raise EvalError(
                 f"The policy returned a {type(output).__name__}. It is given a batch of {self.rows} observations "
@@ -81,7 +81,7 @@ class Reader(TensorReader):
             raise problem
         flat = replace(self, rows=self.rows * length, n_action_steps=None)
         try:
-            inner = flat.reading(output[:, :length].flatten(0, 1), space)
+            inner = flat.choose_reading(output[:, :length].flatten(0, 1), space)
         except EvalError as error:
             raise problem if "returned shape" in str(error) else error from None
 
@@ -94,11 +94,11 @@ class Reader(TensorReader):
     def _without_batch_axis(self, output: torch.Tensor, space: Space) -> Reading:
         batched = replace(self, unbatched=False)
         try:
-            return batched.reading(output[None], space).after(lambda values: values[None])
+            return batched.choose_reading(output[None], space).after(lambda values: values[None])
         except EvalError:
             if output.shape[:1] != (1,):
                 raise
-        return batched.reading(output, space)  # It has added the axis itself.
+        return batched.choose_reading(output, space)  # It has added the axis itself.
 
     def _is_list_of_rows(self, output: Sequence[Any]) -> bool:
         if self.unbatched:
@@ -109,7 +109,7 @@ class Reader(TensorReader):
     def _distribution(self, output: Any, space: Space) -> Reading:
         choose = greedy if self.deterministic else draw
         with uncounted():
-            inner = self.reading(choose(output), _from_zero(space))
+            inner = self.choose_reading(choose(output), _from_zero(space))
         start = getattr(space, "start", 0)
 
         def read(distribution: Any) -> Actions:
@@ -128,13 +128,13 @@ class Reader(TensorReader):
     def _mapping(self, output: Mapping[Any, Any], space: Space) -> Reading:
         keys = list(output.keys())
         if isinstance(space, spaces.Dict) and all(key in keys for key in space):
-            return self._composite({key: self.reading(output[key], space[key]) for key in space}, dict)
+            return self._composite({key: self.choose_reading(output[key], space[key]) for key in space}, dict)
         if self.deterministic and "mean_action" in keys:
-            reading = self.reading(output["mean_action"], space).after(itemgetter("mean_action"))
+            reading = self.choose_reading(output["mean_action"], space).after(itemgetter("mean_action"))
             return replace(reading, description="its 'mean_action'", draws_are_unused=True)
         for key in _ACTION_KEYS:
             if key in keys:
-                return self.reading(output[key], space).after(itemgetter(key))
+                return self.choose_reading(output[key], space).after(itemgetter(key))
         raise EvalError(
             f"The policy returned the keys {keys}, and none is 'action'. Write a method that selects it and does all "
             "that training does but the noise, and name that in `policy`."
@@ -145,7 +145,7 @@ class Reader(TensorReader):
         heads = list(space) if isinstance(space, spaces.Tuple) else _heads(space)
         if len(heads) == len(output) > 0:
             try:
-                readings = {position: self.reading(output[position], head) for position, head in enumerate(heads)}
+                readings = {at: self.choose_reading(output[at], head) for at, head in enumerate(heads)}
             except EvalError:
                 if isinstance(space, spaces.Tuple):
                     raise
@@ -167,13 +167,13 @@ class Reader(TensorReader):
                 "scale, and name that in `policy`. If one part is a recurrent state, write `policy(obs, state) -> "
                 "(action, state)`."
             )
-        return self.reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
+        return self.choose_reading(output[candidates[0]], space).after(itemgetter(candidates[0]))
 
     def _fits(self, part: Any, space: Space) -> bool:
         if self._is_float_column(part):  # A value or a log-probability, even if it is a whole number for now.
             return False
         try:
-            replace(self, deterministic=True).reading(part, space)
+            replace(self, deterministic=True).choose_reading(part, space)
         except EvalError:
             return False
         return True
@@ -200,6 +200,10 @@ class Reader(TensorReader):
         if space.nvec.ndim == 1 and output.shape == (self.rows, len(sizes), max(sizes)):
             return self._sequence(output.unbind(1), space).after(lambda scores: scores.unbind(1))
         return self._whole_numbers(output, space, space.start, space.start + space.nvec - 1)
+
+
+def _as_tensor(values: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(values))
 
 
 def _from_zero(space: Space) -> Any:

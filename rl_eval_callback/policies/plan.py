@@ -57,15 +57,15 @@ class Plan:
 
     def act(self, step: Step) -> Actions:
         if not self.reader.unbatched:
-            return self.reading.read(self.output(step))
+            return self.reading.read(self.call(step))
         # Copies, since the policy may write the next row's answer into the same array.
-        answers = {row: trees.copied(self.reading.read(self.output(row_of(step, row)))) for row in step.playing}
+        answers = {row: trees.copied(self.reading.read(self.call(row_of(step, row)))) for row in step.playing}
         idle = next(iter(answers.values()))
         rows = [answers.get(row, idle) for row in range(len(step.time))]
         values, floats = ([trees.take(each[part], 0) for each in rows] for part in range(2))
         return Actions(trees.stack(values), None if idle.floats is None else trees.stack(floats))
 
-    def output(self, step: Step) -> Any:
+    def call(self, step: Step) -> Any:
         """Call the policy, and give what it returns."""
         self.convention.inputs.earlier = step.earlier
         if self.noise is not None:

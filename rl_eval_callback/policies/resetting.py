@@ -70,7 +70,7 @@ class Resets:
         """The resets that work, but have not been needed."""
         return [key for key, fault in self._faults.items() if fault is None and key not in self.needed]
 
-    def spare_around(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
+    def probe_spares(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
         """Try the unused resets around each place and the policy itself. Gives the outermost that works for each."""
         keys = {id(reset.owner): key for key, reset in resets_in(copy).items() if key not in self.needed}
         chains = [[copy.agent.owner], *(copy.structure.owners_of(place.owner) for place in places)]
@@ -80,7 +80,7 @@ class Resets:
         )
         return list(dict.fromkeys(filter(None, found)))
 
-    def memory_behind_a_fault(self) -> str | None:
+    def probe_behind_faults(self) -> str | None:
         """Run the faulty resets on a throwaway copy, and name any memory that shows afterwards.
 
         Memory that training has already written may show only once it is blank.
@@ -93,8 +93,9 @@ class Resets:
                 _probe_fault(resets[key])
             copy.start_from_here()
             trials = freezing.freeze_normalizer(choose_way(self.given_to(trials)).trials).trials
-            if memory.leaks(trials) and memory.leaks(trials := freezing.freeze_inside_policy(trials).trials):
-                return names_of(trials.state())
+            if memory.probe_memory(trials):
+                trials = freezing.freeze_inside_policy(trials).trials
+                return names_of(trials.state()) if memory.probe_memory(trials) else None
         return None
 
     def _outermost_untried(self, trials: Trials) -> list[Key]:
@@ -125,7 +126,7 @@ class Resets:
             trials.copy.start_from_here()
             trials = choose_way(trials).trials
             for key in working:
-                blanked = blanked_by(resets[key], trials.fresh().changes)
+                blanked = run_reset(resets[key], trials.fresh().changes)
                 if _probe_blanked(trials, resets[key].owner, blanked):
                     self.needed.add(key)
 
@@ -139,7 +140,7 @@ def resets_in(copy: AgentCopy) -> dict[Key, Reset]:
     return found
 
 
-def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
+def run_reset(reset: Reset, places: list[Place]) -> list[Place]:
     """Call the reset. Gives those of the places that it has changed, or has dropped from the policy."""
     values = [place.read() for place in places]
     try:
@@ -160,7 +161,7 @@ def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
 def _probe_blanked(trials: Trials, owner: object, blanked: list[Place]) -> bool:
     """Try whether these places, which a call has written and `reset()` has blanked again, are memory."""
     if blanked and all(place.is_new_entry for place in blanked):  # Reading a table may add the rows that it lacks.
-        return memory.leaks(trials)
+        return memory.probe_memory(trials)
     if blanked and owner is not trials.copy.agent.owner:  # A normalizer's `reset()` would forget what it has learned.
         return not set(blanked) <= set(freezing.probe_statistics(trials))
     return bool(blanked)
@@ -171,7 +172,7 @@ def _probe_fault(reset: Reset) -> str | None:
     journal = reset.copy.journal
     earlier = set(journal.changes())
     try:
-        blanked_by(reset, [])
+        run_reset(reset, [])
     except Exception as error:
         return str(error) if isinstance(error, EvalError) else f"{reset.name} raised {quote(error)}"
     changes = (place for place in journal.changes() if place not in earlier)

@@ -107,7 +107,7 @@ class Trials:
             with self.copy.trace() as trace:
                 if reset:
                     plan.reset()
-                output = plan.output(own)
+                output = plan.call(own)
                 own_choices = list(trace.choices)
                 reading = self._reading(output, rows, trace)
                 actions = reading.read(output)
@@ -155,7 +155,7 @@ class Trials:
         if plan.reading is not UNREAD and rows in (None, plan.reader.rows):
             return plan.reading
         choices, undrawn = list(trace.choices), torch.get_rng_state()
-        reading = replace(plan.reader, rows=rows or 1).reading(output, plan.space)
+        reading = replace(plan.reader, rows=rows or 1).choose_reading(output, plan.space)
         trace.choices = choices
         torch.set_rng_state(undrawn)
         return reading

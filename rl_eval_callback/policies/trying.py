@@ -11,7 +11,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies import freezing, memory
 from rl_eval_callback.policies.action_spaces import Space
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.policies.agent_copy import AgentCopy, original_of
+from rl_eval_callback.policies.agent_copy import AgentCopy, prepare_original
 from rl_eval_callback.policies.choosing import Chosen, choose_way
 from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.copying.stand_ins import Needs, Overlooked
@@ -75,7 +75,7 @@ def try_out(
 def _try_out(
     agent: Agent, stage: Stage, step: Step, isolation: Isolation, lessons: Lessons, stack: ExitStack
 ) -> Evidence:
-    original = original_of(agent, isolation, lessons.needs, stage.env)
+    original = prepare_original(agent, isolation, lessons.needs, stage.env)
 
     def new_trials() -> Trials:
         copy = stack.enter_context(AgentCopy(agent, original))
@@ -86,15 +86,15 @@ def _try_out(
     resets = Resets(new_trials, lessons.resets)
     trials, rival = _choose(resets.try_first(), resets)
     trials, hasty = freezing.freeze_normalizer(trials)
-    if leaks := memory.leaks(trials):
+    if leaks := memory.probe_memory(trials):
         before = trials
         trials, inside = freezing.freeze_inside_policy(trials)
-        hasty, leaks = hasty + inside, trials is before or memory.leaks(trials)
+        hasty, leaks = hasty + inside, trials is before or memory.probe_memory(trials)
     # The outermost `reset()` may serve something else, and leave the memory to that of a part.
-    while leaks and (more := resets.spare_around(trials.copy, trials.state())):
+    while leaks and (more := resets.probe_spares(trials.copy, trials.state())):
         resets.needed.update(more)
-        leaks = memory.leaks(trials := resets.given_to(trials))
-    unblanked = names_of(trials.state()) if leaks else resets.memory_behind_a_fault()
+        leaks = memory.probe_memory(trials := resets.given_to(trials))
+    unblanked = names_of(trials.state()) if leaks else resets.probe_behind_faults()
     return Evidence(_in_its_eval_mode(trials), resets, rival, names_of(hasty) or None, memory=unblanked)
 
 

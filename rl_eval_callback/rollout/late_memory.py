@@ -8,7 +8,7 @@ from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import StartOver
 from rl_eval_callback.policies import freezing, memory
 from rl_eval_callback.policies.journal.records import Place, names_of
-from rl_eval_callback.policies.resetting import Key, blanked_by, resets_in
+from rl_eval_callback.policies.resetting import Key, resets_in, run_reset
 from rl_eval_callback.policies.trials import agree
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
@@ -66,16 +66,16 @@ class LateMemory:
         state, self.next_look = self._trials.state(), 0
         self._copy.logs.clear()
         with kept_generators():
-            self._start_over_with(self._evidence.resets.spare_around(self._copy, state))
+            self._start_over_with(self._evidence.resets.probe_spares(self._copy, state))
         self._judge(replace(self._evidence, hasty_statistics=None, memory=names_of(state)))
 
     def _blanking(self, places: list[Place]) -> list[Key]:
         """The resets that blank any of these. The policy's state is left as it is."""
         journal = self._copy.journal
         with kept_generators(self._copy.generators):
-            keys = self._evidence.resets.spare_around(self._copy, places) if places else []
+            keys = self._evidence.resets.probe_spares(self._copy, places) if places else []
             resets, values = resets_in(self._copy), {place: place.read() for place in journal.written}
-            blanking = [key for key in keys if blanked_by(resets[key], places)]
+            blanking = [key for key in keys if run_reset(resets[key], places)]
         if keys:
             for place in journal.written:
                 place.write(values.get(place, place.saved))

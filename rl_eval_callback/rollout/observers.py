@@ -61,7 +61,7 @@ class Scores(Observer):
     def observe(self, step: Step) -> None:
         self._returns += step.reward
         for row, how in step.ended.items():
-            position, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.own_record(row)
+            position, steps, (reward, length) = step.playing[row], step.time.item(row), self._envs.finish_episode(row)
             task, index = self._envs.identify(position)
             reward = self._returns.item(row) if reward is None else reward
             self.episodes[position] = Episode(index, self._envs.seed + index, reward, length or steps, how, task=task)

@@ -12,7 +12,7 @@ from rl_eval_callback.policies import memory
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.isolation import Isolation
-from rl_eval_callback.policies.memory_names import MemoryName, memory_of
+from rl_eval_callback.policies.memory_names import MemoryName, probe_memory_names
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
 from rl_eval_callback.rollout.late_memory import LateMemory
@@ -102,7 +102,7 @@ class PlannedActor:
             self._plan.reset()
         except Exception as error:
             raise EvalError(f"The policy's `reset` raised {quote(error)}") from error
-        copy.journal.newly_written()
+        copy.journal.note_new_writes()
 
     def finish(self) -> None:
         """After the scored episodes."""
@@ -120,7 +120,7 @@ class PlannedActor:
     def memory(self) -> frozenset[MemoryName]:
         """After `finish`, as is `sample`."""
         assert self._evidence is not None
-        return memory_of(
+        return probe_memory_names(
             self._plain_trials, self._evidence.memory is not None or not self._judges.checks.wants("memory")
         )
 
@@ -156,7 +156,7 @@ class PlannedActor:
             raise EvalError(
                 f"The policy, on the batch that holds {self._locate(step)}, raised {quote(error)}"
             ) from error
-        if new := self._journal.newly_written():
+        if new := self._journal.note_new_writes():
             if not self.in_rounds:
                 self._call.give_up()
             self._late_memory.on_new_state(new, self._calls)
@@ -180,7 +180,7 @@ class PlannedActor:
         if self.in_rounds and self._plan.reader.unbatched and self.rows_at_once > 1:
             self._experience.one_at_a_time = True
             raise StartOver
-        logs = memory.users_logs(self._trials) if evidence.memory is None else []
+        logs = memory.probe_logs(self._trials) if evidence.memory is None else []
         self._plain_trials = self._trials
         if not self._plan.reader.deterministic:
             self._trials = with_episode_noise(self._trials, self._noise, self._stack)

@@ -146,8 +146,8 @@ class SharedBatch(JoinedEnvs):
     def time_limit(self, row: int) -> float:
         return self.ask_row("time_limit", row)  # type: ignore[no-any-return]
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
-        return self.ask_row("own_record", row)  # type: ignore[no-any-return]
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
+        return self.ask_row("finish_episode", row)  # type: ignore[no-any-return]
 
     def ask_row(self, method: str, row: int) -> Any:
         member = self._members[row]

@@ -107,14 +107,14 @@ class VideoRecorder(Observer):
     def begin(self, step: Step, rows: Iterable[int]) -> None:
         for row in rows:
             if step.playing[row] in self._writers:
-                self._envs.time_next_step(row)
+                self._envs.start_timing(row)
             self._film(step, row, over=False)
 
     def observe(self, step: Step) -> None:
         for index in list(self._writers):
             if step.playing.get(row := index % self._envs.rows) == index:
                 if step.time[row] == 1:
-                    self._writers[index].steps_per_second = self._envs.steps_per_second(row)
+                    self._writers[index].steps_per_second = self._envs.stop_timing(row)
                 self._film(step, row, over=row in step.ended)
 
     def close(self) -> None:

@@ -113,7 +113,7 @@ class HostedEnvs:
         envs, step, rows = self._envs, self._step, list(self._step.playing)
         parts = envs.observe(), step.info, envs.masks(step) if wants_masks else None
         observations, infos, masks = (trees.take(part, rows) for part in parts) if envs.independent else parts
-        records = {row: envs.own_record(row) for row in over}
+        records = {row: envs.finish_episode(row) for row in over}
         return Frame(observations, infos, masks, rows, step.reward[rows], dict(step.ended), records)
 
 

@@ -147,7 +147,7 @@ class RemoteEnvs(JoinedEnvs):
     def time_limit(self, row: int) -> float:
         return self._time_limits[row]
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         return self._records[row]
 
     def _ask(self, worker: int, method: str, *arguments: object) -> Reply:

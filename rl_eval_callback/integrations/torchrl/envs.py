@@ -79,7 +79,7 @@ class TorchRLAdapter(BatchAdapter):
         reward = info["reward"] if self._reshaper is None else self._raw_reward
         return observations, reward.reshape(self.rows), terminated, done & ~terminated, info
 
-    def own_record(self, row: int) -> tuple[float | None, int | None]:
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
         for listener in self._listeners:
             listener.compare()
         return None, None

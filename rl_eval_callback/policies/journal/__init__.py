@@ -80,7 +80,7 @@ class Journal:
     def start_watching(self) -> None:
         self._watch = Watch(self._records, self.written)
 
-    def newly_written(self) -> list[Place]:
+    def note_new_writes(self) -> list[Place]:
         """Add the places that the last call was the first to change to `written`, and give them.
 
         While there are none, this is one quick comparison.

@@ -127,7 +127,7 @@ class Batcher:
     def _in_pieces(self, step: Step, live: list[int], split: Split) -> Actions:
         pieces = []
         for rows in _pieces(live, split.rows):
-            output = self._plan.output(row_of(step, rows))
+            output = self._plan.call(row_of(step, rows))
             pieces.append(trees.copied(self._reading(output, split.rows).read(output)))
         positions = np.zeros(self._rows, np.int64)  # An idle row repeats the first.
         positions[live] = range(len(live))
@@ -135,7 +135,7 @@ class Batcher:
 
     def _reading(self, output: Any, rows: int) -> Reading:
         if rows not in self._readings:
-            self._readings[rows] = replace(self._plan.reader, rows=rows).reading(output, self._plan.space)
+            self._readings[rows] = replace(self._plan.reader, rows=rows).choose_reading(output, self._plan.space)
         return self._readings[rows]
 
     def _try(self, split: Split, step: Step) -> None:
@@ -166,7 +166,7 @@ class Batcher:
             if split != self._whole and not all(map(is_alike, _pieces(order, split.rows))):
                 return math.inf
             piece, started = row_of(made_up, order[: split.rows]), time.perf_counter()
-            self._plan.output(piece)
+            self._plan.call(piece)
             return time.perf_counter() - started
 
     def _digests(self, step: Step) -> list[Array]:
@@ -187,7 +187,7 @@ class Batcher:
 
         self._plan.copy.seed(0)
         with hearing_outputs(lambda module, given, output: note(output)):
-            output = self._plan.output(row_of(step, list(range(rows))))
+            output = self._plan.call(row_of(step, list(range(rows))))
         note(output)
         actions = self._reading(output, rows).read(output)
         note([leaf.reshape(rows, -1) for _, leaf in trees.leaves(actions)])

@@ -75,7 +75,7 @@ class Threaded:
             with on_threads(threads), _noting(shapes, floats):
                 for number in range(_STEPS_TO_COMPARE):
                     own = replace(step, observation=trees.copied(step.observation), time=step.time + number)
-                    floats.append(trees.flat_values(trials.plan.reading.read(trials.plan.output(own))))
+                    floats.append(trees.flat_values(trials.plan.reading.read(trials.plan.call(own))))
         finally:
             trials.journal.note_changes()
         return shapes, floats, time.perf_counter() - started
