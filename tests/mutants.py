@@ -52,10 +52,10 @@ MUTANTS = [
         (7, "policies/isolation.py", "self.callback(_set_flags, self._switched_off, True)", "pass", "isolation"),
         (7, "policies/isolation.py", "_set_flags(training, False)", "pass", "isolation"),
         # The private copy.
-        (7, "policies/copying/copier.py", "return self._container(value)", "return value", "private_copy"),
-        (7, "policies/copying/copier.py", "return self._array(value)", "return value", "private_copy"),
+        (7, "policies/copying/copier.py", "return self._copy_container(value)", "return value", "private_copy"),
+        (7, "policies/copying/copier.py", "return self._copy_array(value)", "return value", "private_copy"),
         (7, "policies/copying/copier.py", "copy_iterator(value, self._copy)", "value", "private_copy"),
-        (7, "policies/copying/copier.py", "state | LOGGING_METHODS if", "state if", "training_untouched"),
+        (7, "policies/copying/modules.py", "state | LOGGING_METHODS if", "state if", "training_untouched"),
         (7, "policies/copying/tensors.py", "own = tensor.untyped_storage().clone()", "return", "private_copy"),
         (
             7,
