@@ -17,9 +17,10 @@ from rl_eval_callback.envs.task import HeldMean, Task
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.journal.records import size_of
-from rl_eval_callback.policies.tracing import hearing_calls, hearing_modules
+from rl_eval_callback.policies.tracing import hearing_modules
 from rl_eval_callback.policies.trials import Trials, agree, follows
 from rl_eval_callback.support import trees
+from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import has_library_class, is_a
 from rl_eval_callback.support.trees import Array
 from rl_eval_callback.support.walking.code import names_in

@@ -1,7 +1,6 @@
 """Find a wrapper of the env that calls the named normalizer itself. Observations would then be normalized twice."""
 
 import copy
-import sys
 from inspect import isfunction, ismethod
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -12,6 +11,7 @@ from torch import nn
 from rl_eval_callback.envs.layers import layers, sub_envs
 from rl_eval_callback.envs.wrappers import may_change_observations
 from rl_eval_callback.support import trees
+from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import Env, patched, uncompiled
 from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.walking.holders import View
@@ -69,23 +69,19 @@ def _reaches(wrapper: Env, entry: _Entry) -> bool:
 
 
 def _probe_wrapper(wrapper: Env, inner: Env, entry: _Entry) -> bool:
-    def listen(frame: FrameType, *_: object) -> None:
+    def listen(frame: FrameType) -> None:
         if entry.is_run_by(frame):
             raise _Entered
 
-    outer = sys.gettrace()
     try:
         space = copy.deepcopy(inner.observation_space)
         space.seed(0)
-        with kept_generators(), patched(inner, "reset", lambda **_: (space.sample(), {})):
-            sys.settrace(listen)
+        with kept_generators(), patched(inner, "reset", lambda **_: (space.sample(), {})), hearing_calls(listen):
             type(wrapper).reset(wrapper)
     except _Entered:
         return True
     except Exception:  # It may reject an observation that we made up.
         return False
-    finally:
-        sys.settrace(outer)
     return False
 
 

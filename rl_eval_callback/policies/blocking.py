@@ -8,7 +8,7 @@ from types import FrameType
 from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.agent_copy import AgentCopy
-from rl_eval_callback.policies.tracing import hearing_calls
+from rl_eval_callback.support.calls import hearing_calls
 
 _DISTURBS = re.compile(r"(async_)?(reset|step|seed|close|send|set)(_(async|wait|attr|wrapper_attr|seed|state|task))?")
 

@@ -9,9 +9,9 @@ from torch import nn
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.journal.records import size_of
-from rl_eval_callback.policies.tracing import hearing_calls
 from rl_eval_callback.policies.trials import Trials, follows
 from rl_eval_callback.support import trees
+from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import uncompiled
 from rl_eval_callback.support.trees import Array, Tree
 

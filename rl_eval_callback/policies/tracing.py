@@ -1,11 +1,7 @@
 """Look inside one trial call: which modules run, which tensors are written to, and what an argmax was taken of."""
 
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -98,26 +94,6 @@ def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -
     return nn.modules.module.register_module_forward_hook(
         lambda *call: listen(*call) if threading.get_ident() == thread else None
     )
-
-
-@contextmanager
-def hearing_calls(listen: Callable[[FrameType], None]) -> Iterator[None]:
-    """`listen` hears each Python function that this thread enters. No object of the user's has to be patched."""
-    outer = sys.gettrace()
-    sys.settrace(_Listeners((*(outer.each if isinstance(outer, _Listeners) else ()), listen)))
-    try:
-        yield
-    finally:
-        sys.settrace(outer)
-
-
-@dataclass(frozen=True)
-class _Listeners:
-    each: tuple[Callable[[FrameType], None], ...]
-
-    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        for listen in self.each:
-            listen(frame)
 
 
 def _writes_its_first_argument(name: str, keywords: dict[str, Any]) -> bool:
