@@ -39,6 +39,15 @@ def final_info(info: object) -> Any:
     return look_up(info, FINAL_INFO)[0]
 
 
+def without_finals(info: Any) -> Any:
+    """The info without the entries in which a batched env reports the episodes that have just finished."""
+    if final_info(info) is not None:
+        return {key: value for key, value in info.items() if "final_" not in key}
+    if isinstance(info, Mapping) and FINAL_OBS in info:
+        return {key: value for key, value in info.items() if key != FINAL_OBS}
+    return info
+
+
 def final_observation(info: Any, row: int) -> Tree:
     """The last observation of a row that a batched env has just reset, or None if its info does not hold it."""
     if not isinstance(info, Mapping):  # One dict for each row, as SB3's or `DictInfoToList`'s.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_eval_callback.actor import Step
-from rl_eval_callback.envs.info import FINAL_OBS, final_info
+from rl_eval_callback.envs.info import final_info, without_finals
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
@@ -136,14 +136,11 @@ def entries_of(name: str, batch: Tree, step: Step) -> Iterator[Entry]:
 
 def info_entries(step: Step) -> Iterator[Entry]:
     """Each row's own, also if it has finished."""
-    info, of_finished = step.info, final_info(step.info)
-    if isinstance(info, Mapping) and FINAL_OBS in info:
-        info = {key: value for key, value in info.items() if key != FINAL_OBS}
+    info, of_finished = without_finals(step.info), final_info(step.info)
     if of_finished is None:
         yield from entries_of("info", list(info) if isinstance(info, tuple) else info, step)
         return
-    current = {key: value for key, value in info.items() if "final_" not in key}
-    for part, has_ended in ((current, False), (of_finished, True)):
+    for part, has_ended in ((info, False), (of_finished, True)):
         playing = {row: index for row, index in step.playing.items() if is_ended_by_env(step, row) == has_ended}
         rows = Step(None, None, None, step.time, None, playing=playing)
         yield from entries_of("info", part if isinstance(part, Mapping) else list(part), rows)
