@@ -69,22 +69,26 @@ def assigned_in(code: CodeType) -> frozenset[str]:
 def may_change_in_place(code: CodeType) -> bool:
     """Whether the code has any way to change a container or an array."""
     names = names_in(code)
-    steps = (step.opname for each in with_inner(code) for step in dis.get_instructions(each))
+    steps = (step.opname for step in _instructions(code))
     has_torch_writer = any(name.endswith("_") and not name.endswith("__") for name in names)
-    has_out = any(type(each) is tuple and "out" in each for inner in with_inner(code) for each in inner.co_consts)
+    # A call's keywords are compiled to one tuple or to a text each, depending on the call and on Python's version.
+    tuples = (each for inner in with_inner(code) for each in inner.co_consts if type(each) is tuple)
+    has_out = any("out" in each for each in (texts_in(code), *tuples))
     return has_torch_writer or has_out or not _CHANGE_IN_PLACE.isdisjoint((*names, *steps))
 
 
 @lru_cache(maxsize=4096)
 def has_in_place_operator(code: CodeType) -> bool:
     """Whether the code has an operator such as `+=`, which changes an array under any name."""
-    steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
-    return any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in steps)
+    return any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in _instructions(code))
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (step for each in with_inner(code) for step in dis.get_instructions(each))
 
 
 def _operands(code: CodeType, *operations: str) -> frozenset[str]:
-    steps = (step for each in with_inner(code) for step in dis.get_instructions(each))
-    return frozenset(step.argval for step in steps if step.opname in operations)
+    return frozenset(step.argval for step in _instructions(code) if step.opname in operations)
 
 
 def _only_measured(code: CodeType) -> set[str]:
