@@ -6,6 +6,7 @@ import re
 from tests.processes import ROOT, run_script
 
 PACKAGE = ROOT / "rl_eval_callback"
+PAGE = (ROOT / "docs/architecture.md").read_text()
 MERELY_RECOGNISED = {"stable_baselines3", "sb3_contrib", "torchrl", "envpool", "mani_skill", "rsl_rl", "ale_py"}
 
 
@@ -21,7 +22,7 @@ def imports(path):
 
 
 def test_each_part_imports_only_those_before_it():
-    table = (ROOT / "docs/architecture.md").read_text().partition("## ")[0]
+    table = PAGE.partition("## Layers")[2].partition("## ")[0]
     order = [name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
     backwards = [
         (path.name, imported[1])
@@ -31,6 +32,12 @@ def test_each_part_imports_only_those_before_it():
         if imported[0] == PACKAGE.name and order.index(imported[1]) > order.index(part)
     ]
     assert not backwards
+
+
+def test_each_file_in_the_walk_through_an_evaluation_exists():
+    files = re.findall(r"`([\w/]+\.py)`", PAGE.partition("## ")[0])
+    assert "rollout/loop.py" in files
+    assert [file for file in files if not (PACKAGE / file).is_file()] == []
 
 
 def test_the_core_stands_alone():
