@@ -1,7 +1,9 @@
 """What is read from a function's bytecode is the same in every version of Python."""
 
+import numpy as np
 import pytest
 
+from rl_eval_callback import evaluate
 from rl_eval_callback.support.walking import code
 
 
@@ -68,3 +70,17 @@ def test_each_way_to_write_into_a_container_is_seen(body, writes):
 @pytest.mark.parametrize(("body", "found"), [("x += 1", True), ("x @= x", True), ("return x[0] + 1 <= x", False)])
 def test_in_place_operators_are_told_from_others(body, found):
     assert code.has_in_place_operator(compiled(body)) is found
+
+
+LAST = np.zeros(())
+
+
+class WritesThroughOut:
+    def __call__(self, observations, **options):
+        np.multiply(1, 1, out=LAST, **options)
+        return observations[:, :2]
+
+
+def test_a_write_through_out_to_a_global_that_cannot_be_copied_is_undone():
+    evaluate(WritesThroughOut(), "CartPole-v1", num_episodes=2)
+    assert LAST == 0
