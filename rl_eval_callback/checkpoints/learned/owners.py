@@ -10,7 +10,7 @@ from torch import nn
 
 from rl_eval_callback.checkpoints.data.measuring import is_container
 from rl_eval_callback.policies.journal.records import size_of
-from rl_eval_callback.support import trees
+from rl_eval_callback.support import entries, trees
 from rl_eval_callback.support.foreign import is_a, is_config, is_env
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_transparent
 from rl_eval_callback.support.walking.structure import MANY
@@ -48,20 +48,19 @@ def _of_lightning(cls: type) -> frozenset[str]:
 
 def settings_in(hparams: object) -> set[int]:
     """An hparam with methods of its own, such as a normalizer that the constructor was given, is no setting."""
-    found: set[int] = set()
-    waiting = [hparams]
-    while waiting:
-        value: Any = waiting.pop()
-        has_methods = any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items())
-        if id(value) in found or not (isinstance(value, (dict, list, tuple, *trees.ARRAYS)) or is_config(value)):
-            continue
-        if is_config(value) and has_methods:
-            continue
-        found.add(id(value))
-        parts = getattr(value, "__dict__", {}) if is_config(value) else value
-        if isinstance(parts, dict | list | tuple) and len(parts) <= MANY:
-            waiting += parts.values() if isinstance(parts, dict) else parts
-    return found
+    return {id(node.value) for node in entries.walk(hparams, _parts_of_setting) if not node.is_leaf}
+
+
+def _parts_of_setting(value: Any) -> entries.Parts | None:
+    if is_config(value):
+        if any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items()):
+            return None
+        value = getattr(value, "__dict__", {})
+    if not isinstance(value, dict | list | tuple):
+        return {} if isinstance(value, trees.ARRAYS) else None
+    if len(value) > MANY:
+        return {}
+    return value if isinstance(value, dict) else dict(enumerate(value))
 
 
 def state_tensors(module: nn.Module | None) -> Iterator[torch.Tensor]:
