@@ -1,4 +1,7 @@
-"""Iterators in a private copy. One that pickle can describe is built again at the same position."""
+"""Iterators in a private copy. One that pickle can describe is built again at the same position.
+
+The others cannot be advanced there: generators and, from Python 3.14, the iterators of `itertools`.
+"""
 
 import copy
 from collections.abc import Callable
