@@ -1,4 +1,4 @@
-"""Find our state in a checkpoint, and bring it to today's format. `docs/checkpoints.md` describes the formats."""
+"""Find our state in a checkpoint, and bring it to today's format. `docs/architecture.md` describes each."""
 
 from collections.abc import Mapping
 from typing import Any
