@@ -1,4 +1,4 @@
-"""A normalizer that is a module, a function or an object with a `normalize` method. It is called where it is."""
+"""A normalizer that we call: the user's module, function or object with a `normalize` method."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rl_eval_callback.errors import EvalError, quote
-from rl_eval_callback.normalizers.in_wrappers import wrapper_that_calls
+from rl_eval_callback.normalizers.in_wrappers import probe_wrappers
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import Env, has_forward, is_required, parameters_of, uncompiled
@@ -37,8 +37,8 @@ class CalledNormalizer(Normalizer):
             return self._first_call(observations)
         return self.call(self._place(observations), **self.options)
 
-    def caller_in(self, env: Env) -> Env | None:
-        return wrapper_that_calls(self.live, env)
+    def probe_caller(self, env: Env) -> Env | None:
+        return probe_wrappers(self.live, env)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CalledNormalizer, (self.named,)
@@ -64,7 +64,7 @@ class CalledNormalizer(Normalizer):
         ) from errors[0]
 
     def _placement(self, observations: Tree) -> Placement:
-        """That of its tensor that is most like a mean, since a count is often kept in another type."""
+        """The placement of its tensor that is most like a mean. A count is often kept in another type."""
         shapes = [tuple(leaf.shape) for _, leaf in trees.leaves(observations)]
 
         def likeness(tensor: torch.Tensor) -> tuple[bool, ...]:
@@ -77,7 +77,7 @@ class CalledNormalizer(Normalizer):
 
 
 def entry_point(normalizer: object) -> Any:
-    """What is called to normalize."""
+    """The function or module that is called to normalize."""
     normalizer = uncompiled(normalizer)
     if isinstance(normalizer, nn.Module) and has_forward(normalizer):
         return normalizer

@@ -1,8 +1,6 @@
-"""Does a wrapper of the env call the named normalizer itself? Observations would then be normalized twice."""
+"""Find a wrapper of the env that calls the named normalizer itself. Observations would then be normalized twice."""
 
 import copy
-import sys
-from contextlib import suppress
 from inspect import isfunction, ismethod
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -13,8 +11,10 @@ from torch import nn
 from rl_eval_callback.envs.layers import layers, sub_envs
 from rl_eval_callback.envs.wrappers import may_change_observations
 from rl_eval_callback.support import trees
+from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import Env, patched, uncompiled
 from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.walking.holders import View
 from rl_eval_callback.support.walking.structure import Structure
 
 
@@ -23,7 +23,7 @@ class _Entered(BaseException):
 
 
 class _Entry(NamedTuple):
-    """How a call of the normalizer begins."""
+    """What identifies a call of the normalizer: its code, and the values that are bound to it."""
 
     code: CodeType
     bound: dict[str, Any]
@@ -31,20 +31,21 @@ class _Entry(NamedTuple):
     owner: object
 
     def is_run_by(self, frame: FrameType) -> bool:
-        """In a worker the env holds a copy of the normalizer, so equal contents count too."""
+        """Whether the frame is such a call. Equal contents count too, since a worker's env holds a copy."""
         if frame.f_code != self.code:
             return False
         pairs = [(value, frame.f_locals.get(name)) for name, value in self.bound.items()]
         return all(ours is theirs or _contents(ours) == _contents(theirs) for ours, theirs in pairs)
 
 
-def wrapper_that_calls(normalizer: Any, env: Env) -> Env | None:
-    """Only a wrapper that can reach the normalizer is run, on a made-up observation."""
+def probe_wrappers(normalizer: Any, env: Env) -> Env | None:
+    """Reset each wrapper that can reach the normalizer on a made-up observation, and give the one that calls it."""
     if (entry := _entry_of(normalizer)) is None:
         return None
     pairs = (pair for each in (env, *sub_envs(env)[:1]) for pair in pairwise(layers(each)))
     for wrapper, inner in pairs:
-        if may_change_observations(wrapper, inner) and _reaches(wrapper, entry) and _calls(wrapper, inner, entry):
+        may_call = may_change_observations(wrapper, inner) and _reaches(wrapper, entry)
+        if may_call and _probe_wrapper(wrapper, inner, entry):
             return wrapper
     return None
 
@@ -58,9 +59,7 @@ def _entry_of(normalizer: Any) -> _Entry | None:
     code, owner = function.__code__, getattr(function, "__self__", None)
     given = [*([] if owner is None else [owner]), *getattr(normalizer, "args", ())]
     bound |= zip(code.co_varnames[: code.co_argcount], given, strict=False)
-    with suppress(ValueError):  # A cell is empty.
-        bound |= zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True)
-    return _Entry(code, bound, owner)
+    return _Entry(code, bound | View.of_closure(function).copy(), owner)
 
 
 def _reaches(wrapper: Env, entry: _Entry) -> bool:
@@ -69,24 +68,20 @@ def _reaches(wrapper: Env, entry: _Entry) -> bool:
     return holds_its_like or any(each.__code__ == entry.code for each in reach.functions)
 
 
-def _calls(wrapper: Env, inner: Env, entry: _Entry) -> bool:
-    def listen(frame: FrameType, *_: object) -> None:
+def _probe_wrapper(wrapper: Env, inner: Env, entry: _Entry) -> bool:
+    def listen(frame: FrameType) -> None:
         if entry.is_run_by(frame):
             raise _Entered
 
-    outer = sys.gettrace()
     try:
         space = copy.deepcopy(inner.observation_space)
         space.seed(0)
-        with kept_generators(), patched(inner, "reset", lambda **_: (space.sample(), {})):
-            sys.settrace(listen)
+        with kept_generators(), patched(inner, "reset", lambda **_: (space.sample(), {})), hearing_calls(listen):
             type(wrapper).reset(wrapper)
     except _Entered:
         return True
-    except Exception:  # It need not bear an observation that we made up.
+    except Exception:  # It may reject an observation that we made up.
         return False
-    finally:
-        sys.settrace(outer)
     return False
 
 

@@ -1,4 +1,4 @@
-"""Which of the policy's `reset()` methods blank its memory? Each is tried on a copy that is then thrown away.
+"""Find the policy's `reset()` methods that blank its memory. Each is tried on a copy that is then thrown away.
 
 One is used only if calls then write to what it has blanked. So one that clears a learned table is left alone.
 """
@@ -49,14 +49,14 @@ class Resets:
         """`new_trials` makes a new copy each time. `needed` is kept between evaluations, and is added to."""
         self._new_trials, self.needed = new_trials, needed
         self._faults: dict[Key, str | None] = {}
-        """Of each that was tried, why it cannot be used."""
+        """For each reset that was tried, why it cannot be used, or None if it works."""
 
     @property
     def faults(self) -> list[str]:
         return [fault for fault in self._faults.values() if fault is not None]
 
     def try_first(self) -> Trials:
-        """From the outermost inwards. Gives the trials of an untouched copy, with the resets that are needed."""
+        """Try the resets from the outermost inwards. Gives the trials of an untouched copy, with the needed ones."""
         while keys := self._outermost_untried(trials := self._new_trials()):
             with trials.copy:
                 self._try(trials, keys)
@@ -67,31 +67,35 @@ class Resets:
         return trials.revised(resets=tuple(each for key, each in resets_in(trials.copy).items() if key in wanted))
 
     def spare(self) -> list[Key]:
-        """Those that work, but have not been needed."""
+        """The resets that work, but have not been needed."""
         return [key for key, fault in self._faults.items() if fault is None and key not in self.needed]
 
-    def spare_around(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
-        """For each place, and for the policy itself, the outermost that works and is not used yet."""
+    def probe_spares(self, copy: AgentCopy, places: Iterable[Place]) -> list[Key]:
+        """Try the unused resets around each place and the policy itself. Gives the outermost that works for each."""
         keys = {id(reset.owner): key for key, reset in resets_in(copy).items() if key not in self.needed}
         chains = [[copy.agent.owner], *(copy.structure.owners_of(place.owner) for place in places)]
         found = (
-            next((keys[id(each)] for each in chain if id(each) in keys and self._works(keys[id(each)])), None)
+            next((keys[id(each)] for each in chain if id(each) in keys and self._probe_once(keys[id(each)])), None)
             for chain in chains
         )
         return list(dict.fromkeys(filter(None, found)))
 
-    def memory_behind_a_fault(self) -> str | None:
-        """Memory that training has written already shows only once it is blank, which a faulty reset may get to."""
+    def probe_behind_faults(self) -> str | None:
+        """Run the faulty resets on a throwaway copy, and name any memory that shows afterwards.
+
+        Memory that training has already written may show only once it is blank.
+        """
         if not (faulty := [key for key, fault in self._faults.items() if fault is not None]):
             return None
         with (trials := self._new_trials()).copy as copy, suppress(Exception):
             resets = resets_in(copy)
             for key in faulty:
-                _fault_of(resets[key])
+                _probe_fault(resets[key])
             copy.start_from_here()
             trials = freezing.freeze_normalizer(choose_way(self.given_to(trials)).trials).trials
-            if memory.leaks(trials) and memory.leaks(trials := freezing.freeze_inside_policy(trials).trials):
-                return names_of(trials.state())
+            if memory.probe_memory(trials):
+                trials = freezing.freeze_inside_policy(trials).trials
+                return names_of(trials.state()) if memory.probe_memory(trials) else None
         return None
 
     def _outermost_untried(self, trials: Trials) -> list[Key]:
@@ -106,15 +110,15 @@ class Resets:
             if key not in self.needed and covering.isdisjoint(map(id, trials.copy.structure.owners_of(owner)[:-1]))
         ]
 
-    def _works(self, key: Key) -> bool:
+    def _probe_once(self, key: Key) -> bool:
         if key not in self._faults:
             with self._new_trials().copy as copy:
-                self._faults[key] = _fault_of(resets_in(copy)[key])
+                self._faults[key] = _probe_fault(resets_in(copy)[key])
         return self._faults[key] is None
 
     def _try(self, trials: Trials, keys: list[Key]) -> None:
         resets = resets_in(trials.copy)
-        self._faults |= {key: _fault_of(resets[key]) for key in keys}
+        self._faults |= {key: _probe_fault(resets[key]) for key in keys}
         if not (working := [key for key in keys if self._faults[key] is None]):
             return
         with suppress(Exception):  # The call may need what a reset has cleared.
@@ -122,8 +126,8 @@ class Resets:
             trials.copy.start_from_here()
             trials = choose_way(trials).trials
             for key in working:
-                blanked = blanked_by(resets[key], trials.fresh().changes)
-                if _is_memory(trials, resets[key].owner, blanked):
+                blanked = run_reset(resets[key], trials.fresh().changes)
+                if _probe_blanked(trials, resets[key].owner, blanked):
                     self.needed.add(key)
 
 
@@ -136,8 +140,8 @@ def resets_in(copy: AgentCopy) -> dict[Key, Reset]:
     return found
 
 
-def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
-    """Call it. Gives those of the places whose values it has changed, or that it has dropped from the policy."""
+def run_reset(reset: Reset, places: list[Place]) -> list[Place]:
+    """Call the reset. Gives those of the places that it has changed, or has dropped from the policy."""
     values = [place.read() for place in places]
     try:
         with reset.copy.trace():
@@ -154,21 +158,21 @@ def blanked_by(reset: Reset, places: list[Place]) -> list[Place]:
     return [place for place, value in zip(places, values, strict=True) if not place.holds(value) or is_dropped(place)]
 
 
-def _is_memory(trials: Trials, owner: object, blanked: list[Place]) -> bool:
-    """For what a call has written and `reset()` has blanked again."""
+def _probe_blanked(trials: Trials, owner: object, blanked: list[Place]) -> bool:
+    """Try whether these places, which a call has written and `reset()` has blanked again, are memory."""
     if blanked and all(place.is_new_entry for place in blanked):  # Reading a table may add the rows that it lacks.
-        return memory.leaks(trials)
+        return memory.probe_memory(trials)
     if blanked and owner is not trials.copy.agent.owner:  # A normalizer's `reset()` would forget what it has learned.
-        return not set(blanked) <= set(freezing.statistics_inside_policy(trials))
+        return not set(blanked) <= set(freezing.probe_statistics(trials))
     return bool(blanked)
 
 
-def _fault_of(reset: Reset) -> str | None:
-    """Call it. It is of no use if it raises, reaches an env or changes the weights."""
+def _probe_fault(reset: Reset) -> str | None:
+    """Call the reset, and say why it is unusable: it raises, reaches an env or changes the weights. Else None."""
     journal = reset.copy.journal
     earlier = set(journal.changes())
     try:
-        blanked_by(reset, [])
+        run_reset(reset, [])
     except Exception as error:
         return str(error) if isinstance(error, EvalError) else f"{reset.name} raised {quote(error)}"
     changes = (place for place in journal.changes() if place not in earlier)

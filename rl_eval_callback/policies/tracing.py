@@ -1,11 +1,7 @@
 """Look inside one trial call: which modules run, which tensors are written to, and what an argmax was taken of."""
 
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -24,7 +20,7 @@ _HIDES_ITS_INPUT = _RANKINGS | {
     *(f"__{name}__" for name in _COMPARISONS),
 }
 _VALUES_TO_KEEP = 2**18
-"""Of a call's choices. The latest are kept, since the action is made from those."""
+"""The most values that are kept of a call's choices. The latest stay, since the action is made from those."""
 
 
 class Choice(NamedTuple):
@@ -36,14 +32,14 @@ class Choice(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """What one call has done. It holds on to no layer's input, so it needs about the memory of a plain call."""
+    """Records what one call does. It keeps no layer's input, so it needs about the memory of a plain call."""
 
     def __init__(
         self, before_write: Callable[[torch.Tensor], None], before_module: Callable[[nn.Module], None]
     ) -> None:
         super().__init__()
         self.modules: dict[nn.Module, None] = {}
-        """Those that ran, in the order of their first calls."""
+        """The modules that ran, in the order of their first calls."""
         self.choices: list[Choice] = []
         self._values = 0
         self._before_write, self._before_module = before_write, before_module
@@ -82,7 +78,7 @@ class Trace(TorchFunctionMode):
 
 
 def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> RemovableHandle:
-    """Until the handle is removed, `listen` hears each module that this thread calls, with its arguments."""
+    """Call `listen` before each module that this thread calls, until the handle is removed."""
     thread = threading.get_ident()
 
     def hook(module: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -93,31 +89,11 @@ def hearing_modules(listen: Callable[[nn.Module, tuple[Any, ...]], object]) -> R
 
 
 def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -> RemovableHandle:
-    """Of the modules that this thread calls."""
+    """Call `listen` after each module that this thread calls, until the handle is removed."""
     thread = threading.get_ident()
     return nn.modules.module.register_module_forward_hook(
         lambda *call: listen(*call) if threading.get_ident() == thread else None
     )
-
-
-@contextmanager
-def hearing_calls(listen: Callable[[FrameType], None]) -> Iterator[None]:
-    """`listen` hears each Python function that this thread enters. No object of the user's has to be patched."""
-    outer = sys.gettrace()
-    sys.settrace(_Listeners((*(outer.each if isinstance(outer, _Listeners) else ()), listen)))
-    try:
-        yield
-    finally:
-        sys.settrace(outer)
-
-
-@dataclass(frozen=True)
-class _Listeners:
-    each: tuple[Callable[[FrameType], None], ...]
-
-    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        for listen in self.each:
-            listen(frame)
 
 
 def _writes_its_first_argument(name: str, keywords: dict[str, Any]) -> bool:

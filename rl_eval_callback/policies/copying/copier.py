@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_eval_callback.policies.copying import containers
+from rl_eval_callback.policies.copying import containers, modules
 from rl_eval_callback.policies.copying.arrays import Arrays
 from rl_eval_callback.policies.copying.handles import HANDLES, is_handle
 from rl_eval_callback.policies.copying.iterators import copy_iterator
@@ -28,31 +28,29 @@ from rl_eval_callback.support.foreign import (
     has_library_class,
     is_a,
     is_env,
-    package_of,
+    slots_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator, is_process_wide
 from rl_eval_callback.support.walking.holders import StandIn
 from rl_eval_callback.support.walking.kinds import (
+    ATOM_TYPES,
     ATOMS,
     BORROWED_FROM_OUTSIDE,
-    MODULE_INTERNALS,
     WEAK,
     is_outside,
     is_plain_layer,
     is_unbuilt,
     referent,
-    slots_of,
 )
 from rl_eval_callback.support.walking.pruning import can_be_pruned, is_taken_along
 from rl_eval_callback.support.walking.reach import Reach
 
-_ATOM_TYPES = frozenset(ATOMS)
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 
 
 class Copier:
-    """Each value is first made empty, and filled later. One that is met twice is copied once.
+    """Copies what a policy needs. Each value is first made empty and filled later, and is copied only once.
 
     It shares envs, handles, and the heavy attributes that the code in `reach` does not name.
     """
@@ -77,11 +75,11 @@ class Copier:
         return Arrays(self.reach.arrays())
 
     def known(self, value: Any) -> Any:
-        """Its copy if one was made, and else itself."""
+        """The value's copy if one was made, and otherwise the value itself."""
         return self._copies.get(id(value), (None, value))[1]
 
     def originals(self) -> dict[int, Any]:
-        """By the `id` of each copy."""
+        """The original of each copy, by the copy's `id`."""
         return {id(new): old for old, new in self._copies.values() if new is not old}
 
     def close(self) -> None:
@@ -95,7 +93,7 @@ class Copier:
         self.loans.close()
 
     def _copy(self, value: Any) -> Any:
-        if type(value) in _ATOM_TYPES:
+        if type(value) in ATOM_TYPES:
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, value if self._is_shared(value) else self._make(value)
@@ -115,46 +113,40 @@ class Copier:
                 return value
             return ref(target) if type(value) is ReferenceType else target
         if isinstance(value, torch.Tensor):
-            return self._tensor(value)
+            return self._copy_tensor(value)
         if isinstance(value, nn.Module):
-            return self._module(value)
+            return self._copy_module(value)
         if isinstance(value, np.ndarray):
-            return self._array(value)
+            return self._copy_array(value)
         if isinstance(value, (*containers.MUTABLE, tuple)):
-            return self._container(value)
+            return self._copy_container(value)
         if isinstance(value, FunctionType | MethodType | BuiltinMethodType | partial | ModuleType):
-            return self._code(value)
+            return self._copy_code(value)
         if is_generator(value) or isinstance(value, bytearray | array):
             return value if is_process_wide(value) else copy.deepcopy(value)
         if hasattr(type(value), "__next__") and has_library_class(value) and not is_a(value, *HANDLES):
             return copy_iterator(value, self._copy)
-        return self._object(value)
+        return self._copy_object(value)
 
-    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         new = self.loans.copy(tensor)
         if new is not tensor and (attributes := vars(tensor).copy()):
             attributes.pop("_loans", None)
             self._unfilled.append(lambda: vars(new).update({key: self._copy(each) for key, each in attributes.items()}))
         return new
 
-    def _array(self, values: Any) -> Any:
+    def _copy_array(self, values: Any) -> Any:
         new = self.arrays.copy(values, self._copy)
         if new is not values and new.dtype == object:
             for position, item in enumerate(values.flat):
                 new[np.unravel_index(position, new.shape)] = self._copy(item)
         return new
 
-    def _container(self, container: Any) -> Any:
+    def _copy_container(self, container: Any) -> Any:
         if containers.is_long(container):
             return containers.copying_on_access(container, self._copy_later)
         if isinstance(container, tuple):
-            items = list(map(self._copy, container))
-            is_same = all(one is other for one, other in zip(items, container, strict=True))
-            # `torch.return_types` and their like cannot be made as a plain tuple is.
-            is_native = hasattr(container, "n_fields")
-            return (
-                container if is_same else type(container)(items) if is_native else tuple.__new__(type(container), items)
-            )
+            return containers.copy_tuple(container, self._copy)
         new = containers.empty_like(container, self._copy)
         if container:
             self._unfilled.append(partial(containers.fill, new, container, self._copy))
@@ -165,12 +157,12 @@ class Copier:
         return new
 
     def _copy_later(self, item: Any) -> Any:
-        """For the items of a long container."""
+        """Copy an item of a long container, when it is first asked for."""
         return self._copy(item) if self._unfilled else self(item)
 
-    def _code(self, value: Any) -> Any:
+    def _copy_code(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
-            return self._function(value) if uncompiled(value) is value else self._copy(uncompiled(value))
+            return self._copy_function(value) if uncompiled(value) is value else self._copy(uncompiled(value))
         if isinstance(value, partial):
             keywords = {name: self._copy(each) for name, each in value.keywords.items()}
             return partial(self._copy(value.func), *map(self._copy, value.args), **keywords)
@@ -184,10 +176,10 @@ class Copier:
             else getattr(owner, value.__name__)
         )
 
-    def _function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
+    def _copy_function(self, function: FunctionType, namespace: dict[str, Any] | None = None) -> FunctionType:
         if namespace is None and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
             return function
-        cells = tuple(map(self._cell, function.__closure__ or ()))
+        cells = tuple(map(self._copy_cell, function.__closure__ or ()))
         new = FunctionType(function.__code__, namespace or function.__globals__, function.__name__, None, cells)
         # From Python 3.14, reading the annotations would evaluate them.
         annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
@@ -203,7 +195,7 @@ class Copier:
         self._unfilled.append(fill)
         return new
 
-    def _cell(self, cell: CellType) -> CellType:
+    def _copy_cell(self, cell: CellType) -> CellType:
         if id(cell) not in self._copies:
             self._copies[id(cell)] = cell, (new := CellType())
             with suppress(ValueError):  # Not assigned yet.
@@ -211,7 +203,7 @@ class Copier:
                 self._unfilled.append(lambda: setattr(new, "cell_contents", self._copy(contents)))
         return self._copies[id(cell)][1]  # type: ignore[no-any-return]
 
-    def _module(self, module: Any) -> Any:
+    def _copy_module(self, module: Any) -> Any:
         for wrapper, name in _WRAPPERS.items():
             if is_a(module, wrapper):  # It would run the original's graph, or talk to other ranks.
                 inner = self._copy(module._modules[name])
@@ -219,23 +211,15 @@ class Copier:
                     vars(inner)[name] = inner
                 return inner
         if isinstance(module, torch.jit.ScriptModule):
-            return self._script(module)
-        new = self._object(module)
+            new = modules.copy_script(module, self._replacements)
+            self.modules |= {id(pair[0]): pair for pair in zip(new.modules(), module.modules(), strict=True)}
+            return new
+        new = self._copy_object(module)
         if new is not module:
             self.modules[id(new)] = new, module
         return new
 
-    def _script(self, module: Any) -> Any:
-        """TorchScript keeps its state in C++, so all of it is copied."""
-        new = copy.deepcopy(module)
-        self.modules |= {id(pair[0]): pair for pair in zip(new.modules(), module.modules(), strict=True)}
-        for own, original in zip(
-            (*new.parameters(), *new.buffers()), (*module.parameters(), *module.buffers()), strict=True
-        ):
-            own.data.copy_(self._replacements.get(id(original), own).data)
-        return new
-
-    def _object(self, value: Any) -> Any:
+    def _copy_object(self, value: Any) -> Any:
         cls: Any = type(value)
         if is_handle(value, self.reach, self.needs):
             return value
@@ -252,12 +236,12 @@ class Copier:
     def _fill(self, new: Any, old: Any) -> None:
         state = dict(getattr(old, "__dict__", {}))
         if isinstance(old, nn.Module):
-            state = self._module_state(old, state)
+            state = modules.copy_state(old, self._copy, partial(self._copy_attributes, old))
         elif isinstance(old, gym.Space) or (is_outside(old) and not isinstance(old, torch.optim.Optimizer)):
             own = ("_np_random", "spaces") if isinstance(old, gym.Space) else BORROWED_FROM_OUTSIDE
             state |= {name: self._copy(state[name]) for name in own if name in state}
         else:
-            state = self._attributes(old, state)
+            state = self._copy_attributes(old, state)
         if isinstance(old, torch.optim.Optimizer):
             state.pop("step", None)  # A scheduler's wrapper, which steps the original.
         if isinstance(old, queue.Queue):
@@ -268,30 +252,12 @@ class Copier:
         cls: type = type(old)
         for name, slot in slots_of(cls).items():
             with suppress(AttributeError):  # Not assigned yet.
-                slot.__set__(new, self._attributes(old, {name: slot.__get__(old)})[name])
+                slot.__set__(new, self._copy_attributes(old, {name: slot.__get__(old)})[name])
 
-    def _module_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        internals = {name: state.pop(name) for name in MODULE_INTERNALS if name in state}
-        state.pop("_compiled_call_impl", None)
-        state = self._attributes(module, state)
-        for name, table in internals.items():
-            if not table:
-                state[name] = table if type(table) in _ATOM_TYPES else type(table)()
-            elif name == "_modules":
-                state[name] = self._attributes(module, dict(table))
-            elif name.endswith("_hooks"):  # Those of `wandb.watch` would log our calls.
-                kept = (item for item in list(table.items()) if package_of(item[1]) != "wandb")
-                state[name] = type(table)((key, self._copy(each)) for key, each in kept)
-            elif type(table) is dict:
-                state[name] = {key: self._copy(each) for key, each in table.copy().items()}
-            else:
-                state[name] = self._copy(table)
-        return state | LOGGING_METHODS if is_a(module, "LightningModule") else state
-
-    def _attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
+    def _copy_attributes(self, owner: object, state: dict[str, Any]) -> dict[str, Any]:
         prunes = None
         for name, value in state.items():
-            if type(value) not in _ATOM_TYPES:
+            if type(value) not in ATOM_TYPES:
                 prunes = can_be_pruned(owner) if prunes is None else prunes
                 is_taken = (
                     not prunes or issubclass(type(value), torch.Tensor) or is_taken_along(name, value, self.reach)

@@ -1,4 +1,7 @@
-"""Iterators in a private copy. One that pickle can describe is built again at the same position."""
+"""Iterators in a private copy. One that pickle can describe is built again at the same position.
+
+The others cannot be advanced there: generators and, from Python 3.14, the iterators of `itertools`.
+"""
 
 import copy
 from collections.abc import Callable
@@ -20,7 +23,7 @@ def copy_iterator(iterator: Any, copy_parts: Callable[[Any], Any]) -> Any:
     arguments, state = copy_parts((arguments, state))
 
     def values() -> Any:
-        """Built at its first use, when its parts have been filled."""
+        """Yield the rest of the items. The iterator is built at the first one, when its parts have been filled."""
         own = build(*arguments)
         if state and not hasattr(own, "__setstate__"):  # That of a long container of ours.
             own = islice(own, state[0], None)

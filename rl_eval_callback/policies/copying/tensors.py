@@ -17,7 +17,7 @@ from rl_eval_callback.support.trees import is_lazy
 from rl_eval_callback.support.walking.pruning import LARGEST_LIGHT_ARRAY
 
 Replacements = Mapping[int, torch.Tensor]
-"""By the `id` of a tensor of the user's, another whose values are to be played, such as its average."""
+"""Tensors to play in place of the user's, such as their averages, by the `id` of the user's tensor."""
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 WRITERS = frozenset(
@@ -29,7 +29,7 @@ WRITERS = frozenset(
     - {"requires_grad_", "detach_"}
 )
 _LEAVE_TORCH = ("numpy", "__array__", "__dlpack__")
-"""We cannot see what is then done to the memory, so they count as writes."""
+"""The methods that hand the memory to other libraries. They count as writes, since we cannot see what follows."""
 _VIEWS = (
     *("__getitem__", "detach", "view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "unflatten"),
     *("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "permute", "movedim", "narrow", "select", "diagonal"),
@@ -63,7 +63,7 @@ class Loans:
     def __init__(self, replacements: Replacements) -> None:
         self._replacements = replacements
         self._borrowers: dict[int, WeakValueDictionary[int, torch.Tensor]] = {}
-        """By the address of the memory that is still the user's."""
+        """The tensors on each piece of memory that is still the user's, by its address."""
         self._cloned: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
         self.on_write: Callable[[torch.Tensor], object] = lambda tensor: None
@@ -85,7 +85,7 @@ class Loans:
             new = _of_class(cls, _on(self._cloned[address][1], values), is_weight and tensor.requires_grad)
         else:
             values = _on(storage, values) if values.is_inference() else values
-            new = self._lent(_of_class(_borrowing(cls), values, is_weight and tensor.requires_grad), address)
+            new = self._lend(_of_class(_borrowing(cls), values, is_weight and tensor.requires_grad), address)
             self._versions.append((new, new._version))
         return new
 
@@ -96,7 +96,7 @@ class Loans:
         return isinstance(tensor, Borrowed) and address_of(tensor) in self._borrowers
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        """Move it, and all that share its memory, to memory of their own."""
+        """Move a borrowed tensor, and all that share its memory, to memory of their own."""
         self.on_write(tensor)
         is_ours = isinstance(tensor, Borrowed) or isinstance(tensor._base, Borrowed)
         if not is_ours or (address := address_of(tensor)) not in self._borrowers:
@@ -110,17 +110,17 @@ class Loans:
         """Whether a borrowed tensor was written to without its methods, as by `out=`."""
         return any(each._version != version and self.is_borrowed(each) for each, version in self._versions)
 
-    def view(self, result: Any) -> Any:
-        """What a borrowed tensor's method gave, borrowed as well if it is on the same memory."""
+    def lend_view(self, result: Any) -> Any:
+        """Mark the result of a borrowed tensor's method as borrowed too, if it is on the same memory."""
         if isinstance(result, tuple):
-            return tuple(map(self.view, result))
+            return tuple(map(self.lend_view, result))
         if (address := address_of(result)) not in self._borrowers:
             return result
-        return self._lent(
+        return self._lend(
             result if isinstance(result, Borrowed) else result.as_subclass(_borrowing(torch.Tensor)), address
         )
 
-    def _lent(self, tensor: Any, address: int) -> torch.Tensor:
+    def _lend(self, tensor: Any, address: int) -> torch.Tensor:
         tensor._loans = self
         if address not in self._borrowers:
             self._borrowers[address] = WeakValueDictionary()
@@ -151,7 +151,7 @@ def _on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 
 
 def _of_class(cls: Any, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """As `nn.Parameter` makes one: a leaf on the same memory."""
+    """A leaf tensor of that class on the same memory, made as `nn.Parameter` makes one."""
     return torch.Tensor._make_subclass(cls, values, requires_grad)  # type: ignore[no-any-return]
 
 
@@ -179,13 +179,13 @@ def _writer(method: Callable[..., Any]) -> Callable[..., Any]:
 def _viewer(method: Callable[..., Any]) -> Callable[..., Any]:
     def view(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
         result = method(tensor, *arguments, **keywords)
-        return result if tensor._loans is None else tensor._loans.view(result)
+        return result if tensor._loans is None else tensor._loans.lend_view(result)
 
     return view
 
 
 def _set_data(tensor: Any, values: torch.Tensor) -> None:
-    """The new values may be borrowed too, as when weights change places with their average."""
+    """Assign a borrowed tensor's `data`. The new values may be borrowed too, as when an average is swapped in."""
     _writer(_DATA.__set__)(tensor, values)
     if tensor._loans is not None:
-        tensor._loans.view(tensor)
+        tensor._loans.lend_view(tensor)

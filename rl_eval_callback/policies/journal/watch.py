@@ -36,7 +36,8 @@ class Watch:
         self._long = [record.contents for record in far][:_LONG_SEQUENCES]
         self._stamps = self._stamp()
 
-    def moved(self) -> bool:
+    def poll(self) -> bool:
+        """Catch up with the places that are known to change, and say whether anything else has."""
         for contents, mirror, key in self._entries:
             mirror[key] = contents.get(key, ABSENT)
             if mirror[key] is ABSENT:

@@ -88,7 +88,7 @@ class Batcher:
     def _in_pieces(self, step: Step, pieces: Pieces) -> Actions:
         values, floats = [], []
         for rows in pieces.rows:
-            output = self._plan.output(_input_of(step, rows))
+            output = self._plan.call(_input_of(step, rows))
             actions = self._reading(output, len(rows)).read(output)
             # Copies, since the policy may write its next answer into the same tensor.
             values.append(own := trees.map_leaves(_as_own_array, actions.values))
@@ -100,7 +100,7 @@ class Batcher:
 
     def _reading(self, output: Any, rows: int) -> Reading:
         if rows not in self._readings:
-            self._readings[rows] = replace(self._plan.reader, rows=rows).reading(output, self._plan.space)
+            self._readings[rows] = replace(self._plan.reader, rows=rows).choose_reading(output, self._plan.space)
         return self._readings[rows]
 
     def _try(self, split: Split, step: Step) -> bool:
@@ -138,7 +138,7 @@ class Batcher:
 
         self._plan.copy.seed(0)
         with hearing_outputs(lambda module, given, output: note(output)):
-            output = self._plan.output(_input_of(step, list(range(rows))))
+            output = self._plan.call(_input_of(step, list(range(rows))))
         note(output)
         actions = self._reading(output, rows).read(output)
         note([leaf.reshape(rows, -1) for _, leaf in trees.leaves(actions)])
