@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rl_eval_callback.lightning.callback import RLEvalCallback
     from rl_eval_callback.results import Episode, EvalResult
 
+__version__ = "0.3.0"  # The build reads it from here.
+
 __all__ = [
     "Actor",
     "Episode",
@@ -50,4 +52,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]
