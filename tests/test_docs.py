@@ -1,8 +1,10 @@
 """The docs' code runs, and their tables name what exists."""
 
+import json
 import re
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from wandb_workspaces.workspaces import Workspace
 
+from rl_eval_callback import __version__
 from rl_eval_callback.errors import CHECKS
 from rl_eval_callback.lightning.config import PARSERS
 from rl_eval_callback.reporting import dashboard
@@ -19,7 +22,10 @@ from tests.processes import ROOT, run_script
 from tests.training import Climber
 from tests.wandb_runs import OfflineRun
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
+"""Its code needs other libraries, so `tests/ecosystem` runs it."""
 
 
 def blocks(page, language):
@@ -30,19 +36,60 @@ def code_of(page):
     return "\n".join(blocks(page, "python"))
 
 
-def test_the_readme_logs_a_score(not_logged_in):
-    assert "over 32 episodes" in run_script(code_of(PAGES[0])).stdout
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def test_the_readmes_program_prints_and_logs_a_score_that_its_command_repeats(not_logged_in):
+    program = blocks(README, "python")[0]
+    (printed,) = re.findall(r"return (\S+) .* over 32 episodes", run_script(program).stdout)
     assert OfflineRun().column("eval/step") == [0, 20, 40, 60, 80, 100]
 
+    Path("train.py").write_text(program)
+    _, *arguments = shlex.split(blocks(README, "bash")[0])
+    scored = run_script("from rl_eval_callback.cli import main; raise SystemExit(main())", *arguments, "--json")
+    assert f"{json.loads(scored.stdout)['metrics']['avg_reward']:.5g}" == printed
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_of(page)], ids=lambda page: page.name)
+
+def test_the_readmes_other_code_runs():
+    exec("\n".join(blocks(README, "python")[1:]), names := {})
+    assert names["evaluation"].prefix == "eval"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in (README, RECIPES) and code_of(page)], ids=lambda page: page.name
+)
 def test_a_pages_code_runs(page):
     assert run_script(code_of(page)).returncode == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    assert not [link for link in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / link).exists()]
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", prose_of(page))
+    assert [link for link in links if "://" not in link and not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_lists_every_page_and_every_extra():
+    text = README.read_text()
+    assert {ROOT / link for link in re.findall(r"^\| \[.+?\]\((.+?)\)", text, re.MULTILINE)} == set(PAGES[1:])
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r"`\[(\w+)\]`", text)) == extras.keys() - {"dev"}
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == __version__
 
 
 def test_every_setting_and_metric_is_documented():
