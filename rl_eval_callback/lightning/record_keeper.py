@@ -70,7 +70,7 @@ class RecordKeeper:
     def _line(self, result: EvalResult, global_step: int, setup: SetupSummary | None) -> record.Line:
         assert result.step is not None
         if self._task is None:
-            self._task = recorded_task_of(self._config.env, self._config.settings, setup.task.name if setup else "")
+            self._task = recorded_task_of(self._config.env, self._config.settings, setup.task if setup else None)
         return record.Line(
             version=record.VERSION,
             fit=self._fit,

@@ -9,6 +9,7 @@ from pprint import pformat
 from typing import Any
 
 from rl_eval_callback.checkpoints import stored_settings
+from rl_eval_callback.envs.task import Task
 from rl_eval_callback.settings import Settings
 
 _MAKE_THE_TASK = ("env_kwargs", "tasks", "reset_options", "max_episode_steps", "stop_on_success")
@@ -20,16 +21,19 @@ def task_of(env: Any, settings: Settings) -> str:
     return _in_words(_written(env, settings))
 
 
-def recorded_task_of(env: Any, settings: Settings, built: str) -> str:
+def recorded_task_of(env: Any, settings: Settings, built: Task | None) -> str:
     """The same in every run of a script, and short enough for each line of the record.
 
-    It starts with the name of the env that was `built`, since one factory or lambda may build any env.
+    It starts with the env that was `built`, since one factory or lambda may build any env, with any arguments.
     """
     values = _lasting(_written(env, settings))
     if "env" in values:
-        source = values.pop("env")
-        is_named = isinstance(source, str | list | dict) and source != built and not str(source).startswith("__main__:")
-        values = {"env": built, **({"factory": source} if is_named else {}), **values}
+        source, name = values.pop("env"), built.name if built else ""
+        is_named = isinstance(source, str | list | dict) and source != name and not str(source).startswith("__main__:")
+        values = {"env": name, **({"factory": source} if is_named else {}), **values}
+        # Only a registered env knows what it was given. Another's attributes may be drawn anew in each run.
+        if built and built.chosen is not None and not is_named and source != name and built.arguments:
+            values["built_with"] = built.arguments
     text = re.sub(r" at 0x[0-9a-fA-F]+", "", _in_words(values))
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({digest})"

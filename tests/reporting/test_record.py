@@ -276,6 +276,8 @@ class Factory:
         (partial(Echo, 2.0), partial(Echo, 2.0), True),
         (partial(Echo, 2.0), partial(Echo, value=3.0), False),
         (lambda: Echo(), lambda: make_pendulum(1.0), False),
+        (lambda: make_pendulum(1.0), lambda: make_pendulum(1.0), True),
+        (lambda: make_pendulum(1.0), lambda: make_pendulum(2.0), False),
     ],
 )
 def test_a_task_is_told_by_what_was_built_and_not_by_where_its_factory_lives(one, other, is_same):
