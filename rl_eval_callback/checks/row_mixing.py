@@ -39,9 +39,9 @@ def _mixes_rows(trials: Trials) -> bool:
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
         mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), -1]), draws)
-        if plan.remembers and not draws and not mixes:  # Its memory may count rows, where it means steps.
-            larger = row_of(step, [*range(len(step.time))] * 2)
-            mixes = rows > 1 and not _alike(_answer(trials, step), _answer(trials, larger), 0)
+        if rows > 1 and not draws and not mixes:  # It may count the rows, where it means steps or values.
+            before = _answer(trials, step) if plan.remembers else trials.first
+            mixes = not _alike(before, _answer(trials, row_of(step, [0, 1] if rows > 2 else [0, 1, 0])), 0)
     return mixes
 
 
