@@ -145,7 +145,7 @@ class Audit:
             if meddling is not None:
                 self._judge.rows(meddling, slots.checks)
         # Otherwise a replay on its own, of what was recorded beside other copies, shows that they share no world.
-        is_unreplayed = sequence is not None and not sequence.jumps(self.facts)
+        is_unreplayed = self.facts.starts is Starts.CHANCE or (sequence is not None and not sequence.jumps(self.facts))
         if slots.can_build and (is_unreplayed or (len(slots.copies) == 1 and slots.source.off_limits)):
             self._look_for_shared_world(recording, recording.slot)
 
@@ -240,7 +240,8 @@ class Audit:
 
     def _look_for_shared_world(self, recording: Recording, slot: int) -> None:
         slots = self._slots
-        if not slots.is_batch and slots.checks.wants("shared_world"):
+        is_alone = slots.source.settings.num_envs == 1 and not slots.source.off_limits
+        if not slots.is_batch and not is_alone and slots.checks.wants("shared_world"):
             with slots.spare(slot) as other:
                 if other is not None:
                     meddling = evidence.meddle_with_copy(recording, lambda: self._as_recorded(slot, recording), other)

@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rl_eval_callback.envs.description import generator_states
+from rl_eval_callback.envs.description import generator_states, generators_of
 from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
-from rl_eval_callback.support.generators import generator_fingerprint, kept_generators
+from rl_eval_callback.support.generators import generator_fingerprint, kept_generators, seed_generators
 from rl_eval_callback.support.trees import Tree
 
 GeneratorStates = dict[Path, bytes]
@@ -53,8 +53,14 @@ def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], othe
             other.reset(recording.seed + 1)
             other.step(action)
 
-    alone, again = (recording.transcript(new_copy(), _STEPS) for _ in range(2))
-    return Meddling(alone, again, recording.transcript(new_copy(), _STEPS, meddle) if alone == again else ())
+    def replay(between: Callable[[Tree], object] = lambda _: None) -> Transcript:
+        copy = new_copy()
+        # An env that does not seed its own generators would never repeat itself, and so could show nothing.
+        seed_generators(recording.seed, list(generators_of(copy.adapter.env).values()))
+        return recording.transcript(copy, _STEPS, between)
+
+    alone, again = replay(), replay()
+    return Meddling(alone, again, replay(meddle) if alone == again else ())
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
