@@ -10,6 +10,7 @@ from rl_eval_callback.checkpoints import stored_sample, stored_settings
 from rl_eval_callback.checkpoints.data.measuring import LIMIT
 from rl_eval_callback.checkpoints.formats import CALLED, State
 from rl_eval_callback.checkpoints.learned.capturing import Entry
+from rl_eval_callback.checkpoints.learned.finding import data_of
 from rl_eval_callback.checkpoints.learned.restoring import LeftOut, put_back
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part, Target
 from rl_eval_callback.checks import same_as_scored
@@ -44,6 +45,19 @@ def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Ch
         _refuse_or_tell(checks, _too_large(left_out.too_large))
     elif left_out.made_by_a_call and not is_asked:
         checks.note(f"{names(left_out.made_by_a_call)} is not put back, since the policy makes that object as it runs.")
+    if state["sample"] is None and not is_another and checks.wants(NAME) and (paths := _given_otherwise(state, target)):
+        checks.note(
+            f"The policy reads {names(paths)}, which had another value in training, so it may not act as it did. Build "
+            "it as training did, and keep such a value in `self.save_hyperparameters()` or in a buffer."
+        )
+
+
+def _given_otherwise(state: State, target: Target) -> list[str]:
+    """The data that training never changed, and that the rebuilt policy has with another value."""
+    if not (given := state.get("given")):
+        return []
+    now = data_of(target, "policy", memory_in(state)).digests()
+    return [path for path, digest in given.items() if now.get(path, digest) != digest]
 
 
 def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rl_eval_callback.checkpoints.formats import State, migrated, state_key
 from rl_eval_callback.checkpoints.learned.capturing import Entry
+from rl_eval_callback.checkpoints.learned.finding import data_of
 from rl_eval_callback.checkpoints.learned.restoring import LeftOut, Resumption
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part
 from rl_eval_callback.checkpoints.rebuilding import (
@@ -36,6 +37,7 @@ class Resuming:
         self.entries: dict[Part, Mapping[str, Entry]] = {}
         self._resumptions: dict[Part, Resumption] = {}
         self._left_out = LeftOut.nothing()
+        self._has_sample = True
         self._unconfirmed: State | None = None
         """The resumed state, until its sample has been answered alike."""
 
@@ -50,7 +52,8 @@ class Resuming:
         for part in PARTS:
             self.entries[part] = {**state["unplaced"].get(part, {}), **entries_of(state, part)}
             self._resumptions[part] = Resumption(target, part, self.entries[part], self._stored.first(part), memory)
-        is_checked = state["sample"] is not None and NAME not in view.config.settings.skip_checks
+        self._has_sample = state["sample"] is not None
+        is_checked = self._has_sample and NAME not in view.config.settings.skip_checks
         self._unconfirmed = state if is_checked and not is_another_policy(state, target) else None
 
     def give_back(self) -> None:
@@ -70,6 +73,8 @@ class Resuming:
         """When training starts."""
         self.give_back()
         message = self._other_answers() or what_is_left(self._left_out)
+        if not self._has_sample:  # Nothing can tell whether those matter.
+            message = message or self._counts_left_out()
         self._resumptions.clear()
         if message:
             kept = " Later checkpoints keep it." if self._left_out.unplaced else ""
@@ -83,12 +88,24 @@ class Resuming:
         except EvalError:  # The policy does not exist yet, or the first evaluation will say what is wrong.
             return None
         self._unconfirmed = state if message else None
-        if message and (counts := [path for each in self._resumptions.values() for path in each.of_a_buffer]):
-            return (
-                f"It answers otherwise, and {names(counts)} was not restored, since that may count the entries of a "
-                "buffer beside it, which is empty now. If it does not, make it a buffer of the module."
-            )
+        if message and (counts := self._counts_left_out()):
+            return f"It answers otherwise, and {counts}"
         return message
+
+    def _counts_left_out(self) -> str | None:
+        """Those that the policy or the normalizer reads, and that the module has not restored by itself."""
+        paths = []
+        for part, resumption in self._resumptions.items():
+            if resumption.of_a_buffer:
+                now = data_of(self._view.target(), part).digests(only_read=True)
+                stored = {path: each["digest"] for path, each in resumption.of_a_buffer.items()}
+                paths += [path for path, digest in stored.items() if now.get(path, digest) != digest]
+        if not paths:
+            return None
+        return (
+            f"{names(paths)} was not restored, since that may count the entries of a buffer beside it, which is empty "
+            "now. If it does not, make it a buffer of the module."
+        )
 
     def _agent(self) -> Agent:
         view, statistics = self._view, self._view.resumed_statistics

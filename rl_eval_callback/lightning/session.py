@@ -40,7 +40,7 @@ class Session:
         """`earlier` is this Trainer's previous fit, which this one carries on."""
         self.trainer, self.module, self.config = trainer, module, config
         self.view = ModuleView(trainer, module, config)
-        self.stored = StoredState(self.view)
+        self.stored = StoredState(self.view, self._warn)
         self.resuming = Resuming(self.view, self.stored, self._warn)
         self.record: Scoreboard = earlier.record if earlier else Scoreboard()
         self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)

@@ -1,15 +1,16 @@
 """What goes with the weights during one fit: what the policy and the normalizer have learned, and their sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_eval_callback.checkpoints import stored_sample
-from rl_eval_callback.checkpoints.data.measuring import measure
+from rl_eval_callback.checkpoints.data.measuring import LIMIT, measure
 from rl_eval_callback.checkpoints.formats import CALLED
 from rl_eval_callback.checkpoints.learned.capturing import Capture, Entry
 from rl_eval_callback.checkpoints.learned.finding import Found, data_of
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part
+from rl_eval_callback.checkpoints.rebuilding import names
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.memory_names import MemoryName
@@ -50,9 +51,10 @@ class Scored:
 
 
 class StoredState:
-    def __init__(self, view: ModuleView) -> None:
+    def __init__(self, view: ModuleView, warn: Callable[[str], None]) -> None:
         """Call it before the module's `setup`."""
         self._view, self._batches = view, private.Counters(view.trainer).batches
+        self._warn, self._told = warn, set[str]()
         self.memory = frozenset[MemoryName]()
         self.unplaced: dict[Part, dict[str, Entry]] = {}
         """What a resumed checkpoint holds and the module has no place for. Later checkpoints keep it."""
@@ -103,13 +105,29 @@ class StoredState:
         # Until its first average, `WeightAveraging` saves other weights than those that are scored.
         is_scored = has_sample and not timing.awaits_first_average(self._view.trainer) and not self.has_moved(look)
         sample = scored.sample if scored is not None and is_scored else _NO_SAMPLE
-        return self._learned(look) | sample | {"memory": sorted(self.memory), "unplaced": self.unplaced}
+        learned = self._learned(look)
+        # Without a sample, only these digests can show that a rebuilt policy was given other values.
+        read = look.found["policy"].digests(only_read=True) if sample["sample"] is None else {}
+        given = {path: digest for path, digest in read.items() if path not in learned["policy_arrays"]}
+        return learned | sample | {"given": given, "memory": sorted(self.memory), "unplaced": self.unplaced}
 
     def _learned(self, look: Look) -> dict[str, Any]:
         replacements = self._view.replacements()
         policy, values = (self._captures[part].entries(look.found[part], replacements) for part in PARTS)
+        self._tell_of_lost(policy, look.found["policy"])
+        self._tell_of_lost(values, look.found["normalizer"])
         called = {"kind": CALLED, "values": values} if look.found["normalizer"].exists else None
         return {"policy_arrays": policy, "normalizer": look.env_statistics or called}
+
+    def _tell_of_lost(self, entries: Mapping[str, Entry], found: Found) -> None:
+        """Now, while the user can still save it. Hparams have no value either, since Lightning stores those."""
+        lost = {path for path, each in entries.items() if "value" not in each and not found.data[path].place.is_hparam}
+        if new := sorted(lost - self._told):
+            self._told |= lost
+            self._warn(
+                f"Training changes {names(new)}, which does not fit into the {LIMIT >> 20} MiB that we add to a "
+                "checkpoint. Unless the module saves it in `on_save_checkpoint`, it is lost: make it a buffer."
+            )
 
     def _look(self, memory: frozenset[MemoryName]) -> Look:
         statistics = self._view.env_statistics()
