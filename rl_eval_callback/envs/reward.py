@@ -7,7 +7,7 @@ task is the registered env with its own wrappers, and the wrappers outside it mu
 import copy
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -109,18 +109,20 @@ class WholeEpisodes:
         self._step, self._reset = env.step, env.reset
         self._is_asking = self._was_reset = self._resets_reach_game = False
         self._task_return = self._outer_return = 0.0
+        self._started_with: dict[str, Any] = {}
         self.lives_lost = 0
         self.length: int | None = None
         """The statistics wrapper's count, which differs from ours under frame skipping."""
 
     def reset(self, **keywords: Any) -> Any:
         self.compare()
-        result = self._reset_from_outside(keywords)
+        self._started_with = keywords
+        result = self._reset_from_outside()
         if not self._resets_reach_game and self._used:
             # A life-loss wrapper carries on with an unfinished game, so show it the end of that game first.
             with patched(self._game, "ends_the_game", True):
                 self._step(copy.deepcopy(self._env.action_space).sample())
-            result = self._reset_from_outside(keywords)
+            result = self._reset_from_outside()
         self._used = self._resets_reach_game
         if self._task is not None and not self._wrappers.has_statistics:
             self._task.take_rewards()
@@ -157,24 +159,33 @@ class WholeEpisodes:
     def _game_is_over(self) -> bool:
         return bool(self._game.done and any(self._game.done))
 
-    def _reset_from_outside(self, keywords: dict[str, Any]) -> Any:
+    def _reset_from_outside(self) -> Any:
         for tap in filter(None, (self._game, self._task)):
             tap.take_rewards()
         self._resets_reach_game, self._was_reset = False, False
-        return self._reset(**keywords)
+        return self._reset_as_at_the_start()
+
+    def _reset_as_at_the_start(self) -> Any:
+        return self._reset(**copy.deepcopy(self._started_with))  # Some envs pop from their options.
 
     def _next_life(self) -> Any:
         """A wrapper has ended the episode. It was only a lost life if its `reset` leaves the game running."""
         if not self._resets_reach_game:  # The wrappers restart the task in a way of their own.
             return None
-        before = [(layer.__dict__, dict(layer.__dict__)) for layer in self._wrappers.layers[:-1]]
         try:
-            with patched(self, "_is_asking", True):
-                return self._reset()
-        except _ReachedTheGame:
-            for attributes, values in before:
-                attributes.update(values)
-            return None
+            return self._reset_within_the_game(self._reset)
+        except Exception:  # A wrapper's `reset` may need the episode's seed or options.
+            return self._reset_within_the_game(self._reset_as_at_the_start)
+
+    def _reset_within_the_game(self, reset: Callable[[], Any]) -> Any:
+        """None if it would start a new game. Unless it gets through, the wrappers' attributes are put back."""
+        with suppress(_ReachedTheGame), ExitStack() as undo, patched(self, "_is_asking", True):
+            for layer in self._wrappers.layers[:-1]:
+                undo.callback(layer.__dict__.update, dict(layer.__dict__))
+            result = reset()
+            undo.pop_all()
+            return result
+        return None
 
     def _on_reset(self, **kwargs: Any) -> Any:  # Gymnasium's checker warns of any other name.
         if self._is_asking and not self._game_is_over():
