@@ -95,7 +95,7 @@ class _Pickler(pickling.Pickler):
         self._reach = reach
         # A class from the user's script travels whole, and `training_step` would bring along all that it names.
         self._unused_methods = {
-            id(member)
+            id(member): (base, name)
             for module in reach.modules
             if is_a(module, "LightningModule")
             for base in type(module).__mro__
@@ -121,7 +121,7 @@ class _Pickler(pickling.Pickler):
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return import_module, (value.__name__,)
         if id(value) in self._unused_methods:
-            return LeftOut, (value.__qualname__,)
+            return _unused_method, self._unused_methods[id(value)]
         if isinstance(value, type | FunctionType | LeftOut):
             return super().reducer_override(value)
         if type(value).__module__ == "_thread" and is_a(value, "lock", "RLock"):
@@ -181,6 +181,11 @@ class _SnapshotUnpickler(pickle.Unpickler):
 
 
 _NEEDED_TO_UNPICKLE = frozenset({"__new__", "__setstate__", "__getstate__", "__setattr__", "__hash__", "__eq__"})
+
+
+def _unused_method(owner: type, name: str) -> Any:
+    """Its stand-in, unless the worker has the method already. An env there may use the same class, as an opponent."""
+    return vars(owner).get(name, LeftOut(f"{owner.__name__}.{name}"))
 
 
 def _load_script(script: bytes, device: str) -> Any:
