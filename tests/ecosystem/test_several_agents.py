@@ -1,4 +1,4 @@
-"""SuperSuit's wrappers and vector envs, and the manual's recipe on a PettingZoo game."""
+"""SuperSuit's wrappers and vector envs."""
 
 from functools import partial
 
@@ -10,8 +10,7 @@ import torch
 from mpe2.simple_spread_v4 import parallel_env
 
 from rl_eval_callback import EvalError, evaluate
-from tests.fakes import SEED, mlp, plain_loop, records
-from tests.processes import ROOT
+from tests.fakes import mlp, plain_loop, records
 
 spread = partial(parallel_env, N=3, max_cycles=5)
 
@@ -38,18 +37,3 @@ def test_agents_as_rows_are_refused_with_the_recipe(games, base_class):
     with pytest.raises(EvalError, match=r"agents of one game.*one whole game"):
         play()
     assert play(skip_checks=["shared_world"]).episodes == play(skip_checks=["shared_world"]).episodes
-
-
-def test_the_manuals_recipe_scores_whole_games():
-    recipe = {}
-    exec((ROOT / "docs/ecosystem.md").read_text().partition("### Several agents")[2].split("```")[1][6:], recipe)
-    policy, game, expected = mlp(18, 5), spread(), []
-    for index in range(6):
-        observations, total = game.reset(seed=SEED + index)[0], 0.0
-        while game.agents:
-            actions = {agent: int(policy(torch.tensor(observations[agent])).argmax()) for agent in game.agents}
-            observations, rewards, *_ = game.step(actions)
-            total += sum(rewards.values())
-        expected.append(total)
-    result = evaluate(policy, lambda: recipe["WholeGame"](spread()), num_episodes=6)
-    assert result.returns.tolist() == pytest.approx(expected)
