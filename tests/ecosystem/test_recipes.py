@@ -161,30 +161,37 @@ def test_wins_draws_and_losses_are_counted_for_each_opponent(run):
 
 
 def chain_loop(seed, start, goals):
-    """The tasks solved and the steps taken, with a loop for each task, as CALVIN has it."""
-    env, steps = gym.make("gymnasium_robotics:PointMaze_UMaze-v3").unwrapped, 0
+    """The tasks solved and the actions played, with a loop for each task, as CALVIN has it."""
+    env, actions = gym.make("gymnasium_robotics:PointMaze_UMaze-v3").unwrapped, []
     observation, _ = env.reset(seed=seed, options={"reset_cell": start})
     for solved, cell in enumerate(goals):
         goal, push = env.maze.cell_rowcol_to_xy(cell), 0
         for _ in range(80):
             position, speed = np.split(observation["observation"], 2)
             push = 0.5 * push + 2 * (goal - position) - speed / 2
-            observation, steps = env.step(push.clip(-1, 1))[0], steps + 1
+            actions.append(push.clip(-1, 1))
+            observation = env.step(actions[-1])[0]
             if np.linalg.norm(observation["achieved_goal"] - goal) <= 0.45:
                 break
         else:
-            return solved, steps
-    return len(goals), steps
+            return solved, actions
+    return len(goals), actions
 
 
 @recipe("Play a chain")
 def test_a_chain_advances_on_success_and_ends_at_the_first_failure(run):
     program, _ = run()
-    result = program["result"]
-    assert records(result) == [chain_loop(SEED + index, **chain) for index, chain in enumerate(program["chains"])]
+    result, chains = program["result"], program["chains"]
+    expected = [chain_loop(SEED + index, **chain) for index, chain in enumerate(chains)]
+    assert records(result) == [(solved, len(actions)) for solved, actions in expected]
     assert result.returns.tolist() == [3, 2, 1]  # A wall lies between (1, 1) and (3, 1).
     assert [result.metrics[f"metrics/{n}_in_a_row"] for n in (1, 2, 3)] == pytest.approx([1, 2 / 3, 1 / 3])
     assert result.metrics["success_rate"] == pytest.approx(1 / 3)
+
+    # Only the actions show whether the memory was cleared between tasks.
+    again = evaluate(program["Steering"](), program["make_env"], reset_options=chains, batched=False, trajectories=True)
+    for steps, (_, actions) in zip(again.trajectories, expected, strict=True):
+        np.testing.assert_allclose(steps["action"], actions, atol=1e-4)
 
 
 def recurrent_loop(agent, episodes):
