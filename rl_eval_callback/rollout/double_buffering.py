@@ -1,4 +1,4 @@
-"""While workers step one half of the rows, the policy can be called on the other half."""
+"""Call the policy on one half of the rows while workers step the other half."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -8,7 +8,7 @@ from rl_eval_callback.errors import StartOver
 
 
 def take_turns(loops: Sequence[Iterator[None]]) -> None:
-    """Each loop pauses whenever it would wait for its workers."""
+    """Run the loops in turn until all have ended. Each pauses whenever it would wait for its workers."""
     for _ in zip_longest(*loops):
         pass
 
@@ -18,14 +18,14 @@ class DoubleBuffering:
 
     def __init__(self) -> None:
         self._seconds_a_step = {1: 0.0}
-        """By the numbers of loops that are worth a try."""
+        """The measured seconds of a step, for each number of loops that is worth a try."""
 
     @property
     def loops(self) -> int:
         return min(self._seconds_a_step, key=self._seconds_a_step.__getitem__)
 
     def record(self, envs: EnvBatch, is_stateless: bool, seconds: float, steps: int) -> None:
-        """After scoring with `loops`. Raises `StartOver` if the policy's rows may not take turns after all."""
+        """Record how long scoring with `loops` took. Raises `StartOver` if the rows may not take turns after all."""
         loops = self.loops
         if loops == 2 and not is_stateless:
             del self._seconds_a_step[2]

@@ -29,7 +29,7 @@ _ASKS_FOR_NO_VALUES = frozenset({"__get__", "size", "dim", "__len__", "numel", "
 
 
 class _Unrecorded(torch.Tensor):
-    """Has the shape of the values, and takes no memory."""
+    """Stands in for values that were not recorded. It has their shape, and calls `on_use` when it is read."""
 
     on_use: Callable[[], NoReturn]
 
@@ -49,7 +49,7 @@ class _Unrecorded(torch.Tensor):
 
 
 def copy_of_functions(agent: Agent, isolation: Isolation, needs: Needs) -> PrivateCopy:
-    """They may run other networks, and so get a private copy too."""
+    """Make a private copy of the agent's episode functions, since they may run other networks."""
     functions = dict(agent.episode_metrics), agent.success
     return PrivateCopy(Original({"function": functions}, (), isolation, needs))
 
@@ -120,13 +120,13 @@ class EpisodeFunctions(Observer):
         return None if answer is None else numbers
 
     def _start_over_if_asked(self) -> None:
-        """The function may have caught what the stand-in raised."""
+        """Raise `StartOver` if a stand-in was read. The function may have caught the stand-in's own."""
         if not self._read.isdisjoint(self._tracks.left_out):
             raise StartOver
 
 
 def _tensordict(values: dict[Path, torch.Tensor]) -> Any:
-    """With copies, since a function may write to them."""
+    """A TensorDict of copies of the values, since a function may write to them."""
     own = {path: each if isinstance(each, _Unrecorded) else each.clone() for path, each in values.items()}
     return tensordict_of(own)
 

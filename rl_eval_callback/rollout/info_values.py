@@ -80,7 +80,7 @@ class InfoValues(Observer):
             self._finish(step, success)
 
     def refuse_misspelt(self) -> None:
-        """A key may be missing because its event is rare. One that nearly matches a present key is a typo."""
+        """Refuse a missing key that nearly matches a present one. Other keys may be missing because they are rare."""
         unreported = self._info_keys.keys() - {key for episode in self._episodes.values() for key in episode.info}
         if self._named_success and self._success_once is None:
             unreported.add(self._named_success)

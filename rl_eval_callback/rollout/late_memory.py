@@ -19,10 +19,13 @@ _CALLS_BETWEEN_LOOKS = 13
 
 
 class LateMemory:
-    """If a `reset()` blanks what it finds, the evaluation starts over with that. Otherwise `judge` is told."""
+    """Watches the policy's state during play.
+
+    On finding memory, it starts the evaluation over with a `reset()` that blanks it, or else reports to `judge`.
+    """
 
     def __init__(self, evidence: Evidence, judge: Callable[[Evidence], None], in_rounds: bool, looks: bool) -> None:
-        """Unless `looks`, answers are never compared with those of a blank policy."""
+        """`looks` says whether to compare some answers with those of a policy that has had no earlier calls."""
         self._evidence, self._judge, self._in_rounds, self._looks = evidence, judge, in_rounds, looks and not in_rounds
         self._trials, self._copy = evidence.trials, evidence.trials.copy
         self.next_look = 2 if self._looks and self._trials.state() else 0
@@ -39,7 +42,7 @@ class LateMemory:
         return actions
 
     def on_new_state(self, places: list[Place], calls: int) -> None:
-        """That call has changed something that the trial calls left alone."""
+        """Handle places that call number `calls` has changed, and that the trial calls left alone."""
         self._judge_statistics(places)
         if not self._trials.plan.resets:
             self._copy.logs.update(filter(self._copy.may_be_users_log, places))
@@ -48,7 +51,7 @@ class LateMemory:
             self.next_look = calls + 1 if self._looks else 0
 
     def finish(self) -> None:
-        """For what has changed where the journal does not look at every step, such as a large array."""
+        """After the episodes, compare what the journal does not watch at every step, such as a large array."""
         trials, journal = self._trials, self._copy.journal
         known = set(journal.written)
         if not (places := [place for place in journal.note_changes(thorough=True) if place not in known]):
@@ -70,7 +73,7 @@ class LateMemory:
         self._judge(replace(self._evidence, hasty_statistics=None, memory=names_of(state)))
 
     def _blanking(self, places: list[Place]) -> list[Key]:
-        """The resets that blank any of these. The policy's state is left as it is."""
+        """Run the spare resets, and give those that blank any of these places. The policy's state is then put back."""
         journal = self._copy.journal
         with kept_generators(self._copy.generators):
             keys = self._evidence.resets.probe_spares(self._copy, places) if places else []

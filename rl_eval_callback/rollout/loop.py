@@ -17,7 +17,7 @@ from rl_eval_callback.settings import Settings
 def play(
     envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range, settings: Settings
 ) -> Iterator[None]:
-    """Episode `i` is played in row `i % rows`. It pauses wherever workers are stepping the envs."""
+    """Play these episodes, number `i` in row `i % rows`. It yields whenever workers are stepping the envs."""
     while episodes:
         played = yield from play_round(envs, actor, observers, episodes, settings)
         episodes = episodes[played:]
@@ -70,7 +70,7 @@ def play_round(
 
 
 def _hooks(observers: Sequence[Observer], name: str) -> list[Callable[[Step], None]]:
-    """Only those that do something, since each call costs a cheap env a few percent."""
+    """The observers' methods of this name that do something. Each call costs a cheap env a few percent."""
     return [getattr(each, name) for each in observers if getattr(type(each), name) is not getattr(Observer, name)]
 
 

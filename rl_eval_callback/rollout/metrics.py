@@ -13,7 +13,7 @@ Tasks = Sequence[Sequence[Episode]]
 
 
 def summarize(episodes: Sequence[Episode], summed: Sequence[str] = ()) -> dict[str, float]:
-    """`summed` names the info values that are totals, for which no report means zero."""
+    """The metrics of these episodes. `summed` names the info values that are totals, which are 0 if unreported."""
     tasks = by_task(episodes)
     # Many envs set the key only on success. Leaving the silent episodes out would score those 100%.
     has_success = any(episode.success_once is not None for episode in episodes)

@@ -18,9 +18,9 @@ from rl_eval_callback.results import Episode
 from rl_eval_callback.support import trees
 
 OnStep = Callable[[Any], object]
-"""Hears the `info` of each `env.step`."""
+"""A function that is called with the `info` of each `env.step`."""
 OnProgress = Callable[[int, int], None]
-"""Hears the number of finished episodes, and the step of the longest one that is still running."""
+"""A function that is called with the number of finished episodes, and the step of the longest running one."""
 
 PROGRESS_INTERVAL_S = 0.2
 
@@ -29,13 +29,13 @@ class Observer:
     """Sees each `Step`, and changes nothing in it."""
 
     def begin(self, step: Step, rows: Collection[int]) -> None:
-        """These rows have just been reset."""
+        """Called when these rows have just been reset."""
 
     def before_act(self, step: Step) -> None:
-        """The only time to read `step.observation`, since a step may write over it."""
+        """Called before the policy. Only here is `step.observation` safe to read, since a step may overwrite it."""
 
     def observe(self, step: Step) -> None:
-        """The playing rows have just been stepped."""
+        """Called when the playing rows have just been stepped."""
 
 
 def clear(totals: trees.Array, rows: Collection[int], value: float = 0) -> None:
@@ -130,7 +130,7 @@ class Repetition(Observer):
 
 
 class Hearing:
-    """Lets `on_step` hear each scored step once, however often the evaluation starts over."""
+    """Calls `on_step` once for each scored step, however often the evaluation starts over."""
 
     def __init__(self, on_step: OnStep) -> None:
         self._on_step = on_step
@@ -138,7 +138,7 @@ class Hearing:
         self._told = self._heard = 0
 
     def begin_try(self, waits: bool) -> None:
-        """With `waits`, only the end of the try shows whether its steps are the scored ones."""
+        """Begin another try. With `waits`, the infos are held back until the try is known to be the scored one."""
         self._waiting, self._heard = [] if waits else None, 0
 
     def hear(self, info: Any) -> None:
@@ -157,7 +157,7 @@ class Hearing:
 
 
 def _kept(info: Any) -> Any:
-    """A copy, since an env may write its next step into the same containers and arrays."""
+    """A copy of the info, since an env may write its next step into the same containers and arrays."""
     if isinstance(info, dict):
         kept = copy(info)
         kept.update({key: _kept(value) for key, value in info.items()})

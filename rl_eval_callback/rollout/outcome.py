@@ -28,7 +28,7 @@ class SetupSummary:
 
 @dataclass
 class Outcome:
-    """The keys of its dicts are the episodes' positions."""
+    """The result of one job. Its dicts of episodes, counts, videos and trajectories are keyed by position."""
 
     episodes: dict[int, Episode] = field(default_factory=dict)
     setup: SetupSummary | None = None
@@ -47,11 +47,11 @@ class Outcome:
     trajectories: dict[int, Trajectory] = field(default_factory=dict)
     duration_s: float = 0.0
     noise_needed: set[Noise] = field(default_factory=set)
-    """If it is not empty, the episodes have to be played again with that kind."""
+    """The kinds of noise with which the episodes have to be played again. Usually there are none."""
     memory: frozenset[MemoryName] = frozenset()
     sample: Sample | None = None
     opening: Opening | None = None
-    """These three are for a checkpoint."""
+    """`memory`, `sample` and `opening` are kept for a checkpoint."""
 
     def out_of_bounds_rate(self) -> float:
         tasks = defaultdict(list)
@@ -68,7 +68,7 @@ class Outcome:
         return {position: self.episodes[position] for task in tasks.values() for position in task[:count]}
 
     def is_one_episode_many_times(self) -> bool:
-        """In each of the tasks."""
+        """Whether all the episodes of each task were the same one."""
         results = {(each.task, each.reward, each.length, each.success) for each in self.episodes.values()}
         tasks = len({each.task for each in self.episodes.values()})
         alike = len(self.paths) == len(results) == tasks and all(path is not None for _, path in self.paths)
@@ -76,7 +76,7 @@ class Outcome:
 
 
 def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
-    """Raises the first failure."""
+    """Join the outcomes of several players. If any has failed, raise the first failure."""
     merged = Outcome()
     for part in parts:
         if isinstance(part, Failure):

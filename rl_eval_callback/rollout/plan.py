@@ -33,7 +33,7 @@ class Noise(Enum):
 
     BY_EPISODE = auto()
     BY_ROUND = auto()
-    """The rows of a round share the global generators. A trial may yet show that they need not."""
+    """The rows of a round share the global generators, unless a trial shows that they need not."""
     ONLY_BY_ROUND = auto()
 
 

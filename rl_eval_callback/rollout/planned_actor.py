@@ -34,7 +34,7 @@ class Experience:
 
     lessons: Lessons = field(default_factory=Lessons)
     one_at_a_time: bool = False
-    """Whether it has a memory for one observation only."""
+    """Whether the policy has a memory and takes one observation, so that episodes must be played one by one."""
     has_stray_draws: bool = False
     """Whether a generator has moved although each episode had its own noise. Each call is then watched."""
     measurements: Measurements = field(default_factory=Measurements)
@@ -46,11 +46,11 @@ class Judges(NamedTuple):
     policy_checks: PolicyChecks
     checks: Checks
     task: Task
-    """The evaluation env's."""
+    """The task of the evaluation env."""
 
 
 class PlannedActor:
-    """Lives for one try at an evaluation, inside its isolation. Its private copy lasts until the stack closes."""
+    """The actor of one try at an evaluation. Its private copy lasts until the stack closes."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class PlannedActor:
         return self._plan.noise is not None and self._noise is not None
 
     def acting(self) -> Act:
-        """What one loop calls at each step."""
+        """Make the function that one loop calls at each step."""
         act: Act = self._act
         reader = self._stage.reader
         act = Chunks(act, reader.n_action_steps) if reader.n_action_steps else act
@@ -125,12 +125,12 @@ class PlannedActor:
             raise StartOver("Either the policy or the env draws from a global generator.")
 
     def finish(self) -> None:
-        """After the scored episodes."""
+        """After the scored episodes, check for late memory and hand the user's logs back."""
         self._late_memory.finish()
         self._plan.copy.hand_over_logs()
 
     def after_on_step(self) -> None:
-        """Our copy has not followed what `on_step` did to the original, so that must not matter."""
+        """Check that `on_step` has not changed the user's policy in a way that matters. Our copy did not follow."""
         assert self._evidence is not None
         if self._judges.checks.wants("memory"):
             with ExitStack() as stack:
@@ -138,7 +138,7 @@ class PlannedActor:
                 self._judges.checks.report(self._judges.policy_checks.of_on_step(self._evidence, afterwards))
 
     def memory(self) -> frozenset[MemoryName]:
-        """After `finish`, as is `sample`."""
+        """Name the policy's memory, by trial calls. Call it after `finish`."""
         assert self._evidence is not None
         return probe_memory_names(
             self._plain_trials, self._evidence.memory is not None or not self._judges.checks.wants("memory")

@@ -47,7 +47,7 @@ from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
 _NUMBERS = itertools.count()
-"""One for each job, of whichever player, since the players of a suite share their providers."""
+"""Gives each job a number that is unique among all players, since those of a suite share their providers."""
 
 
 class Attempt(NamedTuple):
@@ -65,7 +65,7 @@ class Attempt(NamedTuple):
 
 
 class Observers:
-    """Those of one loop."""
+    """The observers of one loop."""
 
     def __init__(self, envs: EnvBatch, settings: Settings, agent: Agent) -> None:
         self.scores, self._repetition = Scores(envs), Repetition()
@@ -223,7 +223,7 @@ class Player:
         return VideoRecorder(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
 
     def _check_clipping(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Nothing tells whether training clips. So play the worst offenders clipped, and see whether it matters."""
+        """Replay with clipping the episodes that most left the bounds, and report if that changes their return."""
         outcome.tried_clipping = True
         if not attempt.checks.wants("clipping"):
             return

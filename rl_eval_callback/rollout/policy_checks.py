@@ -1,4 +1,4 @@
-"""What the core asks of the checks of a policy. They are built on it, so it is handed them."""
+"""The interface to the checks of a policy. They import the core, so the core is handed them."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -16,10 +16,10 @@ class PolicyChecks(Protocol):
     """Judges the evidence. Nothing here changes the plan."""
 
     def before_play(self, evidence: Evidence, task: Task, checks: Checks) -> Iterator[Finding]:
-        """Those of the checks that are not skipped."""
+        """Run the checks that are not skipped, and yield their findings."""
 
     def during_play(self, act: Act, evidence: Evidence, checks: Checks, locate: Callable[[Step], str]) -> Act:
-        """`act`, with what has to be looked at in every step."""
+        """Wrap `act` with the checks that run at every step."""
 
     def of_memory(self, evidence: Evidence) -> Finding | None: ...
 
@@ -28,4 +28,4 @@ class PolicyChecks(Protocol):
     def of_clipping(self, repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None: ...
 
     def answers(self, trials: Trials, questions: Questions) -> Answers | None:
-        """For a checkpoint to keep, so that a rebuilt policy can be held to them."""
+        """Call the policy on the questions. A checkpoint keeps the answers, to compare a rebuilt policy with."""

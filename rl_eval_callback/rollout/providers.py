@@ -27,10 +27,10 @@ class Request(NamedTuple):
     normalizer: Normalizer | None
     training: Training
     info_keys: list[str]
-    """Those that are read at every step."""
+    """The keys of `info` that are read at every step."""
     first_episode: int
     number: int
-    """The same for all tries at one job."""
+    """The job's number, which is the same for all tries at it."""
     in_rounds: bool = False
     """Whether the policy's rows share their noise."""
 
@@ -48,22 +48,22 @@ class EnvProvider(Protocol):
     """Owns the envs of a `Player`: in this process, in workers, or shared with other tasks."""
 
     def open(self, request: Request, checks: Checks, stack: ExitStack) -> Ready:
-        """Until the stack closes. Raises `StartOver` if the envs have to be built in another way."""
+        """Make the envs ready until the stack closes. Raises `StartOver` if they have to be built in another way."""
 
     def finish(self, steps: int, checks: Checks) -> None:
-        """After so many steps have been scored. Raises `StartOver` if the envs turn out to have been worn."""
+        """Audit the envs after `steps` scored steps. Raises `StartOver` if using them has changed them."""
 
     def close(self) -> None: ...
 
     def abandon(self) -> None:
-        """After an error, when the envs may be unusable."""
+        """Close the envs after an error, when they may be unusable."""
 
 
 class EnvChecks(Judge, Protocol):
-    """Looks at one task's envs, and reports to `checks`."""
+    """The checks of one task's envs."""
 
     def before_play(self, env: Env, task: Task, request: Request, is_installed: bool, checks: Checks) -> None:
-        """`is_installed` is whether the env's own wrapper applies the normalizer's statistics."""
+        """Check the env. `is_installed` is whether its own wrapper applies the normalizer's statistics."""
 
     def after_first_reset(self, envs: LocalEnvs, checks: Checks) -> None: ...
 
@@ -71,12 +71,12 @@ class EnvChecks(Judge, Protocol):
 
 
 class LocalProvider:
-    """Implements `EnvProvider`."""
+    """The `EnvProvider` of envs in this process."""
 
     def __init__(self, source: EnvSource, env_checks: EnvChecks) -> None:
         self._source, self._env_checks = source, env_checks
         self._changes: dict[str, Any] = {}
-        """To the source, which the envs have asked for."""
+        """The changes to the source that the envs have asked for."""
         self._envs: LocalEnvs | None = None
         self._witness: Witness | None = None
         self._task: Task | None = None
@@ -98,7 +98,7 @@ class LocalProvider:
         return self._envs
 
     def outdate(self, source: EnvSource, is_certain: bool) -> None:
-        """Something that the envs' code names has changed, and `source` builds them as they should now be."""
+        """Take note that a value which the envs' code names has changed. `source` builds them as they should now be."""
         self._source, witness = source, self._witness
         if witness is not None and (is_certain or witness.env_holds_module):
             self._close_stale("a value that its code names")
@@ -170,7 +170,7 @@ class LocalProvider:
 
 
 def _installer(normalizer: Normalizer | None, env: Env) -> Prepare | None:
-    """None unless a wrapper of the env can apply the normalizer's statistics."""
+    """Try to install the normalizer's statistics in the env. Gives the function that does so, if that works."""
     with ExitStack() as trial:
         return normalizer.install if normalizer is not None and normalizer.install(env, trial) else None
 

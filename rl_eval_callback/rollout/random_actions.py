@@ -20,12 +20,12 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 
 _OWN_STREAM = 1
-"""An env's generator starts from the seed alone, and our draws must not be the ones that it makes."""
+"""Sets our draws apart from the env's, whose generator starts from the episode's seed alone."""
 _STEPS_DRAWN_AT_ONCE = 64
 
 
 class RandomActions:
-    """Stands between the policy and the envs. The policy is called at every step, so that a memory sees them all."""
+    """Replaces some of the policy's actions. The policy is still called at every step, so its memory sees all."""
 
     def __init__(self, act: Act, envs: EnvBatch, epsilon: float) -> None:
         _require_uniform(envs.action_space)
@@ -34,7 +34,7 @@ class RandomActions:
         self._is_random = np.zeros((envs.rows, _STEPS_DRAWN_AT_ONCE), bool)
         self._generators: dict[int, np.random.Generator] = {}
         self._spaces: dict[int, Space] = {}
-        """Copies, since a space holds the generator that it samples from."""
+        """A copy of the action space for each row, since a space holds the generator that it samples from."""
 
     def __call__(self, step: Step) -> Actions:
         # Without the rest of a chunk, or workers would play it as it is.
@@ -77,7 +77,7 @@ def _playing(chosen: Array, step: Step) -> list[int]:
 
 
 def _with_rows(leaf: Array, rows: list[int], values: Array) -> Array:
-    """A copy, since the policy may keep what it returned."""
+    """A copy of the array with these rows replaced. The policy may keep the one that it returned."""
     leaf, values = trees.copy_leaf(leaf), values.reshape(len(rows), *leaf.shape[1:])
     leaf[rows] = torch.as_tensor(values).to(leaf) if isinstance(leaf, torch.Tensor) else values
     return leaf

@@ -8,11 +8,11 @@ from rl_eval_callback.errors import EvalError, StartOver
 T = TypeVar("T")
 
 _LESSONS_OF_A_POLICY, _LESSONS_OF_AN_ENV = 16, 8
-"""Each `StartOver` has learned something that holds from then on, and there is only so much to learn."""
+"""The most times that a policy, and each env, may raise `StartOver`. Each time rules out one guess for good."""
 
 
 def until_settled(attempt: Callable[[], T], envs: int = 1) -> T:
-    """`envs` is how many tasks or workers there may be, each of which learns of its own env."""
+    """Call `attempt` until it does not raise `StartOver`. `envs` is how many tasks or workers may each raise it."""
     tries, reason = _LESSONS_OF_A_POLICY + envs * _LESSONS_OF_AN_ENV, ""
     for _ in range(tries):
         try:

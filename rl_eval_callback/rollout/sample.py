@@ -29,7 +29,7 @@ class Questions(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """To each of the questions, as at an episode's start, and with each random draw at its centre."""
+    """The policy's answers to the `Questions`, as at an episode's start, with each random draw at its centre."""
 
     actions: list[Array]
     """Each part of the action, as `[questions, values]`."""
@@ -54,7 +54,7 @@ class Opening(NamedTuple):
     start: tuple[str | None, int, int]
     """The task, the seed, and how many rows share that seed."""
     observations: list[list[float]]
-    """The mean and the spread of each."""
+    """The mean and the standard deviation of each observation."""
     actions: list[list[float]]
     rewards: list[float]
 
@@ -105,14 +105,14 @@ class Sampler(Observer):
 
 
 def _rows_of(batch: Tree, rows: list[int]) -> Tree:
-    """A copy, in this process's memory."""
+    """A copy of these rows, on the CPU."""
     return trees.map_leaves(
         lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, trees.take(batch, rows)
     )
 
 
 def step_for(questions: Questions, rows: list[int]) -> Step:
-    """Those rows, each as the first step of an episode."""
+    """A `Step` of these rows of the questions, each as the first step of an episode."""
     observation, mask = trees.take(questions[:2], rows)
     task = [questions.task[row] for row in rows]
     info: list[Any] = [{} if questions.info is None else questions.info[row] for row in rows]

@@ -14,19 +14,19 @@ from rl_eval_callback.support.generators import generator_fingerprint
 
 
 class OtherNoise(BaseException):
-    """The job expects the wrong kind. Other workers and ranks must start over too, so it is reported, not retried."""
+    """Raised when the job expects the wrong kind of noise. All workers and ranks must start over, so it is reported."""
 
     def __init__(self, noise: Noise) -> None:
         self.noise = noise
 
 
 def may_part_rows(envs: EnvBatch) -> bool:
-    """Other envs are played in whole rounds whatever the noise: their rows end together, or they cannot start over."""
+    """Whether rows may play their episodes independently. Otherwise they end together, or cannot start over."""
     return envs.independent and envs.can_build
 
 
 def with_episode_noise(trials: Trials, expected: Noise | None, stack: ExitStack) -> Trials:
-    """As far as the policy allows. `expected` is None where the episodes are played in rounds in any case."""
+    """Give each episode its own noise, if the policy allows. `expected` is None if it plays in rounds anyway."""
     if expected is Noise.ONLY_BY_ROUND:
         return trials
     with ExitStack() as own:

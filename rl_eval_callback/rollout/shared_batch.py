@@ -32,14 +32,14 @@ class SharingTask:
 
 
 class CannotShare(BaseException):
-    """The batch has to end before this member. Those `played_apart` cannot have rows in any shared batch."""
+    """Raised when a shared batch has to end before `member`. Those `played_apart` can never share a batch."""
 
     def __init__(self, member: SharingTask, played_apart: Iterable[SharingTask] = ()) -> None:
         self.member, self.played_apart = member, played_apart
 
 
 class SharedProvider:
-    """Implements `EnvProvider`, for those of a group's members that are `playing`."""
+    """The `EnvProvider` of a shared batch, for those of a group's members that are `playing`."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -163,12 +163,15 @@ class SharedBatch(JoinedEnvs):
 
 
 def _spaces(ready: Ready) -> tuple[object, ...]:
-    """Equal for envs whose rows the policy can be given together."""
+    """What must be equal for two tasks' rows to be given to the policy together."""
     return ready.envs.action_space, ready.envs.layout, ready.normalizes
 
 
 def _may_name_its_task(observations: Tree) -> bool:
-    """Text and whole numbers cannot be made up, so no check would see a policy take the first row's for all."""
+    """Whether the observations hold text or whole numbers, which may name a task.
+
+    We cannot make such values up, so no check would see a policy take the first row's for all rows.
+    """
     if isinstance(observations, Mapping):
         return any(map(_may_name_its_task, observations.values()))
     if isinstance(observations, tuple):

@@ -18,7 +18,7 @@ def success_keys(settings: Settings) -> tuple[str, ...]:
 
 
 def success_column(envs: EnvBatch, step: Step, keys: Sequence[str]) -> Column | None:
-    """As 0 or 1, by the first of the keys that each row reports."""
+    """Each row's success as 0 or 1, from the first of the keys that the row reports."""
     column = None
     for key in keys:
         try:

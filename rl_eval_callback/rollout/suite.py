@@ -80,7 +80,7 @@ class TaskGroup:
     def play(
         self, agent: Agent, jobs: dict[str | None, Job], on_step: OnStep | None, on_progress: OnProgress | None
     ) -> Outcome | None:
-        """The first of the `jobs`, and those right after it that fit beside it. They are taken out."""
+        """Play the first of the `jobs` together with those after it that fit, and remove them from `jobs`."""
         members = [each for each in self._members if each.name in jobs]
         members = list(takewhile(lambda each: each.name not in self.played_apart, members))
         while members:
@@ -123,7 +123,7 @@ class SuitePlayer:
             )
 
     def start_simulator(self, job: Job) -> None:
-        """Before a policy is unpickled, since some simulators' modules cannot be imported until their app runs."""
+        """Build the first env before a policy is unpickled. Some simulators' modules need their app running."""
         for name, _ in islice(self._jobs(job), 1):
             if isinstance(provider := self._providers[name], LocalProvider) and not provider.has_started:
                 with kept_generators(), named_task(name):
@@ -165,14 +165,14 @@ class SuitePlayer:
 
 
 def _source(env: object, settings: Settings) -> EnvSource:
-    """Without the functions of an episode, which travel with the policy."""
+    """The env's source, with settings that lack the episode functions, since those travel with the policy."""
     options = settings.reset_options
     options = function_named("reset_options", options) if isinstance(options, str) else options
     return EnvSource.of(env, replace(settings, episode_metrics={}, success=settings.success_key, reset_options=options))
 
 
 def _shifted(outcome: Outcome, positions: range) -> Outcome:
-    """From a task's own indices to positions in the line."""
+    """The outcome with a task's own episode indices turned into positions in the whole suite."""
     return replace(
         outcome,
         episodes={positions[index]: each for index, each in outcome.episodes.items()},

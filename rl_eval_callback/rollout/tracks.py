@@ -29,7 +29,7 @@ class Track:
     def __init__(self, rows: int, first: Array) -> None:
         self._values = np.zeros((rows, 16, *first.shape[1:]), first.dtype)
         self.lengths = np.zeros(rows, np.int64)
-        """For each row, up to the last step that reported it."""
+        """For each row, the number of steps up to the last that reported the value."""
 
     def put(self, rows: Array, times: Array, values: Array) -> None:
         _, capacity, *shape = self._values.shape
@@ -60,7 +60,7 @@ class Tracks(Observer):
         self._wanted = wanted
         self._tracks: dict[Path, Track] = {}
         self.left_out: dict[Path, Array] = {}
-        """An example of each."""
+        """An example of each value that is not recorded."""
 
     def begin(self, step: Step, rows: Collection[int]) -> None:
         for track in self._tracks.values():
@@ -105,7 +105,7 @@ def adds_up(rewards: Array, total: float) -> bool:
 
 
 def tensordict_of(values: Mapping[Path, Array]) -> Any:
-    """It shares their memory. Info values are also at the top level, where names allow."""
+    """A TensorDict on the values' own memory. Info values are also at the top level, where names allow."""
     from tensordict import TensorDict
 
     names = {path[0] for path in values}
@@ -114,14 +114,14 @@ def tensordict_of(values: Mapping[Path, Array]) -> Any:
 
 
 def entries_of_row(name: str, batch: Tree, row: int) -> Iterator[Entry]:
-    """From a batch of that row alone, which may be a list."""
+    """The entries of one row, from a batch or a list that holds only that row."""
     is_list = isinstance(batch, list)
     for path, values, _ in _numbers((name,), batch[0] if is_list else batch):
         yield path, np.array([row]), values[None] if is_list else values
 
 
 def entries_of(name: str, batch: Tree, step: Step) -> Iterator[Entry]:
-    """For the rows that are playing. A list holds one tree for each row."""
+    """The entries of the rows that are playing. A list holds one tree for each row."""
     rows = np.fromiter(step.playing, int)
     if isinstance(batch, list):
         for row in rows:
@@ -135,7 +135,7 @@ def entries_of(name: str, batch: Tree, step: Step) -> Iterator[Entry]:
 
 
 def info_entries(step: Step) -> Iterator[Entry]:
-    """Each row's own, also if it has finished."""
+    """The entries of each row's info. For a row that has finished, that is its last step's info."""
     info, of_finished = without_finals(step.info), final_info(step.info)
     if of_finished is None:
         yield from entries_of("info", list(info) if isinstance(info, tuple) else info, step)
@@ -147,12 +147,12 @@ def info_entries(step: Step) -> Iterator[Entry]:
 
 
 def is_ended_by_env(step: Step, row: int) -> bool:
-    """Only then may a batched env have reset the row. It plays on where we cut an episode short."""
+    """Whether the env itself has ended the row's episode. Only then may a batched env have reset the row."""
     return step.ended.get(row) in ("terminated", "truncated")
 
 
 def _numbers(path: Path, tree: Any, mask: Array = None) -> Iterator[tuple[Path, Array, Array]]:
-    """Each with the row mask that Gymnasium keeps beside it."""
+    """Each array of numbers in the tree, with its path and the row mask that Gymnasium keeps beside it."""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
             if not (isinstance(key, str) and key.startswith("_") and key[1:] in tree):

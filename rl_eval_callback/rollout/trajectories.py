@@ -1,4 +1,4 @@
-"""`trajectories`: what episode metrics get, with where each step led and how the episode ended."""
+"""Record `trajectories`: what episode functions get, with each step's next observation and the episode's ending."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

@@ -25,7 +25,7 @@ SLOWEST_FPS, FASTEST_FPS = 10, 50
 
 
 class NoRenderer(EvalError):
-    """Unlike other failures of filming, this one is not passed over."""
+    """Raised if the env has never rendered a frame. Other failures of filming only leave a note."""
 
 
 def require_encoder() -> None:
@@ -59,7 +59,7 @@ class VideoWriter:
         self._writer: Any = None
 
     def add(self, frame: Any) -> None:
-        """The first is held back until the speed is known."""
+        """Add a frame. The first is held back until the film's speed is known."""
         frame = np.array(frame[..., :3], dtype=np.uint8, order="C")
         if self.frames:
             self._opened().send(frame)
@@ -95,7 +95,7 @@ class VideoWriter:
 
 
 class VideoRecorder(Observer):
-    """A film that fails is dropped with a note; a renderer that never worked is an error."""
+    """Films some episodes. A film that fails is dropped with a note, unless the renderer has never worked."""
 
     def __init__(self, envs: EnvBatch, lengths: Mapping[int, int], renderer_works: bool, checks: Checks) -> None:
         """`lengths` gives the episodes to film, each with the length that it is expected to have."""

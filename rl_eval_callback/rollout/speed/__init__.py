@@ -24,7 +24,7 @@ class Measurements:
     timings: Timings | None = None
     shapes: ComparedShapes = field(default_factory=ComparedShapes)
     is_costly_with_memory: bool = False
-    """Found by playing on one thread, so the first evaluation pays for no comparison."""
+    """Whether a policy with memory is slow enough to try threads. The first evaluation only measures that."""
 
     def quickest_threads(self, available: int) -> int:
         """The threads on which a whole batch has been quickest; one until that is known."""
@@ -33,7 +33,7 @@ class Measurements:
 
 
 class QuickestCall:
-    """`act` starts as the plan's own, and is replaced as the first calls show what the policy costs."""
+    """Chooses how to call the policy. `act` starts as the plan's own, and changes as calls show their cost."""
 
     def __init__(self, trials: Trials, measurements: Measurements, threads: int) -> None:
         self._trials, self._plan, self._measurements, self._threads = trials, trials.plan, measurements, threads
@@ -49,7 +49,7 @@ class QuickestCall:
             self._batch()
 
     def with_memory(self) -> None:
-        """Threads may have to be given up in mid-episode, so the envs must be able to start over."""
+        """Try threads for a policy with memory. That may raise `StartOver` later, so the envs must be rebuildable."""
         if self._threads == 1:
             return
         if not self._measurements.is_costly_with_memory:

@@ -48,7 +48,7 @@ class Batcher:
     """Acts by the quickest split that gives the whole batch's bits."""
 
     def __init__(self, trials: Trials, timings: Timings, drops_rows: bool) -> None:
-        """Only for a policy without state. Rows may be dropped only if they share no noise either."""
+        """The policy must have no state. `drops_rows` also needs rows that share no noise."""
         plan = trials.plan
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._timings = timings

@@ -12,23 +12,23 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array
 
 FEWEST_VALUES = 32
-"""Fewer could agree by chance."""
+"""The fewest values that a comparison needs. Fewer could agree by chance."""
 
 
 def architecture_of(trials: Trials) -> object:
-    """Kernels are chosen by shapes, so what a comparison finds holds for later weights too."""
+    """The policy's layers and shapes. They choose the kernels, so a comparison holds for later weights too."""
     layers = [type(module) for module in trials.first.trace.modules]
     shapes = [(each.shape, each.dtype) for each in _weights(trials)]
     return trials.plan.convention.description, trials.plan.reader.rows, layers, shapes
 
 
 def has_blank_weights(trials: Trials) -> bool:
-    """Weights of zero hide a difference, and training will move them."""
+    """Whether a weight matrix is still zero. That hides a difference which later weights would show."""
     return any(each.ndim > 1 and not each.flatten()[:64].any() for each in _weights(trials))
 
 
 def shaken(leaf: Array) -> Array:
-    """First observations are often round numbers, whose sums are exact in any order."""
+    """The array with noise added. First observations are often round numbers, whose sums are exact in any order."""
     values, generator = trees.to_numpy(leaf), np.random.default_rng(0)
     if values.dtype == np.uint8:
         values = generator.integers(0, 256, values.shape, np.uint8)
@@ -39,7 +39,7 @@ def shaken(leaf: Array) -> Array:
 
 @contextmanager
 def on_threads(threads: int) -> Iterator[None]:
-    """Give torch so many threads for a call. The envs stay on one, since they may compute with torch too."""
+    """Let torch use so many threads for a while. The envs stay on one, since they may compute with torch too."""
     if threads > 1:
         torch.set_num_threads(threads)
     try:
@@ -54,7 +54,7 @@ def _weights(trials: Trials) -> list[torch.Tensor]:
 
 
 def row_digests(values: Array) -> Array:
-    """Equal for rows of equal bits. Keeping the values themselves would take many times a plain call's memory."""
+    """A checksum of each row's bits. Keeping the values would take many times a plain call's memory."""
     return np.array([zlib.crc32(row) for row in np.ascontiguousarray(values)])
 
 

@@ -17,12 +17,12 @@ from rl_eval_callback.support import trees
 Stage = Callable[[Any], Any]
 
 _MOST_WEIGHTS = 100_000
-"""Larger chains gain less than the call costs that checks them."""
+"""The most weights in chains that are unrolled. Larger ones gain less than the call that checks them costs."""
 _IN_PLACE: dict[type, Stage] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def with_shortcuts(trials: Trials) -> Trials:
-    """Of a plan that gives the same bits."""
+    """The trials of a plan with less overhead, which gives the same bits."""
     plan, step = trials.plan, trials.step
     _unroll_chains(trials)
     convention, reading = copy.copy(plan.convention), plan.reading
@@ -34,7 +34,7 @@ def with_shortcuts(trials: Trials) -> Trials:
 
 
 def _unroll_chains(trials: Trials) -> None:
-    """Only if that changes nothing: a policy may hook or swap its layers as it runs."""
+    """Call the layers of each `nn.Sequential` directly, unless a trial shows that this changes the actions."""
     own = (each for each in trials.first.trace.modules if trials.copy.original_of(each) is not each)
     chains = [module for module in own if type(module) is nn.Sequential and "forward" not in vars(module)]
     if not chains or sum(each.numel() for chain in chains for each in chain.parameters()) > _MOST_WEIGHTS:

@@ -36,7 +36,7 @@ Shapes = set[tuple[type, tuple[int, ...]]]
 class ComparedShapes:
     architecture: object = None
     alike: Shapes = field(default_factory=set)
-    """Empty if threads change bits, or do not pay."""
+    """The shapes at which threads gave the same bits. It is empty if they changed any, or did not pay."""
 
 
 class Threaded:
