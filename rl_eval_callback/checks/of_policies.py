@@ -40,5 +40,6 @@ class AllPolicyChecks:
         return memory.moving_statistics(evidence) or memory.unblanked_memory(evidence)
 
     answers = staticmethod(same_as_scored.first_answers)
+    of_later_observations = staticmethod(row_mixing.later_row_mixing)
     of_on_step = staticmethod(memory.changed_from_outside)
     of_clipping = staticmethod(clipping.clipping_matters)

@@ -1,6 +1,7 @@
 """Does one row's action depend on the other rows? A policy written for one observation often mixes them."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,11 +10,12 @@ import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.errors import Finding
-from rl_eval_callback.policies.plan import UNREAD, row_of
+from rl_eval_callback.policies.plan import UNREAD, Plan, row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import generator_fingerprint
+from rl_eval_callback.support.trees import Tree
 
 _STEPS_WITH_MEMORY = 3
 
@@ -21,8 +23,30 @@ _STEPS_WITH_MEMORY = 3
 def row_mixing(evidence: Evidence) -> Finding | None:
     plan = evidence.trials.plan
     is_erratic = evidence.memory == ""  # Its answers differ anyway, so nothing can be compared.
-    if plan.reader.unbatched or is_erratic or not _mixes_rows(evidence.trials):
+    return None if plan.reader.unbatched or is_erratic or not _mixes_rows(evidence.trials) else _finding(plan)
+
+
+def later_row_mixing(trials: Trials, batches: Sequence[Tree]) -> Finding | None:
+    """Ask for a first observation's action again, in a batch of another size that holds these later observations.
+
+    That shows a policy that counts the rows, and one that mixes them only when it meets some real value.
+    """
+    plan = trials.plan
+    if plan.reader.rows == 1 or plan.draws or plan.remembers:
         return None
+    with suppress(Exception):  # It may be tied to the batch's size.
+        firsts = 2 if 1 + 2 * len(batches) in (1, plan.reader.rows) else 1
+        observation = trees.concatenate([trials.of_rows(firsts).observation, *batches])
+        step = replace(trials.of_rows(firsts + 2 * len(batches)), observation=observation)
+        if _alike(trials.first, among_later := _answer(trials, step), 0):
+            return None
+        among_its_like = _answer(trials, trials.of_rows(len(step.time)))
+        if not _alike(among_its_like, among_later, 0) or not _alike_across_sizes(trials.first, among_its_like):
+            return _finding(plan)
+    return None
+
+
+def _finding(plan: Plan) -> Finding:
     return Finding(
         "row_mixing",
         f"What {plan.convention.description} answers for one observation depends on the others in its batch, as with "
@@ -39,9 +63,9 @@ def _mixes_rows(trials: Trials) -> bool:
         mixes = _mixes(trials, step, draws) and not (rows == 1 and _is_right_alone(trials))
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
         mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), -1]), draws)
-        if rows > 1 and not draws and not mixes:  # It may count the rows, where it means steps or values.
-            before = _answer(trials, step) if plan.remembers else trials.first
-            mixes = not _alike(before, _answer(trials, row_of(step, [0, 1] if rows > 2 else [0, 1, 0])), 0)
+        if plan.remembers and rows > 1 and not draws and not mixes:  # Its memory may count rows, where it means steps.
+            other_size = row_of(step, [0, 1] if rows > 2 else [0, 1, 0])
+            mixes = not _alike_across_sizes(_answer(trials, step), _answer(trials, other_size))
     return mixes
 
 
@@ -99,6 +123,17 @@ def _alike(one: Answer, other: Answer, row: int) -> bool:
     if (ours == theirs).all() or np.allclose(ours, theirs, 1e-4, 1e-4 * scale, equal_nan=True):
         return True
     return agree(one.actions_and_scores(row), other.actions_and_scores(row))  # Large scores round by more.
+
+
+def _alike_across_sizes(one: Answer, other: Answer) -> bool:
+    """Whether the first rows agree as far as other kernels allow, which may round to half precision.
+
+    That can flip a close choice, so scores decide where there are any.
+    """
+    actions = len(list(trees.leaves(one.actions.values)))
+    ours, theirs = (each.actions_and_scores(0, centred=True) for each in (one, other))
+    has_scores = len(ours) == len(theirs) > actions
+    return agree(*(each[actions:] if has_scores else each[:actions] for each in (ours, theirs)), 3e-2)
 
 
 def _is_right_alone(trials: Trials) -> bool:

@@ -1,5 +1,6 @@
 """The actor that the loop plays. It tries the policy out on the first observations, and then plays that plan."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch
 from rl_eval_callback.envs.task import Task
-from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
+from rl_eval_callback.errors import Checks, EvalError, Finding, StartOver, quote
 from rl_eval_callback.policies import memory
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
@@ -26,6 +27,7 @@ from rl_eval_callback.rollout.speed.comparing import on_threads
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.trees import Tree
 
 
 @dataclass
@@ -124,10 +126,12 @@ class PlannedActor:
             self._experience.has_stray_draws = True
             raise StartOver("Either the policy or the env draws from a global generator.")
 
-    def finish(self) -> None:
-        """After the scored episodes, check for late memory and hand the user's logs back."""
+    def finish(self, later: Sequence[Tree]) -> None:
+        """After the scored episodes, hand the user's logs back, and check for what only `later` observations show."""
         self._late_memory.finish()
         self._plan.copy.hand_over_logs()
+        if self._judges.checks.wants("row_mixing") and not self.in_rounds:
+            self._report(self._judges.policy_checks.of_later_observations(self._plain_trials, later))
 
     def after_on_step(self) -> None:
         """Check that `on_step` has not changed the user's policy in a way that matters. Our copy did not follow."""
@@ -203,7 +207,7 @@ class PlannedActor:
         self.in_rounds = self._plan.remembers or evidence.memory is not None
         if self.in_rounds and self._plan.reader.unbatched and self.rows_at_once > 1:
             self._experience.one_at_a_time = True
-            raise StartOver
+            raise StartOver("The policy has a memory for one observation only.")
         logs = memory.probe_logs(self._trials) if evidence.memory is None else []
         self._plain_trials = self._trials
         if not self._plan.reader.deterministic:
@@ -234,9 +238,12 @@ class PlannedActor:
         if not checks.wants("row_mixing") or evidence.memory == "" or isinstance(self._plan.convention, ExplicitActor):
             self._envs.require_one_task()
         for finding in policy_checks.before_play(evidence, task, checks):
-            if finding.check == "row_mixing":  # It may only be taking one row's task for all.
-                self._envs.require_one_task()
-            checks.report(finding)
+            self._report(finding)
+
+    def _report(self, finding: Finding | None) -> None:
+        if finding is not None and finding.check == "row_mixing":  # It may only be taking one row's task for all.
+            self._envs.require_one_task()
+        self._judges.checks.report(finding)
 
     def _has_state(self) -> bool:
         return self.in_rounds or bool(self._trials.state()) or self._plan.may_sample

@@ -18,6 +18,7 @@ from rl_eval_callback.policies.trying import Stage
 from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of_functions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
+from rl_eval_callback.rollout.later_observations import LaterObservations
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
     Hearing,
@@ -150,10 +151,11 @@ class Player:
             attempt.hearing.begin_try(waits=envs.can_build)
         is_sampled = (job.is_stored or job.opening) and not (first or job.replay or job.only_checks)
         sampler = Sampler(envs) if is_sampled and checks.wants("same_as_scored") else None
-        outcome = self._roll_out(envs, actor, attempt, sampler, stack)
+        later = LaterObservations()
+        outcome = self._roll_out(envs, actor, attempt, [later, *filter(None, [sampler])], stack)
         if not outcome.episodes or job.replay:
             return outcome
-        actor.finish()
+        actor.finish(later.batches)
         self._provider.finish(outcome.steps, checks)
         if attempt.hearing is not None:
             attempt.hearing.tell_what_waits()
@@ -168,7 +170,7 @@ class Player:
         return outcome
 
     def _roll_out(
-        self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, sampler: Sampler | None, stack: ExitStack
+        self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, samplers: list[Observer], stack: ExitStack
     ) -> Outcome:
         settings, job = self._settings, attempt.job
         recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
@@ -178,7 +180,7 @@ class Player:
         is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
         observers = [self._observers(envs, attempt, recorder, stack) for _ in range(loops)]
-        observers[0].all += filter(None, [sampler])
+        observers[0].all += samplers
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()

@@ -1,6 +1,6 @@
 """The interface to the checks of a policy. They import the core, so the core is handed them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from rl_eval_callback.actor import Step
@@ -10,6 +10,7 @@ from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.rollout.sample import Answers, Questions
+from rl_eval_callback.support.trees import Tree
 
 
 class PolicyChecks(Protocol):
@@ -22,6 +23,8 @@ class PolicyChecks(Protocol):
         """Wrap `act` with the checks that run at every step."""
 
     def of_memory(self, evidence: Evidence) -> Finding | None: ...
+
+    def of_later_observations(self, trials: Trials, batches: Sequence[Tree]) -> Finding | None: ...
 
     def of_on_step(self, played: Evidence, afterwards: Evidence) -> Finding | None: ...
 
