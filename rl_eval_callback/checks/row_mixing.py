@@ -35,7 +35,7 @@ def later_row_mixing(trials: Trials, batches: Sequence[Tree]) -> Finding | None:
     if plan.reader.rows == 1 or plan.draws or plan.remembers:
         return None
     with suppress(Exception):  # It may be tied to the batch's size.
-        firsts = 2 if 1 + 2 * len(batches) in (1, plan.reader.rows) else 1
+        firsts = 3 if 2 + 2 * len(batches) == plan.reader.rows else 2
         observation = trees.concatenate([trials.of_rows(firsts).observation, *batches])
         step = replace(trials.of_rows(firsts + 2 * len(batches)), observation=observation)
         if _alike(trials.first, among_later := _answer(trials, step), 0):
