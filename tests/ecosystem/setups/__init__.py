@@ -1,0 +1,1 @@
+"""Training code in the styles of public projects, each with the callback added as the manual says."""
