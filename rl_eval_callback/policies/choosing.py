@@ -17,7 +17,7 @@ from rl_eval_callback.policies import parameters
 from rl_eval_callback.policies.blocking import envs_blocked
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.inputs import Inputs
-from rl_eval_callback.policies.normalizing import normalizes_itself
+from rl_eval_callback.policies.normalizing import probe_self_normalizing
 from rl_eval_callback.policies.plan import UNREAD, Plan
 from rl_eval_callback.policies.trials import Trials, agree
 from rl_eval_callback.policies.ways import Way
@@ -40,7 +40,7 @@ class Chosen(NamedTuple):
 
 
 def choose_way(trials: Trials) -> Chosen:
-    """Raises an `EvalError` with the most telling failures if no call works."""
+    """Try each way to act, and choose one. If none works, raise an `EvalError` with the most telling failures."""
     ways = trials.copy.ways(trials.plan.reader.deterministic)
     working: list[tuple[Way, Trials]] = []
     failures = []
@@ -52,13 +52,16 @@ def choose_way(trials: Trials) -> Chosen:
         except EvalError as error:
             failures.append(error)
     if not working:
-        raise _with_hint(trials, ways, failures)
-    return _between(working) if len(working) > 1 else Chosen(working[0][1])
+        raise _explain_failures(trials, ways, failures)
+    return _choose_between(working) if len(working) > 1 else Chosen(working[0][1])
 
 
-def _between(working: list[tuple[Way, Trials]]) -> Chosen:
-    """A method wins where they agree, since untrained outputs agree easily. One that samples never does."""
-    steady = [trials for way, trials in working if not way.guessed or not _samples(trials)]
+def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
+    """Choose among several ways that work.
+
+    Where they agree, a method wins over `forward`, since untrained outputs agree easily. A method that samples loses.
+    """
+    steady = [trials for way, trials in working if not way.guessed or not _probe_sampling(trials)]
     first, *others = steady or [working[0][1]]
     for other in others:
         if not agree(first.first.actions.values, other.first.actions.values):
@@ -67,12 +70,12 @@ def _between(working: list[tuple[Way, Trials]]) -> Chosen:
     return Chosen(next((each for each in (first, *others) if not each.plan.draws), first))
 
 
-def _samples(trials: Trials) -> bool:
+def _probe_sampling(trials: Trials) -> bool:
     answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
 
 
-def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
+def _explain_failures(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
     reader, message = trials.plan.reader, _said_once(reversed(failures))
     for way in () if reader.unbatched else ways:
         with suppress(EvalError), envs_blocked(trials.copy, ""):
@@ -85,7 +88,7 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
 
 
 def _said_once(failures: Iterable[EvalError]) -> str:
-    """The failures of two ways to act often end in the same advice."""
+    """Join the failures' messages, leaving out those that end in the same advice as an earlier one."""
     by_advice: dict[str, str] = {}
     for message in map(str, failures):
         by_advice.setdefault(message.split(". ", 1)[-1], message)
@@ -101,11 +104,11 @@ def _choose_call(trials: Trials, way: Way) -> Trials:
             except Exception as error:
                 failures.append(error)
                 continue
-            if not parameters.is_misread(chosen, failures):
+            if not parameters.probe_misreading(chosen, failures):
                 parameters.refuse_unreadable(chosen)
                 return chosen
             break
-    raise _refusal(trials, way.conventions[0], failures)
+    raise _explain_refusal(trials, way.conventions[0], failures)
 
 
 def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
@@ -119,7 +122,7 @@ def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
         return own.revised(answer, reading=answer.reading, draws=own.has_drawn())
 
     normalizer = trials.plan.normalizer
-    if isinstance(normalizer, CalledNormalizer) and not normalizes_itself(given(inputs), normalizer):
+    if isinstance(normalizer, CalledNormalizer) and not probe_self_normalizing(given(inputs), normalizer):
         inputs = replace(inputs, normalizer=normalizer)
     chosen = answered(inputs)
     weights = next((each for module in chosen.first.trace.modules for each in _weights(module)), None)
@@ -145,7 +148,7 @@ def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
 
 
 def _placements(plan: Plan, convention: Convention, observation: Tree) -> Iterator[Any]:
-    """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
+    """The placements to try. The first is a weight matrix's, since a scalar such as a temperature may be float64."""
     tensors = sorted(_float_tensors(plan.copy.structure), key=lambda tensor: tensor.ndim < 2)
     first = Placement.like(next(iter(tensors), None))
     yield first
@@ -170,11 +173,11 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:
-    """A meta tensor holds nothing: `functional_call` replaces it for each call."""
+    """Whether the tensor has float values. A meta tensor has none: `functional_call` replaces it for each call."""
     return tensor.is_floating_point() and not tensor.is_meta
 
 
-def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
+def _explain_refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
     for failure in failures:
         if isinstance(failure, EvalError):
             return failure
@@ -186,7 +189,7 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
         advice = f" The layer that failed takes {layer.in_features}."
         if layer.in_features != size:
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
-    elif not trials.plan.reader.n_obs_steps and _works_with_history(trials, convention):
+    elif not trials.plan.reader.n_obs_steps and _probe_history(trials, convention):
         advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
@@ -207,7 +210,7 @@ def _failing_module(error: Exception) -> object:
     return next((each for each in reversed(owners) if issubclass(type(each), nn.Module)), None)
 
 
-def _works_with_history(trials: Trials, convention: Convention) -> bool:
+def _probe_history(trials: Trials, convention: Convention) -> bool:
     for steps in _HISTORIES:
         longer = trials.revised(reader=replace(trials.plan.reader, n_obs_steps=steps))
         with suppress(Exception):

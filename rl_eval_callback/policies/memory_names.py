@@ -22,31 +22,33 @@ def memory_name(owner: object, path: str) -> MemoryName:
     return (type(owner).__qualname__ if is_attribute else ""), name
 
 
-def memory_of(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
-    """What `reset()` blanks, and what each call writes anew. Call it after the episodes, which show late memory too.
+def probe_memory_names(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
+    """Name the memory: what `reset()` blanks, and what each call writes anew.
 
-    A number that goes on changing, as a decaying exploration rate does, is memory only if the policy `leaks`.
+    Call it after the episodes, which may show more memory than the trials did. A number that goes on changing, as a
+    decaying exploration rate does, is memory only if the policy `leaks`.
     """
     places = trials.state()
     if not places:
         return frozenset()
     found: list[Place] = []
-    with suppress(Exception):  # The policy need not bear an observation that we made up.
+    with suppress(Exception):  # The policy may reject an observation that we made up.
         if trials.plan.remembers:
-            found += _changed_by(trials, places, trials.plan.reset)
+            found += _run_for_changes(trials, places, trials.plan.reset)
             trials.journal.rewind()
-            found += _changed_by(trials, places, trials.plan.reset)
-            drifting = [] if leaks else list(filter(_is_number, _changed_by(trials, trials.state(), trials.plan.reset)))
-            found = [place for place in found if place not in drifting]
+            found += _run_for_changes(trials, places, trials.plan.reset)
+            if not leaks:
+                drifting = list(filter(_is_number, _run_for_changes(trials, trials.state(), trials.plan.reset)))
+                found = [place for place in found if place not in drifting]
         trials.fresh()
         other = trials.observing(disturbed(2))
-        rewritten = _changed_by(trials, trials.state(), lambda: trials.call(other, reset=False))
+        rewritten = _run_for_changes(trials, trials.state(), lambda: trials.call(other, reset=False))
         # Reading a learned table may add the rows that it lacks.
         found += [place for place in rewritten if not place.is_new_entry and (leaks or not _is_number(place))]
     return frozenset(map(_name_of, found))
 
 
-def _changed_by(trials: Trials, places: Iterable[Place], action: Callable[[], object]) -> list[Place]:
+def _run_for_changes(trials: Trials, places: Iterable[Place], action: Callable[[], object]) -> list[Place]:
     before = {place: place.read() for place in places}
     action()
     trials.journal.note_changes()
@@ -58,13 +60,13 @@ def _is_number(place: Place) -> bool:
 
 
 def _still_holds(place: Place, value: object) -> bool:
-    """Also as another array of the same numbers, as after `self.mean = self.mean.float()`."""
+    """Whether the place has that value, even in another array, as after `self.mean = self.mean.float()`."""
     now = place.read()
     return place.holds(value) or (isinstance(now, trees.ARRAYS) and trees.same(now, value))
 
 
 def _name_of(place: Place) -> MemoryName:
-    """A dict whose entries come and go is memory as a whole."""
+    """The place's name. A dict whose entries come and go is named as a whole."""
     holder = place.record.holder
     is_whole = place.key is WHOLE or (
         isinstance(holder.contents, dict) and not holder.is_attributes and place.read() is ABSENT

@@ -19,7 +19,7 @@ _STEPS = 32
 
 
 class Meddling(NamedTuple):
-    """What an env does twice on its own, and what it does while another is played otherwise."""
+    """Three transcripts of one env: two on its own, and one while another env or row was played differently."""
 
     alone: Transcript
     again: Transcript
@@ -30,54 +30,56 @@ class Judge(Protocol):
     """The checks that the probe and the audit report to."""
 
     def rows_in_step(self, checks: Checks) -> None:
-        """All rows of a batch walk through the same starts together."""
+        """Report that all rows of a batch go through the same starts together."""
 
-    def copies(self, evidence: Meddling, checks: Checks) -> None: ...
+    def copies(self, evidence: Meddling, checks: Checks) -> None:
+        """Judge whether separate envs affect each other."""
 
-    def rows(self, evidence: Meddling, checks: Checks) -> None: ...
+    def rows(self, evidence: Meddling, checks: Checks) -> None:
+        """Judge whether the rows of a batched env affect each other."""
 
     def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
-        """Of a used env that no longer repeats an episode, and of two new ones."""
+        """Judge the generator states of a used env that no longer repeats an episode, and of two new envs."""
 
 
-def generators_after_reset(copy: EnvCopy, seed: int) -> GeneratorStates:
+def reset_for_generators(copy: EnvCopy, seed: int) -> GeneratorStates:
     copy.reset(seed)
     return generator_states(copy.adapter.env)
 
 
 def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy) -> Meddling:
-    """Another copy is reset and stepped before each step of a replay."""
+    """Replay the recording twice alone, and once with another env being reset and stepped before each step."""
 
     def meddle(action: Tree) -> None:
         with kept_generators():
             other.reset(recording.seed + 1)
             other.step(action)
 
-    alone, again = (recording.transcript(new_copy(), _STEPS) for _ in range(2))
-    return Meddling(alone, again, recording.transcript(new_copy(), _STEPS, meddle) if alone == again else ())
+    alone, again = (recording.replay(new_copy(), _STEPS) for _ in range(2))
+    return Meddling(alone, again, recording.replay(new_copy(), _STEPS, meddle) if alone == again else ())
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
-    """The first row of a batch takes other random actions, and the other rows are watched. None if nothing shows."""
+    """Give the first row other random actions, and watch the other rows. Gives None if they are unaffected."""
     space, rows = deepcopy(batch.adapter.action_space), batch.adapter.rows
     space.seed(0)
     # The others repeat one action, since a large batch would take long to sample.
     samples = [[space.sample() for _ in range(3)] for _ in range(_STEPS)]
     usual, other = ([trees.stack([each[at], *[each[2]] * (rows - 1)]) for each in samples] for at in (0, 1))
-    pairs = zip(_other_rows(batch, seed, usual), _other_rows(batch, seed, other), strict=False)
+    pairs = zip(_play_other_rows(batch, seed, usual), _play_other_rows(batch, seed, other), strict=False)
     steps = next((at for at, (one, two) in enumerate(pairs) if one != two), None)
     if steps is None:
         return None
     transcripts, draws = [], []
     for actions in (usual, other, usual):
-        transcripts.append(_other_rows(batch, seed, actions[:steps]))
+        transcripts.append(_play_other_rows(batch, seed, actions[:steps]))
         draws.append((generator_states(batch.adapter.env), generator_fingerprint()))
     # Rows that only share a generator get other luck, and are still episodes of their own.
     return Meddling(transcripts[0], transcripts[2], transcripts[1]) if draws[0] == draws[1] else None
 
 
-def _other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
-    """Until a row finishes, since its reset may move the others."""
+def _play_other_rows(batch: EnvCopy, seed: int, actions: list[Tree]) -> Transcript:
+    """Play the actions, and digest all rows but the first. Stop when a row ends, as its reset may move others."""
     others = slice(1, None)
     outcomes = [trees.digest(trees.take(batch.reset(seed)[0], others))]
     for action in actions:

@@ -68,11 +68,11 @@ class Walk:
     """How many starts a held-out evaluation passes over. They borrow the seeds of the others."""
     starts: list[Start] = field(default_factory=list)
     states: list[Entries] = field(default_factory=list)
-    """After each start, all that resets have been seen to change."""
+    """For each start, the values after it of all that resets have been seen to change."""
     moving: set[tuple[int, str]] = field(default_factory=set)
     """The numbers that move from one reset to the next. A flag that only the first reset sets is not among them."""
     can_be_verified: bool = True
-    """False if resets change something that we cannot read, so that a wrong jump might not show."""
+    """Whether a wrong jump would show. It might not if resets change something that we cannot read."""
 
     def __post_init__(self) -> None:
         self.positions = {number: self.skipped + position for position, number in enumerate(self.numbers)}
@@ -88,7 +88,7 @@ class OwnSequence:
         self._slots, self._facts = slots, facts
         self._compares_info = facts.info_repeats and not slots.is_batch
         self._walks: dict[int, Walk] = {}
-        for group in self._slots_that_start_alike():
+        for group in self._group_slots_by_start():
             self._walks |= dict.fromkeys(group, self._survey(group))
         self._can_be_verified = all(walk.can_be_verified for walk in self._walks.values())
 
@@ -100,7 +100,7 @@ class OwnSequence:
         return not (facts.wears or facts.hides_its_place or self._slots.is_batch) and self._can_be_verified
 
     def jump(self, slot: int, position: int) -> EnvCopy:
-        used, walk = self._slots.ready(slot), self._walks[slot]
+        used, walk = self._slots.make_ready(slot), self._walks[slot]
         walk.starts[position].before.open_in(used.adapter.env, walk.moving)
         used.resets = len(walk.starts)  # It can no longer walk to any start.
         return used
@@ -115,18 +115,18 @@ class OwnSequence:
         return copy
 
     def is_as_new(self, slot: int, position: int, used: EnvCopy, observation: Tree, info: object) -> bool:
-        """Of an env that has just been reset."""
+        """Whether a used env that has just been reset is in the state that the new one had at this position."""
         walk, env = self._walks[slot], used.adapter.env
         found = self._identity(observation, info), counters_of(env)
         return found == walk.starts[position][1:] and has_state(env, walk.states[position])
 
     def most_played_like(self, slot: int) -> int:
-        """Of the slots that share that one's sequence."""
+        """The slot that has played most, among those that share this slot's sequence."""
         held = enumerate(self._slots.copies)
         return max((each.plays, at) for at, each in held if each and self._walks[at] is self._walks[slot])[1]
 
     def seen_before(self) -> tuple[int, int]:
-        """How many of how many held-out starts are among those that were passed over."""
+        """How many held-out starts repeat a usual one, and how many held-out starts there are."""
         walks = dict.fromkeys(self._walks.values())
         usual = {start.identity for walk in walks for start in walk.starts[: walk.skipped]}
         played = [start.identity in usual for walk in walks for start in walk.starts[walk.skipped :]]
@@ -135,14 +135,14 @@ class OwnSequence:
     def _identity(self, observation: Tree, info: object) -> tuple[int, int]:
         return trees.digest(observation), trees.digest(info) if self._compares_info else 0
 
-    def _slots_that_start_alike(self) -> list[list[int]]:
-        """A vector env's rows may be different tasks, or seeded differently. Each then has a sequence of its own."""
+    def _group_slots_by_start(self) -> list[list[int]]:
+        """Group the slots by their first start. A vector env's rows may differ in task or seed, and so in sequence."""
         slots = self._slots
         if not slots.source.split:
             return [list(range(len(slots.copies)))]
         groups: dict[object, list[int]] = {}
         for slot in range(len(slots.copies)):
-            start = (new := slots.unused(slot)).start(slots.seed)
+            start = (new := slots.make_unused(slot)).start(slots.seed)
             generators = (generator_at(new.adapter.env, path) for path in self._facts.drawn_from)
             groups.setdefault((start, *(each and generator_state(each) for each in generators)), []).append(slot)
         return list(groups.values())
