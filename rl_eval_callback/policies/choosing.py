@@ -20,7 +20,7 @@ from rl_eval_callback.policies.inputs import Inputs
 from rl_eval_callback.policies.normalizing import probe_self_normalizing
 from rl_eval_callback.policies.plan import UNREAD, Plan
 from rl_eval_callback.policies.trials import Trials, agree
-from rl_eval_callback.policies.ways import Way
+from rl_eval_callback.policies.ways import Way, not_callable
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.libraries import integrations
 from rl_eval_callback.support.placement import Placement, as_arrays
@@ -42,6 +42,8 @@ class Chosen(NamedTuple):
 def choose_way(trials: Trials) -> Chosen:
     """Try each way to act, and choose one. If none works, raise an `EvalError` with the most telling failures."""
     ways = trials.copy.ways(trials.plan.reader.deterministic)
+    if ways[0].part:
+        raise _explain_what_to_name(trials, ways)
     working: list[tuple[Way, Trials]] = []
     failures = []
     for way in ways:
@@ -73,6 +75,28 @@ def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
 def _probe_sampling(trials: Trials) -> bool:
     answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
+
+
+def _explain_what_to_name(trials: Trials, ways: list[Way]) -> EvalError:
+    """Refuse a policy that cannot be called, and offer the parts of it that play when they are tried."""
+    methods: list[str] = []
+    networks: list[str] = []
+    failures: dict[str, EvalError] = {}
+    for way in ways:
+        try:
+            with envs_blocked(trials.copy, way.conventions[0].description):
+                chosen = _choose_call(trials, way)
+                if not (trials.plan.reader.deterministic and _probe_sampling(chosen)):
+                    (methods if way.guessed else networks).append(way.part)
+        except EvalError as error:
+            failures[way.part] = error
+    # If a method raises on our observations, it prepares others for the networks, and those alone would act wrongly.
+    raised = [way.part for way in ways if way.guessed and way.part in failures and failures[way.part].__cause__]
+    paths = list(dict.fromkeys(methods or raised or networks or [ways[0].part]))
+    refusal = not_callable(trials.copy.agent.policy, paths)
+    if paths[0] in methods + networks or paths[0] not in failures:
+        return refusal
+    return EvalError(f"{refusal} That alone is not enough: {failures[paths[0]]}")
 
 
 def _explain_failures(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from operator import attrgetter
 from types import FunctionType
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Way(NamedTuple):
     """The ways to call one function, in the order to try them."""
     guessed: bool = False
     """Whether it is a method that only its name suggests."""
+    part: str = ""
+    """The path to it within a policy that cannot be called. It is tried only to tell the user what to name."""
 
 
 def ways_to_act(policy: Policy, deterministic: bool) -> list[Way]:
@@ -52,9 +55,23 @@ def ways_to_act(policy: Policy, deterministic: bool) -> list[Way]:
         except EvalError:
             if not ways:
                 raise
+    return ways or _ways_of_parts(policy, deterministic)
+
+
+def _ways_of_parts(policy: Policy, deterministic: bool) -> list[Way]:
+    ways = []
+    for path in _acting_parts(policy):
+        part = attrgetter(path)(policy)
+        with suppress(EvalError):  # It needs arguments that we cannot fill.
+            is_method = not isinstance(part, nn.Module)
+            ways += [Way(way.conventions, is_method, path) for way in ways_to_act(part, deterministic)]
     if not ways:
-        raise _unclear(policy, "has no `forward` and cannot be called", _acting_parts(policy))
+        raise not_callable(policy, [])
     return ways
+
+
+def not_callable(policy: Policy, paths: list[str]) -> EvalError:
+    return _unclear(policy, "has no `forward` and cannot be called", paths)
 
 
 def _known_conventions(policy: Policy, deterministic: bool) -> list[Convention]:
@@ -85,15 +102,15 @@ def _is_callable(policy: Policy) -> bool:
 
 
 def _unclear(policy: Policy, problem: str, paths: list[str]) -> EvalError:
-    hint = f": add {' or '.join(map(repr, paths))} to its path" if paths else ""
-    return EvalError(f"The policy ({type(policy).__name__}) {problem}. Name what acts in `policy`{hint}.")
+    hint = "the network itself, or a method that takes only the observations"
+    if paths:
+        hint = f"add {' or '.join(map(repr, paths))} to its path"
+    return EvalError(f"The policy ({type(policy).__name__}) {problem}. Name what acts in `policy`: {hint}.")
 
 
 def _acting_parts(policy: Policy) -> list[str]:
-    """Paths to the methods that may act; failing those, to the networks that may be the actor."""
-    if methods := [name for name in _own_methods(policy) if _ACTS.search(name)]:
-        return methods
-    parts = []
+    """Paths to the methods that may act, and to the networks that may be the actor."""
+    parts = [name for name in _own_methods(policy) if _ACTS.search(name) and parameters_of(getattr(policy, name))]
     children = policy.named_children() if isinstance(policy, nn.Module) else ()
     for name, child in children:
         if not re.search("critic|value|target|^qf|^vf", name):

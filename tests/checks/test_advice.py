@@ -63,9 +63,41 @@ class Diffusion(nn.Module):
         return self.model(obs.reshape(rows, -1))
 
 
+def test_for_an_agent_whose_method_samples():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.actor = nn.Linear(16, 2), nn.Linear(4, 2)
+
+        def sample_action(self, obs):
+            return torch.normal(self.actor(obs), 1)
+
+        def action_size(self):
+            return 2
+
+    agent = Agent()
+    assert refusal(evaluate, agent, Scatter, **THREE_STEPS).endswith("add 'actor' to its path.")
+    assert evaluate(agent.actor, Scatter, **THREE_STEPS).metrics["avg_reward"] == plain_score(agent.actor, Scatter())
+    assert "add 'sample_action' to" in refusal(evaluate, agent, Scatter, deterministic=False, **THREE_STEPS)
+
+
+def test_a_network_is_not_offered_in_place_of_a_method_that_prepares_its_input():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Linear(4, 2)
+
+        def predict_action(self, batch):
+            return self.model(batch["obs"] / 10)
+
+    assert "add 'predict_action' to its path. That alone is not" in refusal(evaluate, Agent(), Scatter, **THREE_STEPS)
+
+
 def test_for_a_method_that_takes_a_history():
     policy = Diffusion()
-    assert "add 'predict_action' to its path" in refusal(evaluate, policy, Scatter, **THREE_STEPS)
+    message = refusal(evaluate, policy, Scatter, **THREE_STEPS)
+    assert "add 'predict_action' to its path" in message
+    assert "`n_obs_steps`" in message
     message = refusal(evaluate, policy.predict_action, Scatter, **THREE_STEPS)
     assert "`n_obs_steps`" in message
     assert "16" not in message

@@ -80,3 +80,8 @@ def test_its_factory_and_its_statistics_score_the_raw_reward_also_from_a_checkpo
     expected = plain_loop(lambda: gym.make("Hopper-v5"), acting(act))
     assert_scores(result, expected)
     assert_checkpoint_scores(module, expected, "--env", f"{__name__}.make_env")
+
+
+def test_the_whole_agent_is_refused_with_the_network_to_name():
+    with pytest.raises(EvalError, match="add 'actor_mean' to its path"):
+        fit(PPO(), RLEvalCallback(make_env("Hopper-v5", 0, 0.99), policy="agent", normalizer="envs"), range(100))

@@ -5,11 +5,12 @@ from collections import deque
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
-from rl_eval_callback import RLEvalCallback
+from rl_eval_callback import EvalError, RLEvalCallback
 from tests.ecosystem.setups.oracle import EPISODES, acting, assert_scores, fit, plain_loop
 from tests.ecosystem.setups.parts import Stream, mlp
 
@@ -73,3 +74,8 @@ def test_it_runs_at_once_and_plays_greedily():
     result = fit(module, RLEvalCallback("CartPole-v1", num_episodes=EPISODES), steps=150, package=pl)
     greedy = acting(lambda obs: module.net(torch.tensor(obs)).argmax().item())
     assert_scores(result, plain_loop(lambda: gym.make("CartPole-v1"), greedy))
+
+
+def test_its_agent_is_refused_without_offering_the_method_that_needs_epsilon():
+    with pytest.raises(EvalError, match="Name what acts in `policy`: the network itself"):
+        fit(DQN(), RLEvalCallback("CartPole-v1", policy="agent"), package=pl)
