@@ -29,6 +29,7 @@ from rl_eval_callback.support.walking.structure import Structure
 
 _SEEDS = range(1, 12)
 _HISTORIES = range(1, 9)
+_MOST_ROWS_TRIED = 4096
 
 
 class Chosen(NamedTuple):
@@ -215,6 +216,13 @@ def _explain_refusal(trials: Trials, convention: Convention, failures: list[Exce
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
     elif not trials.plan.reader.n_obs_steps and _probe_history(trials, convention):
         advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
+    elif rows := _probe_batch_size(trials, convention):
+        advice = (
+            f" It does work on a batch of {rows}: pass `num_envs={rows}`. If it keeps a state for each row, also give "
+            "it a `reset()` without arguments that blanks it."
+        )
+    elif not isinstance(observation, Mapping):
+        advice = " If it takes something else, such as a dict, name a method in `policy` that makes that and calls it."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping) and len(keys := list(observation.keys())) == 1:
@@ -241,3 +249,15 @@ def _probe_history(trials: Trials, convention: Convention) -> bool:
             _attempt(longer, convention, next(_inputs_to_try(longer, convention)))
             return True
     return False
+
+
+def _probe_batch_size(trials: Trials, convention: Convention) -> int | None:
+    """Another batch size at which the call works. A state for each of training's envs ties a policy to their number."""
+    states = (each for each in _float_tensors(trials.copy.structure) if not isinstance(each, nn.Parameter))
+    sizes = {size for state in states for size in state.shape[:-1] if 0 < size <= _MOST_ROWS_TRIED}
+    for rows in () if trials.plan.reader.unbatched else sorted(sizes):
+        resized = Trials(replace(trials.plan, reader=replace(trials.plan.reader, rows=rows)), trials.of_rows(rows))
+        with suppress(Exception):
+            _attempt(resized, convention, next(_inputs_to_try(resized, convention)))
+            return rows
+    return None

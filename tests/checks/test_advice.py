@@ -11,7 +11,7 @@ from torch import nn
 from rl_eval_callback import evaluate
 from tests.checks.advice import code_in, refusal, run_from, settings_from
 from tests.checks.test_same_action import Loop, Scatter, train
-from tests.fakes import Corridor, Echo, identity, plain_loop, records, zeros
+from tests.fakes import SEED, Corridor, Echo, identity, plain_loop, records, zeros
 
 THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
 
@@ -51,6 +51,28 @@ def test_for_a_planner_with_a_flag_of_its_own():
     assert "We do not set `eval_mode`" in refusal(evaluate, Planner(), Scatter, **THREE_STEPS)
     result = evaluate(lambda obs: Planner().act(obs, eval_mode=True), Scatter, deterministic=False, **THREE_STEPS)
     assert result.metrics["avg_reward"] == pytest.approx(3, abs=0.02)
+
+
+def test_for_a_state_that_is_sized_for_trainings_envs():
+    class Player:
+        def __init__(self):
+            self.net, self.last = nn.Linear(6, 2), torch.ones(5, 2)
+
+        def act(self, obs):
+            self.last = self.net(torch.cat([obs, self.last], 1))
+            return self.last
+
+        def reset(self):
+            self.last = torch.zeros(5, 2)
+
+    player, returns = Player(), []
+    rows = settings_from(refusal(evaluate, player, Scatter, **THREE_STEPS), "num_envs")
+    result = evaluate(player, Scatter, **rows, **THREE_STEPS)
+    for seed in (SEED, SEED + 1):
+        player.last = torch.zeros(1, 2)
+        ((total, _),) = plain_loop(Scatter, lambda obs: player.act(torch.tensor(obs)[None])[0].numpy(), 1, seed, cap=3)
+        returns.append(total)
+    assert result.returns == pytest.approx(returns, abs=1e-5)
 
 
 class Diffusion(nn.Module):

@@ -5,11 +5,12 @@ import copy
 import gymnasium as gym
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from rl_eval_callback import RLEvalCallback, evaluate
+from rl_eval_callback import EvalError, RLEvalCallback, evaluate
 from tests.ecosystem.setups.oracle import EPISODES, assert_scores, fit, plain_loop
 from tests.ecosystem.setups.parts import demonstrations, mlp
 
@@ -100,6 +101,11 @@ def episode_noise():
         return torch.stack([episode["action"].view(-1, ACTION_STEPS, 1) for episode in result.trajectories])
 
     return torch.cat([played(slice(ACTION_STEPS)), played(slice(ACTION_STEPS, None))], 2)
+
+
+def test_the_average_is_refused_with_its_method_and_what_that_lacks():
+    with pytest.raises(EvalError, match=r"add 'predict_action' .* such as a dict, name a method in `policy`"):
+        fit(Workspace(), RLEvalCallback("Pendulum-v1", policy="ema_model", **SETTINGS))
 
 
 def test_a_method_that_names_the_observation_plays_the_averages_chunks():

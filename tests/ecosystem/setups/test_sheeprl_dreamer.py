@@ -2,10 +2,11 @@
 
 import gymnasium as gym
 import lightning as L
+import pytest
 import torch
 from torch import nn
 
-from rl_eval_callback import RLEvalCallback
+from rl_eval_callback import EvalError, RLEvalCallback
 from tests.ecosystem.setups.oracle import EPISODES, assert_scores, fit, plain_loop
 from tests.ecosystem.setups.parts import mlp
 
@@ -55,6 +56,11 @@ class Dreamer(L.LightningModule):
 class PlayerWithReset(Player):
     def reset(self):
         self.init_states()
+
+
+def test_the_player_is_refused_with_both_halves_of_the_fix():
+    with pytest.raises(EvalError, match=r"pass `num_envs=2`.* also give it a `reset\(\)`"):
+        fit(Dreamer(Player(2)), RLEvalCallback("Pendulum-v1", policy="player"), range(100))
 
 
 def test_a_player_with_a_reset_plays_as_many_rows_as_it_has_states():
