@@ -117,6 +117,14 @@ class Loader:
                     f"Its hparams do not build the module. ({error}) Call `self.save_hyperparameters()` in the "
                     "constructor, or give the missing arguments in `--module-kwargs`."
                 ) from error
+            except RuntimeError as error:
+                if "key(s) in state_dict" not in str(error):  # torch has no class of error for this.
+                    raise
+                raise EvalError(
+                    f"Its weights do not fit the module as its constructor leaves it. ({' '.join(str(error).split())}) "
+                    "Make in the constructor what `setup` or a first call adds. If the policy needs none of these "
+                    "keys, set `self.strict_loading = False` there instead."
+                ) from error
 
     def _from_hparams(self, checkpoint: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         hparams = hparams_of({key: self._data(checkpoint.get(key)) for key in HPARAM_KEYS})

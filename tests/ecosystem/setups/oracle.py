@@ -48,9 +48,10 @@ def fit(module, evaluation, *data, steps=40, package=L, **arguments):
     return evaluation.result
 
 
-def assert_checkpoint_scores(module, expected, *flags):
+def assert_checkpoint_scores(module, expected, *flags, cls=None):
     """`rl-eval` builds the module anew from its last weights, and gives the same episodes."""
     module.trainer.save_checkpoint("last.ckpt", weights_only=False)
-    (line,) = json_of("last.ckpt", "--module", f"{type(module).__module__}.{type(module).__name__}", *flags)
+    cls = cls or type(module)
+    (line,) = json_of("last.ckpt", "--module", f"{cls.__module__}.{cls.__name__}", *flags)
     found = [(episode["reward"], episode["length"]) for episode in line["episodes"]]
     np.testing.assert_allclose(found, expected, rtol=1e-4)

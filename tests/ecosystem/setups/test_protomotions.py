@@ -8,7 +8,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from rl_eval_callback import RLEvalCallback
-from tests.ecosystem.setups.oracle import EPISODES, acting, assert_scores, fit, plain_loop
+from tests.commands import command
+from tests.ecosystem.setups.oracle import EPISODES, acting, assert_checkpoint_scores, assert_scores, fit, plain_loop
 
 
 def make_env():
@@ -83,3 +84,18 @@ def test_it_runs_at_once_and_plays_the_mean_action_with_frozen_statistics():
     result = fit(module, RLEvalCallback(make_env, policy="model", num_episodes=EPISODES), range(100))
     assert module.model.norm.count == 1 + 4 + 40 * 4  # Training's observations alone.
     assert_scores(result, plain_scores(module.model))
+
+
+class Materialized(PPO):
+    def __init__(self):
+        super().__init__()
+        self.model.eval()(TensorDict(self.env.observation_space.sample(), batch_size=[4]).float())
+
+
+def test_its_checkpoint_opens_once_the_constructor_makes_the_statistics():
+    module, flags = PPO(), ["--env", f"{__name__}.make_env"]
+    fit(module, RLEvalCallback(make_env, policy="model", num_episodes=EPISODES), range(100))
+    module.trainer.save_checkpoint("last.ckpt", weights_only=False)
+    refusal = command("last.ckpt", "--module", f"{__name__}.PPO", *flags, status=1).err
+    assert "Make in the constructor what `setup` or a first call adds" in refusal
+    assert_checkpoint_scores(module, plain_scores(module.model), *flags, cls=Materialized)

@@ -12,8 +12,9 @@ from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 
 from rl_eval_callback import EvalError, RLEvalCallback
+from tests.commands import command
 from tests.ecosystem.oracles import torchrl_loop
-from tests.ecosystem.setups.oracle import EPISODES, acting, assert_scores, fit, plain_loop
+from tests.ecosystem.setups.oracle import EPISODES, acting, assert_checkpoint_scores, assert_scores, fit, plain_loop
 from tests.ecosystem.setups.parts import mlp
 
 TASK = "InvertedDoublePendulum-v5"
@@ -77,3 +78,18 @@ def test_the_bare_id_gets_those_statistics_too():
     norm = module.env.transform[0]
     mean = acting(lambda obs: module.net((torch.tensor(obs) * norm.scale + norm.loc).float())[0].tanh().numpy())
     assert_scores(result, plain_loop(lambda: gym.make(TASK), mean))
+
+
+class Lenient(PPO):
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+
+
+def test_its_checkpoint_opens_without_the_keys_that_torchrl_adds_and_renames():
+    module, flags = PPO(), ["--env", f"{__name__}.make_env"]
+    fit(module, RLEvalCallback(make_env, policy="actor", normalizer="env", num_episodes=EPISODES), steps=25)
+    module.trainer.save_checkpoint("last.ckpt", weights_only=False)
+    refusal = command("last.ckpt", "--module", f"{__name__}.PPO", *flags, status=1).err
+    assert "`self.strict_loading = False`" in refusal
+    assert_checkpoint_scores(module, plain_scores(module), *flags, cls=Lenient)
