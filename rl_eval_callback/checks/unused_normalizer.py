@@ -211,11 +211,16 @@ def _loose(structure: Structure) -> Iterator[HeldMean]:
         if is_of_a_network or is_blank or _serves_raw_data(holder.owner, name, holder.contents):
             continue
         is_of_module = around.startswith("module")
-        whose = "The module's" if is_of_module and "._trainer." not in around else "The training data's"
+        is_in_trainer = "._trainer." in around
+        whose = "The module's" if is_of_module and not is_in_trainer else "The training data's"
         holder_name = "self" + around.removeprefix("module").replace("._trainer.", ".trainer.")
         mean, std = f"{holder_name}.{name}", f"{holder_name}.{deviation}"
         if of_actions := "act" in name:
             advice = "Write a method of the module that acts, and then undoes that scaling, and name it in `policy`"
+        elif is_in_trainer:  # A module that is opened from a checkpoint has no Trainer to read them from.
+            copying = f"def on_fit_start(self): self.{name}, self.{deviation} = {mean}, {std}"
+            method = f"def normalize(self, obs): return (obs - self.{name}) / self.{deviation}"
+            advice = f"Give the module methods like `{copying}` and `{method}`, and pass `normalizer='normalize'`"
         elif is_of_module:
             method = f"def normalize(self, obs): return (obs - {mean}) / {std}"
             advice = f"Give the module a method like `{method}`, and pass `normalizer='normalize'`"

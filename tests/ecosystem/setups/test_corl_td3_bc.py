@@ -1,15 +1,13 @@
 """CORL's TD3+BC: the dataset is normalized once, before any batch exists, and the actor has an `act` for NumPy."""
 
-import re
-
 import gymnasium as gym
 import lightning as L
-import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from rl_eval_callback import EvalError, RLEvalCallback
+from rl_eval_callback import RLEvalCallback
+from tests.checks.advice import code_in, refusal, settings_from
 from tests.ecosystem.setups.oracle import EPISODES, acting, assert_checkpoint_scores, assert_scores, fit, plain_loop
 from tests.ecosystem.setups.parts import demonstrations, mlp
 
@@ -28,11 +26,7 @@ class Actor(nn.Module):
         return self(state).cpu().numpy().flatten()
 
 
-class TD3BC(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.actor, self.critic = Actor(max_action=2.0), mlp(4, 1)
-
+class Transitions(L.LightningDataModule):
     def setup(self, stage):
         states, actions, rewards = (column.reshape(600, -1) for column in demonstrations())
         self.state_mean, self.state_std = states.mean(0), states.std(0) + 1e-3
@@ -41,6 +35,12 @@ class TD3BC(L.LightningModule):
 
     def train_dataloader(self):
         return DataLoader(self.dataset, batch_size=32, shuffle=True)
+
+
+class TD3BC(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = Actor(max_action=2.0), mlp(4, 1)
 
     def training_step(self, batch):
         state, action, reward = batch
@@ -52,23 +52,16 @@ class TD3BC(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-2)
 
 
-class WithNormalize(TD3BC):
-    def normalize(self, obs):
-        return (obs - self.state_mean) / self.state_std
+def test_the_actor_alone_is_refused_and_the_printed_methods_work_also_from_a_checkpoint(monkeypatch):
+    settings, data = {"policy": "actor", "num_episodes": EPISODES}, Transitions()
+    message = refusal(fit, TD3BC(), RLEvalCallback("Pendulum-v1", **settings), data)
+    for name in ("on_fit_start", "normalize"):
+        exec(code_in(message, f"def {name}"), methods := {})
+        monkeypatch.setattr(TD3BC, name, methods[name], raising=False)
 
-
-def test_the_actor_alone_is_refused_with_the_method_to_write():
-    fix = (
-        "`def normalize(self, obs): return (obs - self.state_mean) / self.state_std`, and pass `normalizer='normalize'`"
-    )
-    with pytest.raises(EvalError, match=re.escape(fix)):
-        fit(TD3BC(), RLEvalCallback("Pendulum-v1", policy="actor"))
-
-
-def test_that_method_works_also_from_a_checkpoint():
-    module = WithNormalize()
-    result = fit(module, RLEvalCallback("Pendulum-v1", policy="actor", normalizer="normalize", num_episodes=EPISODES))
-    normalized = acting(lambda obs: module.actor.act((obs - module.state_mean) / module.state_std))
+    module = TD3BC()
+    result = fit(module, RLEvalCallback("Pendulum-v1", **settings, **settings_from(message, "normalizer")), data)
+    normalized = acting(lambda obs: module.actor.act((obs - data.state_mean) / data.state_std))
     expected = plain_loop(lambda: gym.make("Pendulum-v1"), normalized)
     assert_scores(result, expected)
     assert_checkpoint_scores(module, expected)
