@@ -20,7 +20,7 @@ from rl_eval_callback.policies.inputs import Inputs
 from rl_eval_callback.policies.normalizing import probe_self_normalizing
 from rl_eval_callback.policies.plan import UNREAD, Plan
 from rl_eval_callback.policies.trials import Trials, agree
-from rl_eval_callback.policies.ways import Way
+from rl_eval_callback.policies.ways import Way, not_callable
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.libraries import integrations
 from rl_eval_callback.support.placement import Placement, as_arrays
@@ -29,6 +29,7 @@ from rl_eval_callback.support.walking.structure import Structure
 
 _SEEDS = range(1, 12)
 _HISTORIES = range(1, 9)
+_MOST_ROWS_TRIED = 4096
 
 
 class Chosen(NamedTuple):
@@ -42,6 +43,8 @@ class Chosen(NamedTuple):
 def choose_way(trials: Trials) -> Chosen:
     """Try each way to act, and choose one. If none works, raise an `EvalError` with the most telling failures."""
     ways = trials.copy.ways(trials.plan.reader.deterministic)
+    if ways[0].part:
+        raise _explain_what_to_name(trials, ways)
     working: list[tuple[Way, Trials]] = []
     failures = []
     for way in ways:
@@ -73,6 +76,28 @@ def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
 def _probe_sampling(trials: Trials) -> bool:
     answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
+
+
+def _explain_what_to_name(trials: Trials, ways: list[Way]) -> EvalError:
+    """Refuse a policy that cannot be called, and offer the parts of it that play when they are tried."""
+    methods: list[str] = []
+    networks: list[str] = []
+    failures: dict[str, EvalError] = {}
+    for way in ways:
+        try:
+            with envs_blocked(trials.copy, way.conventions[0].description):
+                chosen = _choose_call(trials, way)
+                if not (trials.plan.reader.deterministic and _probe_sampling(chosen)):
+                    (methods if way.guessed else networks).append(way.part)
+        except EvalError as error:
+            failures[way.part] = error
+    # If a method raises on our observations, it prepares others for the networks, and those alone would act wrongly.
+    raised = [way.part for way in ways if way.guessed and way.part in failures and failures[way.part].__cause__]
+    paths = list(dict.fromkeys(methods or raised or networks or [ways[0].part]))
+    refusal = not_callable(trials.copy.agent.policy, paths)
+    if paths[0] in methods + networks or paths[0] not in failures:
+        return refusal
+    return EvalError(f"{refusal} That alone is not enough: {failures[paths[0]]}")
 
 
 def _explain_failures(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
@@ -191,6 +216,13 @@ def _explain_refusal(trials: Trials, convention: Convention, failures: list[Exce
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
     elif not trials.plan.reader.n_obs_steps and _probe_history(trials, convention):
         advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
+    elif rows := _probe_batch_size(trials, convention):
+        advice = (
+            f" It does work on a batch of {rows}: pass `num_envs={rows}`. If it keeps a state for each row, also give "
+            "it a `reset()` without arguments that blanks it."
+        )
+    elif not isinstance(observation, Mapping):
+        advice = " If it takes something else, such as a dict, name a method in `policy` that makes that and calls it."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping) and len(keys := list(observation.keys())) == 1:
@@ -217,3 +249,15 @@ def _probe_history(trials: Trials, convention: Convention) -> bool:
             _attempt(longer, convention, next(_inputs_to_try(longer, convention)))
             return True
     return False
+
+
+def _probe_batch_size(trials: Trials, convention: Convention) -> int | None:
+    """Another batch size at which the call works. A state for each of training's envs ties a policy to their number."""
+    states = (each for each in _float_tensors(trials.copy.structure) if not isinstance(each, nn.Parameter))
+    sizes = {size for state in states for size in state.shape[:-1] if 0 < size <= _MOST_ROWS_TRIED}
+    for rows in () if trials.plan.reader.unbatched else sorted(sizes):
+        resized = Trials(replace(trials.plan, reader=replace(trials.plan.reader, rows=rows)), trials.of_rows(rows))
+        with suppress(Exception):
+            _attempt(resized, convention, next(_inputs_to_try(resized, convention)))
+            return rows
+    return None

@@ -11,7 +11,7 @@ from torch import nn
 from rl_eval_callback import evaluate
 from tests.checks.advice import code_in, refusal, run_from, settings_from
 from tests.checks.test_same_action import Loop, Scatter, train
-from tests.fakes import Corridor, Echo, identity, plain_loop, records, zeros
+from tests.fakes import SEED, Corridor, Echo, identity, plain_loop, records, zeros
 
 THREE_STEPS = {"num_episodes": 2, "max_episode_steps": 3, "clip_actions": False}
 
@@ -53,6 +53,28 @@ def test_for_a_planner_with_a_flag_of_its_own():
     assert result.metrics["avg_reward"] == pytest.approx(3, abs=0.02)
 
 
+def test_for_a_state_that_is_sized_for_trainings_envs():
+    class Player:
+        def __init__(self):
+            self.net, self.last = nn.Linear(6, 2), torch.ones(5, 2)
+
+        def act(self, obs):
+            self.last = self.net(torch.cat([obs, self.last], 1))
+            return self.last
+
+        def reset(self):
+            self.last = torch.zeros(5, 2)
+
+    player, returns = Player(), []
+    rows = settings_from(refusal(evaluate, player, Scatter, **THREE_STEPS), "num_envs")
+    result = evaluate(player, Scatter, **rows, **THREE_STEPS)
+    for seed in (SEED, SEED + 1):
+        player.last = torch.zeros(1, 2)
+        ((total, _),) = plain_loop(Scatter, lambda obs: player.act(torch.tensor(obs)[None])[0].numpy(), 1, seed, cap=3)
+        returns.append(total)
+    assert result.returns == pytest.approx(returns, abs=1e-5)
+
+
 class Diffusion(nn.Module):
     def __init__(self):
         super().__init__()
@@ -63,9 +85,41 @@ class Diffusion(nn.Module):
         return self.model(obs.reshape(rows, -1))
 
 
+def test_for_an_agent_whose_method_samples():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.actor = nn.Linear(16, 2), nn.Linear(4, 2)
+
+        def sample_action(self, obs):
+            return torch.normal(self.actor(obs), 1)
+
+        def action_size(self):
+            return 2
+
+    agent = Agent()
+    assert refusal(evaluate, agent, Scatter, **THREE_STEPS).endswith("add 'actor' to its path.")
+    assert evaluate(agent.actor, Scatter, **THREE_STEPS).metrics["avg_reward"] == plain_score(agent.actor, Scatter())
+    assert "add 'sample_action' to" in refusal(evaluate, agent, Scatter, deterministic=False, **THREE_STEPS)
+
+
+def test_a_network_is_not_offered_in_place_of_a_method_that_prepares_its_input():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Linear(4, 2)
+
+        def predict_action(self, batch):
+            return self.model(batch["obs"] / 10)
+
+    assert "add 'predict_action' to its path. That alone is not" in refusal(evaluate, Agent(), Scatter, **THREE_STEPS)
+
+
 def test_for_a_method_that_takes_a_history():
     policy = Diffusion()
-    assert "add 'predict_action' to its path" in refusal(evaluate, policy, Scatter, **THREE_STEPS)
+    message = refusal(evaluate, policy, Scatter, **THREE_STEPS)
+    assert "add 'predict_action' to its path" in message
+    assert "`n_obs_steps`" in message
     message = refusal(evaluate, policy.predict_action, Scatter, **THREE_STEPS)
     assert "`n_obs_steps`" in message
     assert "16" not in message
