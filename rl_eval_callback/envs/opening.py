@@ -31,7 +31,7 @@ _STEPS_TO_LISTEN = 200
 
 
 def open_envs(env: Env, source: EnvSource) -> LocalEnvs:
-    """`env` is the first that the source has given."""
+    """Make a batch from `env`, the first one that the source has given. On an error, `env` is closed."""
     try:
         if isinstance(env, gym.Env) and batch_size(env) is None:
             return _open_singles(env, source)
@@ -74,10 +74,13 @@ def _open_batched(env: Env, source: EnvSource) -> LocalEnvs:
 
 
 def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
-    """Those of a SyncVectorEnv, whose wrappers are functions of a batch; of an AsyncVectorEnv only if we must."""
+    """Split a vector env into single envs, or give None if it is to be played whole.
+
+    A SyncVectorEnv is split if its wrappers are plain functions of a batch, and an AsyncVectorEnv only if it must be.
+    """
     *outer, core = layers(env)
     is_remote = isinstance(core, vector.AsyncVectorEnv)
-    hides_reward = is_remote and _hides_reward(env)
+    hides_reward = is_remote and _probe_hidden_reward(env)
     is_sync = getattr(type(core), "step", None) is vector.SyncVectorEnv.step
     if not (hides_reward or (is_remote and source.must_split) or (is_sync and source.may_split)):
         return None
@@ -127,8 +130,11 @@ def _is_function_of_a_batch(wrapper: Env) -> bool:
     return any(cls.step is base.step and cls.reset is base.reset for base in bases)
 
 
-def _hides_reward(env: Env) -> bool:
-    """We cannot listen to envs in other processes, so a copy in this one is played at random in their stead."""
+def _probe_hidden_reward(env: Env) -> bool:
+    """Find out whether wrappers in subprocesses change the task's reward.
+
+    Where their classes do not tell, a throwaway sub-env is built in this process and played at random.
+    """
     remote = remote_envs(env)
     assert remote is not None
     classes = remote.wrapper_classes()
@@ -143,6 +149,6 @@ def _hides_reward(env: Env) -> bool:
         for _ in range(_STEPS_TO_LISTEN):
             if any(adapter.step(space.sample())[2:4]):
                 adapter.reset(0)
-        adapter.own_record(0)
+        adapter.finish_episode(0)
         lives = adapter.lives_lost
     return bool(checks.notes or lives)

@@ -17,10 +17,10 @@ from rl_eval_callback.policies import parameters
 from rl_eval_callback.policies.blocking import envs_blocked
 from rl_eval_callback.policies.convention import Convention, ExplicitActor
 from rl_eval_callback.policies.inputs import Inputs
-from rl_eval_callback.policies.normalizing import normalizes_itself
+from rl_eval_callback.policies.normalizing import probe_self_normalizing
 from rl_eval_callback.policies.plan import UNREAD, Plan
 from rl_eval_callback.policies.trials import Trials, agree
-from rl_eval_callback.policies.ways import Way
+from rl_eval_callback.policies.ways import Way, not_callable
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.libraries import integrations
 from rl_eval_callback.support.placement import Placement, as_arrays
@@ -29,6 +29,7 @@ from rl_eval_callback.support.walking.structure import Structure
 
 _SEEDS = range(1, 12)
 _HISTORIES = range(1, 9)
+_MOST_ROWS_TRIED = 4096
 
 
 class Chosen(NamedTuple):
@@ -40,8 +41,10 @@ class Chosen(NamedTuple):
 
 
 def choose_way(trials: Trials) -> Chosen:
-    """Raises an `EvalError` with the most telling failures if no call works."""
+    """Try each way to act, and choose one. If none works, raise an `EvalError` with the most telling failures."""
     ways = trials.copy.ways(trials.plan.reader.deterministic)
+    if ways[0].part:
+        raise _explain_what_to_name(trials, ways)
     working: list[tuple[Way, Trials]] = []
     failures = []
     for way in ways:
@@ -52,13 +55,16 @@ def choose_way(trials: Trials) -> Chosen:
         except EvalError as error:
             failures.append(error)
     if not working:
-        raise _with_hint(trials, ways, failures)
-    return _between(working) if len(working) > 1 else Chosen(working[0][1])
+        raise _explain_failures(trials, ways, failures)
+    return _choose_between(working) if len(working) > 1 else Chosen(working[0][1])
 
 
-def _between(working: list[tuple[Way, Trials]]) -> Chosen:
-    """A method wins where they agree, since untrained outputs agree easily. One that samples never does."""
-    steady = [trials for way, trials in working if not way.guessed or not _samples(trials)]
+def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
+    """Choose among several ways that work.
+
+    Where they agree, a method wins over `forward`, since untrained outputs agree easily. A method that samples loses.
+    """
+    steady = [trials for way, trials in working if not way.guessed or not _probe_sampling(trials)]
     first, *others = steady or [working[0][1]]
     for other in others:
         if not agree(first.first.actions.values, other.first.actions.values):
@@ -67,12 +73,34 @@ def _between(working: list[tuple[Way, Trials]]) -> Chosen:
     return Chosen(next((each for each in (first, *others) if not each.plan.draws), first))
 
 
-def _samples(trials: Trials) -> bool:
+def _probe_sampling(trials: Trials) -> bool:
     answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
 
 
-def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
+def _explain_what_to_name(trials: Trials, ways: list[Way]) -> EvalError:
+    """Refuse a policy that cannot be called, and offer the parts of it that play when they are tried."""
+    methods: list[str] = []
+    networks: list[str] = []
+    failures: dict[str, EvalError] = {}
+    for way in ways:
+        try:
+            with envs_blocked(trials.copy, way.conventions[0].description):
+                chosen = _choose_call(trials, way)
+                if not (trials.plan.reader.deterministic and _probe_sampling(chosen)):
+                    (methods if way.guessed else networks).append(way.part)
+        except EvalError as error:
+            failures[way.part] = error
+    # If a method raises on our observations, it prepares others for the networks, and those alone would act wrongly.
+    raised = [way.part for way in ways if way.guessed and way.part in failures and failures[way.part].__cause__]
+    paths = list(dict.fromkeys(methods or raised or networks or [ways[0].part]))
+    refusal = not_callable(trials.copy.agent.policy, paths)
+    if paths[0] in methods + networks or paths[0] not in failures:
+        return refusal
+    return EvalError(f"{refusal} That alone is not enough: {failures[paths[0]]}")
+
+
+def _explain_failures(trials: Trials, ways: list[Way], failures: list[EvalError]) -> EvalError:
     reader, message = trials.plan.reader, _said_once(reversed(failures))
     for way in () if reader.unbatched else ways:
         with suppress(EvalError), envs_blocked(trials.copy, ""):
@@ -85,7 +113,7 @@ def _with_hint(trials: Trials, ways: list[Way], failures: list[EvalError]) -> Ev
 
 
 def _said_once(failures: Iterable[EvalError]) -> str:
-    """The failures of two ways to act often end in the same advice."""
+    """Join the failures' messages, leaving out those that end in the same advice as an earlier one."""
     by_advice: dict[str, str] = {}
     for message in map(str, failures):
         by_advice.setdefault(message.split(". ", 1)[-1], message)
@@ -101,11 +129,11 @@ def _choose_call(trials: Trials, way: Way) -> Trials:
             except Exception as error:
                 failures.append(error)
                 continue
-            if not parameters.is_misread(chosen, failures):
+            if not parameters.probe_misreading(chosen, failures):
                 parameters.refuse_unreadable(chosen)
                 return chosen
             break
-    raise _refusal(trials, way.conventions[0], failures)
+    raise _explain_refusal(trials, way.conventions[0], failures)
 
 
 def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
@@ -119,7 +147,7 @@ def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
         return own.revised(answer, reading=answer.reading, draws=own.has_drawn())
 
     normalizer = trials.plan.normalizer
-    if isinstance(normalizer, CalledNormalizer) and not normalizes_itself(given(inputs), normalizer):
+    if isinstance(normalizer, CalledNormalizer) and not probe_self_normalizing(given(inputs), normalizer):
         inputs = replace(inputs, normalizer=normalizer)
     chosen = answered(inputs)
     weights = next((each for module in chosen.first.trace.modules for each in _weights(module)), None)
@@ -145,7 +173,7 @@ def _inputs_to_try(trials: Trials, convention: Convention) -> Iterator[Inputs]:
 
 
 def _placements(plan: Plan, convention: Convention, observation: Tree) -> Iterator[Any]:
-    """The likeliest is that of the first weight matrix, since a lone scalar such as a temperature may be float64."""
+    """The placements to try. The first is a weight matrix's, since a scalar such as a temperature may be float64."""
     tensors = sorted(_float_tensors(plan.copy.structure), key=lambda tensor: tensor.ndim < 2)
     first = Placement.like(next(iter(tensors), None))
     yield first
@@ -170,11 +198,11 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:
-    """A meta tensor holds nothing: `functional_call` replaces it for each call."""
+    """Whether the tensor has float values. A meta tensor has none: `functional_call` replaces it for each call."""
     return tensor.is_floating_point() and not tensor.is_meta
 
 
-def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
+def _explain_refusal(trials: Trials, convention: Convention, failures: list[Exception]) -> EvalError:
     for failure in failures:
         if isinstance(failure, EvalError):
             return failure
@@ -186,8 +214,15 @@ def _refusal(trials: Trials, convention: Convention, failures: list[Exception]) 
         advice = f" The layer that failed takes {layer.in_features}."
         if layer.in_features != size:
             advice += " Give it what training gives it, through the same wrappers or in `policy`."
-    elif not trials.plan.reader.n_obs_steps and _works_with_history(trials, convention):
+    elif not trials.plan.reader.n_obs_steps and _probe_history(trials, convention):
         advice = " It does work on a history of observations: say how many it takes in `n_obs_steps`."
+    elif rows := _probe_batch_size(trials, convention):
+        advice = (
+            f" It does work on a batch of {rows}: pass `num_envs={rows}`. If it keeps a state for each row, also give "
+            "it a `reset()` without arguments that blanks it."
+        )
+    elif not isinstance(observation, Mapping):
+        advice = " If it takes something else, such as a dict, name a method in `policy` that makes that and calls it."
     if steps := trials.plan.reader.n_obs_steps:
         advice += f" With `n_obs_steps`, it was given {steps} of them for each row, on an axis of their own."
     if isinstance(observation, Mapping) and len(keys := list(observation.keys())) == 1:
@@ -207,10 +242,22 @@ def _failing_module(error: Exception) -> object:
     return next((each for each in reversed(owners) if issubclass(type(each), nn.Module)), None)
 
 
-def _works_with_history(trials: Trials, convention: Convention) -> bool:
+def _probe_history(trials: Trials, convention: Convention) -> bool:
     for steps in _HISTORIES:
         longer = trials.revised(reader=replace(trials.plan.reader, n_obs_steps=steps))
         with suppress(Exception):
             _attempt(longer, convention, next(_inputs_to_try(longer, convention)))
             return True
     return False
+
+
+def _probe_batch_size(trials: Trials, convention: Convention) -> int | None:
+    """Another batch size at which the call works. A state for each of training's envs ties a policy to their number."""
+    states = (each for each in _float_tensors(trials.copy.structure) if not isinstance(each, nn.Parameter))
+    sizes = {size for state in states for size in state.shape[:-1] if 0 < size <= _MOST_ROWS_TRIED}
+    for rows in () if trials.plan.reader.unbatched else sorted(sizes):
+        resized = Trials(replace(trials.plan, reader=replace(trials.plan.reader, rows=rows)), trials.of_rows(rows))
+        with suppress(Exception):
+            _attempt(resized, convention, next(_inputs_to_try(resized, convention)))
+            return rows
+    return None

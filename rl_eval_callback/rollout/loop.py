@@ -17,7 +17,7 @@ from rl_eval_callback.settings import Settings
 def play(
     envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range, settings: Settings
 ) -> Iterator[None]:
-    """Episode `i` is played in row `i % rows`. It pauses wherever workers are stepping the envs."""
+    """Play these episodes, number `i` in row `i % rows`. It yields whenever workers are stepping the envs."""
     while episodes:
         played = yield from play_round(envs, actor, observers, episodes, settings)
         episodes = episodes[played:]
@@ -38,6 +38,7 @@ def play_round(
         starting = None
         if waiting and _between_chunks(step, actor.steps_between_calls):
             starting, waiting = waiting, {}
+            actor.pause()
             envs.reset(starting, step)
             limits.start(starting, step)
             for row, position in starting.items():
@@ -64,11 +65,12 @@ def play_round(
             following = step.playing.pop(row) + envs.rows
             if following in episodes and envs.independent and not actor.in_rounds:
                 waiting[row] = following
+    actor.pause()
     return played
 
 
 def _hooks(observers: Sequence[Observer], name: str) -> list[Callable[[Step], None]]:
-    """Only those that do something, since each call costs a cheap env a few percent."""
+    """The observers' methods of this name that do something. Each call costs a cheap env a few percent."""
     return [getattr(each, name) for each in observers if getattr(type(each), name) is not getattr(Observer, name)]
 
 

@@ -1,5 +1,6 @@
 """The actor that the loop plays. It tries the policy out on the first observations, and then plays that plan."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,23 +8,26 @@ from typing import NamedTuple
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch
 from rl_eval_callback.envs.task import Task
-from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
+from rl_eval_callback.errors import Checks, EvalError, Finding, StartOver, quote
 from rl_eval_callback.policies import memory
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.convention import ExplicitActor
 from rl_eval_callback.policies.isolation import Isolation
-from rl_eval_callback.policies.memory_names import MemoryName, memory_of
+from rl_eval_callback.policies.memory_names import MemoryName, probe_memory_names
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
+from rl_eval_callback.rollout.global_draws import GlobalDraws
 from rl_eval_callback.rollout.late_memory import LateMemory
-from rl_eval_callback.rollout.plan import Noise
+from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.sample import Sample, Sampler
-from rl_eval_callback.rollout.sampling import served, with_episode_noise
+from rl_eval_callback.rollout.sampling import may_part_rows, served, with_episode_noise, without_other_draws
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
+from rl_eval_callback.rollout.speed.comparing import on_threads
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.trees import Tree
 
 
 @dataclass
@@ -32,7 +36,9 @@ class Experience:
 
     lessons: Lessons = field(default_factory=Lessons)
     one_at_a_time: bool = False
-    """Whether it has a memory for one observation only."""
+    """Whether the policy has a memory and takes one observation, so that episodes must be played one by one."""
+    has_stray_draws: bool = False
+    """Whether a generator has moved although each episode had its own noise. Each call is then watched."""
     measurements: Measurements = field(default_factory=Measurements)
 
 
@@ -42,11 +48,11 @@ class Judges(NamedTuple):
     policy_checks: PolicyChecks
     checks: Checks
     task: Task
-    """The evaluation env's."""
+    """The task of the evaluation env."""
 
 
 class PlannedActor:
-    """Lives for one try at an evaluation, inside its isolation. Its private copy lasts until the stack closes."""
+    """The actor of one try at an evaluation. Its private copy lasts until the stack closes."""
 
     def __init__(
         self,
@@ -56,11 +62,13 @@ class PlannedActor:
         judges: Judges,
         experience: Experience,
         isolation: Isolation,
-        noise: Noise | None,
+        job: Job,
         stack: ExitStack,
     ) -> None:
-        """`noise` is what is expected of a sampling policy; None if nothing depends on that."""
-        self._noise = noise
+        self._job = job
+        self._noise = job.noise if may_part_rows(envs) and not job.only_checks else None
+        """What is expected of a sampling policy; None if nothing depends on that."""
+        self._draws: GlobalDraws | None = None
         self._agent, self._stage, self._envs, self._judges = agent, stage, envs, judges
         self._experience, self._isolation, self._stack = experience, isolation, stack
         self._evidence: Evidence | None = None
@@ -81,11 +89,16 @@ class PlannedActor:
         return not self._has_state() and not shares_noise and checks.wants("row_mixing") and checks.wants("memory")
 
     @property
+    def plays_episodes_apart(self) -> bool:
+        """Whether it was seen that no episode depends on which others are played beside it, or waits for them."""
+        return self.is_stateless and self._envs.replayable and self._draws is not None and not self._draws.were_made
+
+    @property
     def _has_episode_noise(self) -> bool:
         return self._plan.noise is not None and self._noise is not None
 
     def acting(self) -> Act:
-        """What one loop calls at each step."""
+        """Make the function that one loop calls at each step."""
         act: Act = self._act
         reader = self._stage.reader
         act = Chunks(act, reader.n_action_steps) if reader.n_action_steps else act
@@ -102,15 +115,26 @@ class PlannedActor:
             self._plan.reset()
         except Exception as error:
             raise EvalError(f"The policy's `reset` raised {quote(error)}") from error
-        copy.journal.newly_written()
+        copy.journal.note_new_writes()
 
-    def finish(self) -> None:
-        """After the scored episodes."""
+    def pause(self) -> None:
+        """Call it before envs are reset, and after a round's last step."""
+        if self._draws is None:
+            return
+        self._draws.pause()
+        if self._draws.were_made and self._has_episode_noise and not self._experience.has_stray_draws:
+            self._experience.has_stray_draws = True
+            raise StartOver("Either the policy or the env draws from a global generator.")
+
+    def finish(self, later: Sequence[Tree]) -> None:
+        """After the scored episodes, hand the user's logs back, and check for what only `later` observations show."""
         self._late_memory.finish()
         self._plan.copy.hand_over_logs()
+        if self._judges.checks.wants("row_mixing") and not self.in_rounds:
+            self._report(self._judges.policy_checks.of_later_observations(self._plain_trials, later))
 
     def after_on_step(self) -> None:
-        """Our copy has not followed what `on_step` did to the original, so that must not matter."""
+        """Check that `on_step` has not changed the user's policy in a way that matters. Our copy did not follow."""
         assert self._evidence is not None
         if self._judges.checks.wants("memory"):
             with ExitStack() as stack:
@@ -118,9 +142,9 @@ class PlannedActor:
                 self._judges.checks.report(self._judges.policy_checks.of_on_step(self._evidence, afterwards))
 
     def memory(self) -> frozenset[MemoryName]:
-        """After `finish`, as is `sample`."""
+        """Name the policy's memory, by trial calls. Call it after `finish`."""
         assert self._evidence is not None
-        return memory_of(
+        return probe_memory_names(
             self._plain_trials, self._evidence.memory is not None or not self._judges.checks.wants("memory")
         )
 
@@ -145,6 +169,8 @@ class PlannedActor:
 
     def _act(self, step: Step) -> Actions:
         self._calls += 1
+        if self._draws is not None:
+            self._draws.resume()
         if self._plan.convention.takes_mask:
             step.mask = self._envs.masks(step)
         try:
@@ -156,7 +182,7 @@ class PlannedActor:
             raise EvalError(
                 f"The policy, on the batch that holds {self._locate(step)}, raised {quote(error)}"
             ) from error
-        if new := self._journal.newly_written():
+        if new := self._journal.note_new_writes():
             if not self.in_rounds:
                 self._call.give_up()
             self._late_memory.on_new_state(new, self._calls)
@@ -173,14 +199,16 @@ class PlannedActor:
         # A copy, since the loop and the envs write over the step.
         self._first_step = replace(step, observation=trees.owned(step.observation), playing=dict(step.playing))
         self._first_step.time, self._first_step.reward = step.time.copy(), step.reward.copy()
-        evidence = self._evidence = self._try_out(self._stack)
-        self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
-        self._judge(evidence)
+        # These calls are compared up to rounding, so threads cannot change what they show.
+        with on_threads(self._experience.measurements.quickest_threads(self._isolation.threads)):
+            evidence = self._evidence = self._try_out(self._stack)
+            self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
+            self._judge(evidence)
         self.in_rounds = self._plan.remembers or evidence.memory is not None
         if self.in_rounds and self._plan.reader.unbatched and self.rows_at_once > 1:
             self._experience.one_at_a_time = True
-            raise StartOver
-        logs = memory.users_logs(self._trials) if evidence.memory is None else []
+            raise StartOver("The policy has a memory for one observation only.")
+        logs = memory.probe_logs(self._trials) if evidence.memory is None else []
         self._plain_trials = self._trials
         if not self._plan.reader.deterministic:
             self._trials = with_episode_noise(self._trials, self._noise, self._stack)
@@ -192,7 +220,11 @@ class PlannedActor:
         self._late_memory = LateMemory(
             evidence, lambda seen: checks.report(policy_checks.of_memory(seen)), self.in_rounds, checks.wants("memory")
         )
-        self._served_act = served(self._look_and_act, self._plan, self._has_episode_noise)
+        self._served_act = served(self._look_and_act, self._plan)
+        if self._has_episode_noise and self._experience.has_stray_draws:
+            self._served_act = without_other_draws(self._served_act, self._plan)
+        if self._has_episode_noise or self._job.shard != Shard():
+            self._draws = GlobalDraws(self._plan.copy.generators)
         self._journal.rewind()
         self._plan.copy.logs.update(logs)
         self._journal.start_watching()
@@ -206,9 +238,12 @@ class PlannedActor:
         if not checks.wants("row_mixing") or evidence.memory == "" or isinstance(self._plan.convention, ExplicitActor):
             self._envs.require_one_task()
         for finding in policy_checks.before_play(evidence, task, checks):
-            if finding.check == "row_mixing":  # It may only be taking one row's task for all.
-                self._envs.require_one_task()
-            checks.report(finding)
+            self._report(finding)
+
+    def _report(self, finding: Finding | None) -> None:
+        if finding is not None and finding.check == "row_mixing":  # It may only be taking one row's task for all.
+            self._envs.require_one_task()
+        self._judges.checks.report(finding)
 
     def _has_state(self) -> bool:
         return self.in_rounds or bool(self._trials.state()) or self._plan.may_sample

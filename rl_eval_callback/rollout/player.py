@@ -18,6 +18,7 @@ from rl_eval_callback.policies.trying import Stage
 from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of_functions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
+from rl_eval_callback.rollout.later_observations import LaterObservations
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
     Hearing,
@@ -47,7 +48,7 @@ from rl_eval_callback.settings import DEFAULT_ROWS, Settings
 _EPISODES_TO_TRY_CLIPPED = 2
 _STEPS_OF_A_CHECK = 8
 _NUMBERS = itertools.count()
-"""One for each job, of whichever player, since the players of a suite share their providers."""
+"""Gives each job a number that is unique among all players, since those of a suite share their providers."""
 
 
 class Attempt(NamedTuple):
@@ -65,7 +66,7 @@ class Attempt(NamedTuple):
 
 
 class Observers:
-    """Those of one loop."""
+    """The observers of one loop."""
 
     def __init__(self, envs: EnvBatch, settings: Settings, agent: Agent) -> None:
         self.scores, self._repetition = Scores(envs), Repetition()
@@ -142,8 +143,7 @@ class Player:
         self._envs, envs.task, reader = envs, self._name, Reader.of(settings, envs.rows, bool(job.clips))
         stage = Stage(reader, envs.action_space, normalizes, envs.env if isinstance(envs, LocalEnvs) else None)
         judges = Judges(self._policy_checks, checks, task)
-        noise = job.noise if may_part_rows(envs) and not job.only_checks else None
-        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, noise, stack)
+        actor = PlannedActor(agent, stage, envs, judges, self._experience, isolation, job, stack)
         cap = settings.step_cap(envs.step_limit)
         envs.cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
         envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
@@ -151,16 +151,18 @@ class Player:
             attempt.hearing.begin_try(waits=envs.can_build)
         is_sampled = (job.is_stored or job.opening) and not (first or job.replay or job.only_checks)
         sampler = Sampler(envs) if is_sampled and checks.wants("same_as_scored") else None
-        outcome = self._roll_out(envs, actor, attempt, sampler, stack)
+        later = LaterObservations()
+        outcome = self._roll_out(envs, actor, attempt, [later, *filter(None, [sampler])], stack)
         if not outcome.episodes or job.replay:
             return outcome
-        actor.finish()
+        actor.finish(later.batches)
         self._provider.finish(outcome.steps, checks)
         if attempt.hearing is not None:
             attempt.hearing.tell_what_waits()
             actor.after_on_step()
         if job.is_stored:
             outcome.memory, outcome.sample = actor.memory(), actor.sample(sampler) if sampler else None
+        outcome.is_divisible = actor.plays_episodes_apart
         outcome.opening = sampler.opening if sampler and envs.is_seeded else None
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
         descriptions = actor.describe_policy(), actor.describe_normalizer(), envs.kind
@@ -168,7 +170,7 @@ class Player:
         return outcome
 
     def _roll_out(
-        self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, sampler: Sampler | None, stack: ExitStack
+        self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, samplers: list[Observer], stack: ExitStack
     ) -> Outcome:
         settings, job = self._settings, attempt.job
         recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
@@ -178,7 +180,7 @@ class Player:
         is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
         observers = [self._observers(envs, attempt, recorder, stack) for _ in range(loops)]
-        observers[0].all += filter(None, [sampler])
+        observers[0].all += samplers
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
@@ -223,7 +225,7 @@ class Player:
         return VideoRecorder(envs, lengths, self._renderer_works, attempt.checks) if lengths else None
 
     def _check_clipping(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Nothing tells whether training clips. So play the worst offenders clipped, and see whether it matters."""
+        """Replay with clipping the episodes that most left the bounds, and report if that changes their return."""
         outcome.tried_clipping = True
         if not attempt.checks.wants("clipping"):
             return

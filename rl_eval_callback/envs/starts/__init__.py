@@ -1,7 +1,16 @@
 """Start each episode where a plain loop would, on an env that is as good as new.
 
-The `probe` gives frozen `facts` about the env. They choose one of three `strategies`. The `audit` tests them as
-episodes are played, and may revise them. Between evaluations, the `witness` says whether the kept envs are stale.
+Some envs "wear": they change as they are used, for example by getting harder. Each episode then needs a new env. Others
+have a "sequence": each reset moves on to the next start, whatever its seed.
+
+| File | Job |
+|---|---|
+| `probe` | Resets new envs before the first episode, and gives frozen `facts` |
+| `strategies` | Start an episode by its seed, by building an env, or by the env's `sequence`. The facts choose one. |
+| `audit` | Replays a recorded episode on used envs, and makes the facts more cautious where that fails |
+| `witness` | Builds a new env between evaluations, to see whether the kept ones are out of date |
+
+A revision of the facts that spoils the episodes so far raises `StartOver`.
 """
 
 from collections.abc import Iterator
@@ -33,9 +42,9 @@ class Starter:
         self._audit: Audit | None = None
         self._strategy: Strategy | None = None
         self._numbers: set[int] = set()
-        """Of the starts in this evaluation."""
+        """The numbers of the starts in this evaluation."""
         self._early: dict[tuple[int, int], Started] = {}
-        """By slot and number, a start that was made before it was asked for."""
+        """The starts that were made before they were asked for, by slot and number."""
 
     def __getitem__(self, slot: int) -> Adapter:
         copy = self.slots.copies[slot]
@@ -53,7 +62,7 @@ class Starter:
 
     @contextmanager
     def ready(self, prepare: Prepare, checks: Checks, judge: Judge, first: int) -> Iterator[None]:
-        """Surrounds one evaluation, which begins with start number `first`."""
+        """Keep the envs prepared for one evaluation, which begins with start number `first`."""
         self._numbers, self._early = set(), {}
         with self.slots.in_use(prepare, checks):
             self._audit = self._audit or Audit(self.slots, self._probe(judge, first), judge)
@@ -63,7 +72,7 @@ class Starter:
     def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
         """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
         audit, started = self.audit, self._early.pop((slot, number), None)
-        while started is None and (started := self._current_strategy().start(slot, number)) is None:
+        while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
         copy.plays += 1
@@ -74,7 +83,7 @@ class Starter:
         return observation, info, recording if self.slots.can_build and not self.slots.stays_fresh else None
 
     def finish(self, steps: int) -> None:
-        """After so many steps have been scored. Raises `StartOver` if a plain loop may have played others."""
+        """Audit the envs after `steps` scored steps. Raises `StartOver` if a plain loop may have played otherwise."""
         self.audit.after_play(steps, self._numbers)
         if (usual_seed := self.slots.source.settings.held_out_from) is not None:
             self._compare_held_out_starts(usual_seed)
@@ -85,12 +94,12 @@ class Starter:
         if slots.can_build or slots.is_batch:
             return facts
         # It may make its spaces as it resets, and cannot be rewound. So its first episode starts now.
-        copy = slots.ready(slot := first % len(slots.copies))
+        copy = slots.make_ready(slot := first % len(slots.copies))
         self._early[slot, first] = Started(copy, *copy.reset(slots.seed_of(first)))
         observation_space, action_space = copy.adapter.spaces()
         return replace(facts, observation_space=observation_space, action_space=action_space)
 
-    def _current_strategy(self) -> Strategy:
+    def _update_strategy(self) -> Strategy:
         slots, audit, facts = self.slots, self.audit, self.audit.facts
         if self._strategy is None or self._strategy.facts is not facts:
             if audit.sequence is not None:
@@ -102,14 +111,14 @@ class Starter:
         return self._strategy
 
     def _compare_held_out_starts(self, usual_seed: int) -> None:
-        """After the episodes, so that its resets shift nothing."""
+        """Leave a note if held-out starts repeat the usual ones. It resets envs, so it follows the episodes."""
         slots, audit = self.slots, self.audit
         if audit.sequence is not None:
             seen, count = audit.sequence.seen_before()
             if seen:
                 slots.checks.note(f"{seen} of the {count} held-out starts are also those {_NOT_HELD_OUT}")
         elif audit.facts.starts is Starts.RESET_SEED and audit.recording is not None:
-            copy = slots.ready(audit.recording.slot)
+            copy = slots.make_ready(audit.recording.slot)
             seeds = map(slots.seed_of, range(min(slots.start_count, _HELD_OUT_STARTS_TO_COMPARE)))
             if all(copy.start(seed) == copy.start(seed - slots.seed + usual_seed) for seed in seeds):
                 slots.checks.note(f"The held-out seeds give the same starts as those {_NOT_HELD_OUT}")

@@ -1,5 +1,6 @@
 """Quicker ways to call a policy. Each is used only where it changes no bit, so no score depends on this package."""
 
+import copy
 import time
 from dataclasses import dataclass, field
 
@@ -7,8 +8,10 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
-from rl_eval_callback.rollout.speed.batching import Batcher, Timings
+from rl_eval_callback.rollout.speed.batching import Batcher
+from rl_eval_callback.rollout.speed.comparing import architecture_of, has_blank_weights
 from rl_eval_callback.rollout.speed.threads import ComparedShapes, Threaded
+from rl_eval_callback.rollout.speed.timings import Timings
 
 WORTH_BATCHING_S, _CALLS_BEFORE_BATCHING = 2e-4, 3
 WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
@@ -18,14 +21,19 @@ WORTH_THREADS_S, _CALLS_BEFORE_THREADS = 1e-3, 16
 class Measurements:
     """What has been timed and compared, kept from one evaluation to the next."""
 
-    timings: Timings = field(default_factory=Timings)
+    timings: Timings | None = None
     shapes: ComparedShapes = field(default_factory=ComparedShapes)
     is_costly_with_memory: bool = False
-    """Found by playing on one thread, so the first evaluation pays for no comparison."""
+    """Whether a policy with memory is slow enough to try threads. The first evaluation only measures that."""
+
+    def quickest_threads(self, available: int) -> int:
+        """The threads on which a whole batch has been quickest; one until that is known."""
+        timings = self.timings
+        return min(timings.quickest(timings.whole.rows).threads, available) if timings else 1
 
 
 class QuickestCall:
-    """`act` starts as the plan's own, and is replaced as the first calls show what the policy costs."""
+    """Chooses how to call the policy. `act` starts as the plan's own, and changes as calls show their cost."""
 
     def __init__(self, trials: Trials, measurements: Measurements, threads: int) -> None:
         self._trials, self._plan, self._measurements, self._threads = trials, trials.plan, measurements, threads
@@ -34,9 +42,14 @@ class QuickestCall:
 
     def without_state(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
+        known = self._measurements.timings
+        if known is None or known.seconds[known.whole] < WORTH_BATCHING_S:
+            return
+        if known.architecture == self._architecture():  # There is no need to time it again.
+            self._batch()
 
     def with_memory(self) -> None:
-        """Threads may have to be given up in mid-episode, so the envs must be able to start over."""
+        """Try threads for a policy with memory. That may raise `StartOver` later, so the envs must be rebuildable."""
         if self._threads == 1:
             return
         if not self._measurements.is_costly_with_memory:
@@ -52,8 +65,22 @@ class QuickestCall:
         if self._seconds[-1] < WORTH_BATCHING_S:
             self.give_up()
         elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
-            self.act = Batcher(self._trials, self._measurements.timings, self._threads, self._drops_rows).act
+            self._batch()
         return actions
+
+    def _batch(self) -> None:
+        timings, architecture = self._measurements.timings, self._architecture()
+        if timings is None or timings.architecture != architecture:
+            timings = Timings(architecture, self._plan.reader.rows, min(self._seconds), self._threads, self._drops_rows)
+        # What is compared on blank weights holds for this evaluation only.
+        if has_blank_weights(self._trials):
+            timings = copy.deepcopy(timings)
+        else:
+            self._measurements.timings = timings
+        self.act = Batcher(self._trials, timings, self._drops_rows).act
+
+    def _architecture(self) -> object:
+        return architecture_of(self._trials), self._drops_rows, self._threads
 
     def _time_for_threads(self, step: Step) -> Actions:
         actions = self._timed(step)

@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from rl_eval_callback.actor import Step
@@ -22,6 +21,7 @@ from rl_eval_callback.rollout.speed.comparing import (
     has_blank_weights,
     on_threads,
     row_digests,
+    same_bits,
     shaken,
 )
 from rl_eval_callback.support import trees
@@ -36,7 +36,7 @@ Shapes = set[tuple[type, tuple[int, ...]]]
 class ComparedShapes:
     architecture: object = None
     alike: Shapes = field(default_factory=set)
-    """Empty if threads change bits, or do not pay."""
+    """The shapes at which threads gave the same bits. It is empty if they changed any, or did not pay."""
 
 
 class Threaded:
@@ -61,7 +61,7 @@ class Threaded:
             (shapes, expected, slow), (_, found, fast) = self._play_made_up(1), self._play_made_up(self._threads)
         except Exception:  # It need not bear made-up observations.
             return set()
-        alike = len(expected) == len(found) and all(map(np.array_equal, expected, found))
+        alike = same_bits(expected, found)
         return shapes if alike and sum(each.size for each in found) >= FEWEST_VALUES and fast < slow else set()
 
     def _play_made_up(self, threads: int) -> tuple[Shapes, list[Array], float]:
@@ -75,7 +75,7 @@ class Threaded:
             with on_threads(threads), _noting(shapes, floats):
                 for number in range(_STEPS_TO_COMPARE):
                     own = replace(step, observation=trees.copied(step.observation), time=step.time + number)
-                    floats.append(trees.flat_values(trials.plan.reading.read(trials.plan.output(own))))
+                    floats.append(trees.flat_values(trials.plan.reading.read(trials.plan.call(own))))
         finally:
             trials.journal.note_changes()
         return shapes, floats, time.perf_counter() - started

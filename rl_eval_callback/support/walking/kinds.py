@@ -4,7 +4,6 @@ from array import array
 from collections import deque
 from enum import Enum
 from functools import lru_cache
-from inspect import ismemberdescriptor
 from types import ModuleType
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
@@ -14,16 +13,11 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rl_eval_callback.support.foreign import (
-    has_library_class,
-    is_a,
-    is_env,
-    is_library,
-    package_of,
-)
+from rl_eval_callback.support.foreign import has_library_class, is_a, is_env, is_library, package_of
 
 SCALARS = (bool, int, float, complex, np.generic)
 ATOMS = (*SCALARS, str, bytes, type(None), torch.dtype, torch.device, np.dtype, Enum)
+ATOM_TYPES = frozenset(ATOMS)
 SEQUENCES = (list, deque, set, bytearray, array)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 WEAK = (ReferenceType, *ProxyTypes)
@@ -32,7 +26,7 @@ BORROWED_FROM_OUTSIDE = ("action_space", "single_action_space", "datamodule", "d
 
 
 def is_outside(value: object) -> bool:
-    """Parts of the training run that a policy may read from, but that are no part of it."""
+    """Whether it is a part of the training run, such as an env or the Trainer, and so no part of a policy."""
     cls: type = type(value)
     return is_env(value) or _is_training_machinery(cls)
 
@@ -56,7 +50,7 @@ def _has_library_behaviour(cls: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_plain_layer(cls: type) -> bool:
-    """Whether it is one of `torch.nn`'s own, which most of a policy is, and which needs none of the slower tests."""
+    """Whether it is one of `torch.nn`'s own layers. Most of a policy is, and skips the slower tests."""
     return (
         issubclass(cls, nn.Module)
         and cls.__module__.startswith("torch.nn.modules.")
@@ -70,19 +64,13 @@ def _is_training_machinery(cls: type) -> bool:
     return any(base.__name__ in names and is_library(base.__module__) for base in cls.__mro__)
 
 
-@lru_cache(maxsize=1024)
-def slots_of(cls: type) -> dict[str, Any]:
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return {name: member for base in bases for name, member in vars(base).items() if ismemberdescriptor(member)}
-
-
 def is_torchs(value: object) -> bool:
     cls: type = type(value)
     return is_plain_layer(cls) or package_of(cls) == "torch"
 
 
 def is_transparent(value: object) -> bool:
-    """Whether its attributes are state of the policy's. A library's objects are machinery, unless they are data."""
+    """Whether its attributes count as the policy's state. A library's objects do not, unless they are data."""
     if not has_library_class(value):
         return True
     return package_of(type(value)) in _DATA_PACKAGES or is_a(
@@ -91,7 +79,7 @@ def is_transparent(value: object) -> bool:
 
 
 def referent(reference: Any) -> object:
-    """Of a weak reference, or of a proxy, which gives it away only as the owner of its methods."""
+    """The target of a weak reference or proxy. A proxy shows it only as the owner of its methods."""
     return reference() if type(reference) is ReferenceType else getattr(reference.__repr__, "__self__", None)
 
 

@@ -1,0 +1,110 @@
+"""Choose how to split a costly policy's batch, by what each way of splitting it has cost so far."""
+
+import math
+from collections import Counter, defaultdict
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_eval_callback.support.trees import Array
+
+_CALLS_TO_TIME = 3
+_RECOVERY = 0.02
+"""It is also about the share of the time that goes into trying threads again on a machine that stays busy."""
+_FITS_THE_CACHE, _HOPE_FOR_THE_CACHE = 16, 0.9
+"""Pieces of that size are often quicker than their row count predicts."""
+_COST_OF_COMPARING = 1.5
+"""Of a call whose layers are compared, in plain calls."""
+
+
+class Split(NamedTuple):
+    """How the rows in play are served: by calls of so many rows, on so many threads."""
+
+    rows: int
+    threads: int
+
+
+class Timings:
+    """What is known of the splits of one architecture's batch."""
+
+    def __init__(self, architecture: object, rows: int, seconds: float, threads: int, drops_rows: bool) -> None:
+        """`seconds` is the time of a call on all rows and one thread."""
+        self.architecture, self._threads, self._drops_rows = architecture, sorted({1, threads}), drops_rows
+        self.whole = Split(rows, 1)
+        """The whole batch on one thread, which defines the bits."""
+        self.seconds = {self.whole: seconds}
+        """The quickest call of each split that has been tried; infinite if it changes bits."""
+        self._first_calls: dict[Split, list[float]] = {}
+        """The times so far of the splits whose `seconds` are still a guess."""
+        self._slowdown: defaultdict[int, float] = defaultdict(lambda: 1.0)
+        """By the thread count, how many times as long the latest calls took. Threads suffer most on a busy machine."""
+        self._latest = 1.0
+        """That factor for the last record alone."""
+        self._steps: Counter[int] = Counter()
+        """How many steps have been played with each number of rows in play."""
+
+    def quickest(self, live: int) -> Split:
+        """The quickest of the splits that have been tried, for so many rows in play."""
+        seconds, slowdown = self.seconds, self._slowdown
+        return min(seconds, key=lambda each: seconds[each] * slowdown[each.threads] * math.ceil(live / each.rows))
+
+    def add(self, split: Split, keeps_bits: bool) -> None:
+        """Take note of a trial. Playing will show what the split really costs."""
+        self.seconds[split] = self._hoped_for(split) if keeps_bits else math.inf
+        self._first_calls[split] = []
+
+    def record(self, split: Split, calls: list[float], live: int) -> None:
+        """Take note of the time of one call in each of some steps. Other thread counts slowly recover."""
+        self._steps[live] += len(calls)
+        if (first := self._first_calls.get(split)) is None:
+            self.seconds[split] = min(self.seconds[split], *calls)
+        else:
+            first += (each / self._slowdown[split.threads] for each in calls)
+            if len(first) >= _CALLS_TO_TIME:
+                self.seconds[split] = min(self._first_calls.pop(split))
+        for threads, factor in self._slowdown.items():
+            self._slowdown[threads] = max(factor - _RECOVERY, 1)
+        before, self._latest = self._latest, fmean(calls) / (self.seconds[split] or 1)
+        # The lesser of two, since one stall says little of the load.
+        self._slowdown[split.threads] += 0.3 * (min(before, self._latest) - self._slowdown[split.threads])
+
+    def worth_a_trial(self, live: int) -> Split | None:
+        """The untried split that would have saved most so far, if that is more than its trial costs.
+
+        Only steps with at most `live` rows count, since no others are sure to come again.
+        """
+        counts = [count for count in self._steps if count <= live]
+        untried = [Split(rows, threads) for rows in self._sizes_for(counts) for threads in self._threads]
+        if not (untried := [split for split in untried if split not in self.seconds]):
+            return None
+        hoped = np.array([self._hoped_for(split) for split in untried])
+        least = self._costs(list(self.seconds), np.array(list(self.seconds.values())), counts).min(0)
+        saved = np.maximum(least - self._costs(untried, hoped, counts), 0) @ [self._steps[count] for count in counts]
+        trial = _COST_OF_COMPARING * self._costs(untried, hoped, [self.whole.rows])[:, 0]
+        gains = saved - trial
+        return untried[gains.argmax()] if gains.max() > 0 else None
+
+    def _sizes_for(self, counts: list[int]) -> list[int]:
+        """Kernels work on blocks of rows, so a rounded size more often gives the same bits."""
+        rows = self.whole.rows
+        if not self._drops_rows or not counts:
+            return [rows] if counts else []
+        grain = 4 * math.ceil(rows / 32)
+        padded = (min(math.ceil(count / grain) * grain, rows) for count in counts)
+        return sorted({*counts, *padded, min(_FITS_THE_CACHE, rows)})
+
+    def _costs(self, splits: list[Split], seconds: Array, counts: list[int]) -> Array:
+        """The seconds of a step, of shape `[splits, counts]`."""
+        calls = np.ceil(np.array(counts) / np.array([[split.rows] for split in splits]))
+        return calls * (seconds * [self._slowdown[split.threads] for split in splits])[:, None]
+
+    def _hoped_for(self, split: Split) -> float:
+        """The seconds of one call, on a straight line between the sizes that have been timed on as many threads."""
+        timed = sorted((each.rows, time) for each, time in self.seconds.items() if each.threads == split.threads)
+        if not (points := [each for each in timed if each[1] < math.inf]):
+            # Threads may change the bits of some sizes only, but each failure lowers the hope.
+            return self._hoped_for(Split(split.rows, 1)) / split.threads ** (1 / (1 + len(timed)))
+        rows, seconds = zip((0, 0.0), *points, strict=True)
+        hoped = float(np.interp(split.rows, rows, seconds)) * max(split.rows / rows[-1], 1)
+        return hoped * _HOPE_FOR_THE_CACHE if split.rows == _FITS_THE_CACHE else hoped
