@@ -18,6 +18,7 @@ from rl_eval_callback.errors import CHECKS
 from rl_eval_callback.lightning.config import PARSERS
 from rl_eval_callback.reporting import dashboard
 from rl_eval_callback.results import METRIC_NAMES
+from tests.forked import run_forked
 from tests.processes import ROOT, run_script
 from tests.training import Climber
 from tests.wandb_runs import OfflineRun
@@ -72,7 +73,7 @@ def test_the_readmes_other_code_runs():
     "page", [page for page in PAGES if page not in (README, RECIPES) and code_of(page)], ids=lambda page: page.name
 )
 def test_a_pages_code_runs(page):
-    assert run_script(code_of(page)).returncode == 0
+    assert run_forked(code_of(page)).returncode == 0
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

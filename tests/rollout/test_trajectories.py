@@ -14,7 +14,7 @@ from rl_eval_callback import evaluate
 from rl_eval_callback.rollout.tracks import Tracks
 from tests.commands import KEY, command, json_of, train
 from tests.fakes import MODES, Corridor, Spaces, TensorCorridor, records, sync, zeros
-from tests.processes import run_script
+from tests.forked import run_forked
 from tests.rollout.steps import Walk, by_parity, plain_steps, records_of, ways, whole_vector
 from tests.training import Climber, callback, fit
 
@@ -178,7 +178,7 @@ def test_a_checkpoint_from_before_these_settings_is_played_without_them():
 
 
 def test_under_ddp_each_rank_gets_the_plain_loops_steps():
-    run_script(f"""
+    run_forked(f"""
         from {__name__} import ALL_THREE, Walk, Walker, callback, fit
         if __name__ == "__main__":
             fit(Walker(), callback(Walk, **ALL_THREE), strategy="ddp", devices=2, max_steps=1)
