@@ -39,13 +39,26 @@ def _start_server():
         forkserver.ensure_running()
 
 
+def _fork(process):
+    """In place of the `_Popen` of a spawned process, which imports the script first."""
+    _start_server()
+    environment = os.environ | getattr(process, "env", {})
+    process._target, process._args = _begin, (environment, process._target, *process._args)
+    return popen_forkserver.Popen(process)
+
+
+def _fork_without_the_script(process):
+    preparation = spawn.get_preparation_data
+
+    def without_main(name):
+        return {key: value for key, value in preparation(name).items() if not key.startswith("init_main")}
+
+    with mock.patch.object(spawn, "get_preparation_data", without_main):
+        return _fork(process)
+
+
 class _Fork(SpawnProcess):
-    @staticmethod
-    def _Popen(process):
-        _start_server()
-        environment = os.environ | getattr(process, "env", {})
-        process._target, process._args = _begin, (environment, process._target, *process._args)
-        return popen_forkserver.Popen(process)
+    _Popen = staticmethod(_fork_without_the_script)
 
 
 def _begin(environment, target, *arguments):
@@ -56,24 +69,16 @@ def _begin(environment, target, *arguments):
     # A fork has the server's address, but would start a server of its own.
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     fork_workers(pytest.MonkeyPatch(), only_with_torch=False)
-    SpawnProcess._Popen = staticmethod(_Fork._Popen)
+    SpawnProcess._Popen = staticmethod(_fork)
     target(*arguments)
 
 
 def fork_workers(monkeypatch, only_with_torch):
     def start(process):
         has_torch = "torch" in process._args  # A worker is told what to import first.
-        if only_with_torch and not has_torch:
-            return _start_interpreter(process)
-        with mock.patch.object(spawn, "get_preparation_data", _without_the_script):
-            return _Fork._Popen(process)
+        return _start_interpreter(process) if only_with_torch and not has_torch else _fork_without_the_script(process)
 
     monkeypatch.setattr(LokyProcess, "_Popen", staticmethod(start))
-
-
-def _without_the_script(name, preparation=spawn.get_preparation_data):
-    """loky's workers do not import it."""
-    return {key: value for key, value in preparation(name).items() if not key.startswith("init_main")}
 
 
 def run_forked(source, *arguments, succeeds=True):

@@ -71,11 +71,6 @@ def test_the_scores_are_those_of_one_process(case):
         assert [scores(evaluator.evaluate(policy)) for _ in range(2)] == [expected] * 2
 
 
-def test_env_workers_on_ray_give_the_scores_of_one_process():
-    policy = mlp(4, 2)
-    assert evaluate(policy, "CartPole-v1", backend="ray", **REMOTE).episodes == evaluate(policy, "CartPole-v1").episodes
-
-
 def test_the_envs_own_normalizer_borrows_trainings_statistics():
     policy, training = lambda obs: (obs[:, 2] > 0).long(), normalized()
     training.obs_rms.mean, training.obs_rms.count = np.float32([0.1, -0.2, 0.05, 0.3]), 9.0

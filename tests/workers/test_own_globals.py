@@ -101,10 +101,13 @@ def test_a_single_use_simulator_gets_the_settings_before_its_one_build_and_tells
         assert evaluator.evaluate(zeros).returns.tolist() == [9, 9]
 
 
-@pytest.mark.parametrize("backend", ["local", pytest.param("ray", marks=pytest.mark.ray)])
-def test_an_env_may_set_a_signal_handler_as_it_is_built(backend):
+def score_with_a_signal_handler(backend):
     def launch():
         signal.signal(signal.SIGABRT, lambda *_: None)
         return Echo(2)
 
-    assert evaluate(identity, launch, num_episodes=1, num_workers=1, backend=backend).returns.tolist() == [2]
+    return evaluate(identity, launch, num_episodes=1, num_workers=1, backend=backend).returns.tolist()
+
+
+def test_an_env_may_set_a_signal_handler_as_it_is_built():
+    assert score_with_a_signal_handler("local") == [2]

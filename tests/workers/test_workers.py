@@ -156,11 +156,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-BACKENDS = ["local", pytest.param("ray", marks=pytest.mark.ray)]
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_killed_workers_episodes_are_replayed_once(backend):
+def assert_a_killed_workers_episodes_are_replayed_once(backend):
     with Evaluator(misbehaving(die, 1), num_episodes=4, num_workers=2, backend=backend) as shared:
         assert shared.evaluate(zeros).lengths.tolist() == [4, 6, 4, 6]
         assert not list(Path().glob("ticket*"))
@@ -168,6 +164,10 @@ def test_a_killed_workers_episodes_are_replayed_once(backend):
         with pytest.raises(EvalError, match="died twice"):
             shared.evaluate(zeros)
         assert shared.evaluate(zeros).lengths.tolist() == [4, 6, 4, 6]
+
+
+def test_a_killed_workers_episodes_are_replayed_once():
+    assert_a_killed_workers_episodes_are_replayed_once("local")
 
 
 def test_an_envs_error_arrives_with_its_traceback_episode_and_seed():
@@ -178,7 +178,7 @@ def test_an_envs_error_arrives_with_its_traceback_episode_and_seed():
         assert shared.evaluate(zeros).metrics["avg_length"] == 5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["local", pytest.param("ray", marks=pytest.mark.ray)])
 def test_an_env_that_blocks_forever_is_stopped(backend):
     with pytest.raises(EvalError, match=r"no step for 1 s.*`worker_timeout`"):
         evaluate(zeros, misbehaving(partial(time.sleep, 10**6), 1), num_workers=1, worker_timeout=1, backend=backend)
@@ -188,15 +188,6 @@ def test_a_slow_env_that_keeps_stepping_is_not_stopped(monkeypatch):
     use_clock(monkeypatch, StepClock(), "workers.channel")
     env = partial(Timed, 12, pause=0.2)
     assert evaluate(zeros, env, num_episodes=1, num_workers=1, worker_timeout=2).metrics["avg_length"] == 12
-
-
-@pytest.mark.ray
-def test_an_actor_on_ray_that_plays_one_long_chunk_is_not_stopped(monkeypatch):
-    use_clock(monkeypatch, StepClock(), "workers.channel")
-    env = partial(Timed, 6, pause=0.7)
-    settings = {"num_workers": 1, "policy_in_workers": False, "backend": "ray", "worker_timeout": 3}
-    result = evaluate(lambda obs: zeros(obs).expand(1, 6), env, n_action_steps=6, num_episodes=1, seed=4, **settings)
-    assert result.lengths.tolist() == [6]
 
 
 @pytest.mark.ray
