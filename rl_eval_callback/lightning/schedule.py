@@ -27,12 +27,13 @@ class Schedule:
             return cls(config.every_n_epochs, "epochs", mark)
         return cls(config.every_n_steps or 1, "steps", mark)
 
-    def due(self, position: int) -> bool:
-        if self.mark is None:
-            return True
-        if position < self.mark:  # The counter started again, as many do on resume.
+    def note_position(self, position: int) -> None:
+        """Move the mark back if the counter has started again, as many do on resume."""
+        if self.mark is not None and position < self.mark:
             self.mark = position
-        return position // self.interval > self.mark // self.interval
+
+    def due(self, position: int) -> bool:
+        return self.mark is None or position // self.interval > self.mark // self.interval
 
     def __str__(self) -> str:
         return f"every {self.interval:,} {self.unit}" if self.interval > 1 else f"every {self.unit[:-1]}"
@@ -60,7 +61,7 @@ class TimeShare:
         self._count = 0
         self._said = False
 
-    def advice(self, waited: float, schedule: Schedule) -> str | None:
+    def add(self, waited: float, schedule: Schedule) -> str | None:
         """Call it after each evaluation. The first is left out, since it also builds the envs."""
         now, position = time.monotonic(), schedule.mark or 0
         if self._since is None:

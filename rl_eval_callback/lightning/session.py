@@ -1,38 +1,29 @@
 """One `fit`: start each evaluation when it is due, and know where the schedule stands."""
 
-import math
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_eval_callback.dispatch.dispatcher import Dispatcher
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.backlog import Backlog
 from rl_eval_callback.lightning.config import Config
-from rl_eval_callback.lightning.listener import Listener
 from rl_eval_callback.lightning.private import Module, Trainer
 from rl_eval_callback.lightning.publisher import Publisher, Scoreboard, prepare_loggers
 from rl_eval_callback.lightning.ranks import ranks_of
 from rl_eval_callback.lightning.rescue import Rescue
 from rl_eval_callback.lightning.resuming import Resuming
 from rl_eval_callback.lightning.schedule import BATCHES_BEFORE_STUCK, Schedule, TimeShare
+from rl_eval_callback.lightning.shared_listener import SharedListener
 from rl_eval_callback.lightning.stored_state import StoredState
 from rl_eval_callback.lightning.view import ModuleView, WeightsContext
 from rl_eval_callback.normalizers.protocol import EnvStatistics
 from rl_eval_callback.support.foreign import is_lightnings, patched
 from rl_eval_callback.support.generators import kept_generators
-
-
-class Heard(NamedTuple):
-    """What listening to training has shown."""
-
-    clips: bool | None
-    is_unheard: bool
-    refusal: str | None = None
 
 
 class Session:
@@ -42,7 +33,7 @@ class Session:
         self.view = ModuleView(trainer, module, config)
         self.stored = StoredState(self.view)
         self.resuming = Resuming(self.view, self.stored, self._warn)
-        self.record: Scoreboard = earlier.record if earlier else Scoreboard()
+        self.scoreboard: Scoreboard = earlier.scoreboard if earlier else Scoreboard()
         self.schedule: Schedule = Schedule.of(config, earlier.schedule.mark if earlier else None)
         self.backlog: Backlog | None = None
         self._stack = ExitStack()
@@ -52,12 +43,12 @@ class Session:
         prepare_loggers(trainer, config, self._stack)
         self._ranks = ranks_of(trainer)
         self._counters = private.Counters(trainer)
-        self._listener = Listener(self.view, lambda: trainer.training, self._counters.is_inside_a_batch)
+        self._listener = SharedListener(self.view, self._ranks, self._dispatcher.tell)
+        self._listener.clips = earlier._listener.clips if earlier else None
         self._stack.callback(self._listener.end)
-        self._clips: bool | None = earlier._clips if earlier else None
-        """Whether training clips its actions; None until that is known."""
-        self._is_unheard = self._played_clipped = False
-        self._cost, self._next_meeting = TimeShare(), 0.0
+        self._cost = TimeShare()
+        self._next_meeting = 0.0
+        """The number of batches at which the ranks next have to hear from rank 0."""
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
         self._rescue: Rescue | None = None
@@ -66,14 +57,14 @@ class Session:
         """What goes with the weights at the end."""
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        self.record = Scoreboard.resumed(state)
+        self.scoreboard = Scoreboard.resumed(state)
         same_unit = state["schedule"]["unit"] == self.schedule.unit
         self.schedule.mark = state["schedule"]["mark"] if same_unit else sys.maxsize
         if state["owed"]:  # It was saved while its own weights awaited their score.
             self.schedule.mark = None
         self._resumed = state
         self.resuming.give_back()
-        self._clips = state["clips"]
+        self._listener.clips = state["clips"]
 
     def start(self) -> None:
         if self.config.during_validation and not self.trainer.enable_validation:
@@ -86,14 +77,14 @@ class Session:
         self._first_batch = self._checked_batches = self._counters.batches()
         self._epochs = self.trainer.current_epoch
         self._stuck_at: int | None = self.view.checked_counter()
-        publisher = Publisher(self.trainer, self.config, self.record, self._stack)
+        publisher = Publisher(self.trainer, self.config, self.scoreboard, self._stack)
         self.backlog = Backlog(self.view, self._dispatcher, self._ranks, publisher, self.stored)
         if self._resumed and (lost := self._resumed["pending"]):
             self._warn(
                 f"The checkpoint was saved while the evaluations of the steps {lost} were pending. Unless the earlier "
                 "run still logged them, they are lost, since it does not hold their weights."
             )
-        self._check(self._counters.logger_step())
+        self._evaluate_if_due(self._counters.logger_step())
 
     def guarded(self, action: Callable[[], None], has_trainings_weights: bool = True, may_wait: bool = False) -> None:
         """Run one of the methods below. If it ends the fit, what has been trained is saved first.
@@ -118,13 +109,13 @@ class Session:
         raise rescue.error
 
     def after_batch(self) -> None:
-        self._check(self._counters.logger_step())
+        self._evaluate_if_due(self._counters.logger_step())
         if self._checked_batches == self._first_batch + BATCHES_BEFORE_STUCK:
             self._warn_if_stuck()
 
     def after_epoch(self) -> None:
         self._epochs = self.trainer.current_epoch + 1
-        self._check(self._last_log_step())
+        self._evaluate_if_due(self._last_log_step())
         if timing.awaits_first_average(self.trainer) and self.trainer.fit_loop.done:
             self._evaluate_if_moved()  # At the end, `WeightAveraging` will put the untrained weights back.
 
@@ -149,13 +140,14 @@ class Session:
         self._warn_if_stuck()
         if self.backlog.publisher.setup is None:  # The listener needs to know the evaluation env.
             self.backlog.drain()
-        self._share(self._listen(is_last=True))
+        batches = self._checked_batches - self._first_batch
+        self._listener.share(self._listener.listen(batches, self.backlog.publisher, is_last=True))
         self._listener.end()
         if not timing.awaits_first_average(self.trainer):
             self._evaluate_if_moved()
         self.backlog.drain()
         (counter,) = self._ranks.leaders(self.view.counter())
-        if self._needs_clipped_score():
+        if self._listener.needs_clipped_score(self.backlog.publisher):
             self._evaluate(counter, self._last_log_step())
             self.backlog.drain()
         self.backlog.publisher.finish()
@@ -166,7 +158,7 @@ class Session:
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
         weights = self.view.weights_fingerprint()
-        self.known = WeightsContext(weights, counter, self._clips_now(), statistics, self.record.fit)
+        self.known = WeightsContext(weights, counter, self._listener.clips_for_evaluation(), statistics, self.scoreboard.fit)
         self.stored.note_end_of_training()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -193,8 +185,8 @@ class Session:
             "schedule": schedule,
             "owed": owed,
             "pending": pending,
-            "clips": self._clips,
-            **self.record.state(),
+            "clips": self._listener.clips,
+            **self.scoreboard.state(),
         }
 
     def _has_work_to_lose(self, error: Exception) -> bool:
@@ -202,33 +194,36 @@ class Session:
             return False
         return self._counters.batches() > self._first_batch
 
-    def _check(self, log_step: int) -> None:
+    def _evaluate_if_due(self, log_step: int) -> None:
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
         if self.view.resumed_statistics is not None:
             self.view.restore_statistics(has_started=True)
         counter = self.view.counter()
         is_scheduled = not self.config.during_validation and self._has_begun(counter)
-        # Before the first evaluation that is played, a few steps check the set-up.
-        due = self.schedule.due(self._position(counter)) if is_scheduled else not self._is_checked
+        if is_scheduled:
+            self.schedule.note_position(position := self._position(counter))
+            due = self.schedule.due(position)
+        else:  # Before the first evaluation that is played, a few steps check the set-up.
+            due = not self._is_checked
         batches = self._checked_batches - self._first_batch
         # The Trainer's own counts are the same on all ranks, so each can tell by itself that there is nothing to do.
         if due or batches >= self._next_meeting or self.config.step_counter is not None:
             due, counter, is_scheduled = self._meet(due, counter, is_scheduled, batches)
         self.backlog.poll()
-        if due or (self._clips and self._needs_clipped_score()):
+        if due or (self._listener.clips and self._listener.needs_clipped_score(self.backlog.publisher)):
             self._evaluate(counter, log_step, only_checks=not is_scheduled)
 
     def _meet(self, due: bool, counter: int, is_scheduled: bool, batches: int) -> tuple[bool, int, bool]:
         """Rank 0 listens, and tells the others what it has heard, whether to evaluate, and when to meet again."""
+        assert self.backlog is not None
         if due and (self.schedule.mark is None or not is_scheduled):
             due = self.view.is_initialised(before_first_batch=not batches)
-        heard = self._listen() if batches >= self._listener.due else None
-        meeting = 0 if self._listener.may_hear_at_once else self._listener.due
-        told = self._ranks.broadcast((due, counter, is_scheduled, heard is not None, meeting))
-        due, counter, is_scheduled, has_heard, self._next_meeting = told
-        if has_heard:
-            self._share(heard)
+        news = self._listener.listen(batches, self.backlog.publisher) if batches >= self._listener.due else None
+        told = self._ranks.broadcast((due, counter, is_scheduled, news is not None, self._listener.earliest_news))
+        due, counter, is_scheduled, has_news, self._next_meeting = told
+        if has_news:
+            self._listener.share(news)
         return due, counter, is_scheduled
 
     def _has_begun(self, counter: int) -> bool:
@@ -239,57 +234,16 @@ class Session:
         if moved and self._has_begun(counter) and not self.config.during_validation:
             self._evaluate(counter, self._last_log_step())
 
-    def _listen(self, is_last: bool = False) -> Heard | None:
-        """Only rank 0 listens. Gives what the other ranks have to hear of."""
-        assert self.backlog is not None
-        listener, publisher = self._listener, self.backlog.publisher
-        if self._ranks.rank:
-            listener.due = math.inf
-            return None
-        listener.note_bounds(self._left_bounds())
-        try:
-            with kept_generators():
-                ours = publisher.setup.task if publisher.setup else None
-                checks = listener.after_batch(self._checked_batches - self._first_batch, ours, is_last)
-        except EvalError as error:
-            return Heard(self._clips, self._is_unheard, str(error))
-        for key, note in checks.notes.items():
-            self._dispatcher.tell(key, note)
-        heard = Heard(self._clips if listener.clips is None else listener.clips, listener.is_unheard)
-        return None if heard == (self._clips, self._is_unheard, None) else heard
-
-    def _share(self, heard: Heard | None) -> None:
-        if (heard := self._ranks.broadcast(heard)) is not None:
-            self._clips, self._is_unheard, refusal = heard
-            if refusal is not None:
-                raise EvalError(refusal)
-
-    def _left_bounds(self) -> bool:
-        result = self.backlog and self.backlog.publisher.result
-        return bool(result and result.metrics.get("out_of_bounds_rate"))
-
-    def _needs_clipped_score(self) -> bool:
-        """Training has turned out to clip, and the latest score was earned with actions that needed it."""
-        is_new = bool(self._clips) and not self._played_clipped and not self.config.during_validation
-        return is_new and self._left_bounds()
-
-    def _clips_now(self) -> bool | None:
-        """While listening may yet tell, we play unclipped."""
-        is_listening = self.view.holds_training_env() and not self._is_unheard
-        return False if self._clips is None and is_listening else self._clips
-
     def _evaluate(self, counter: int, log_step: int, only_checks: bool = False) -> None:
         assert self.backlog is not None
         started, self._is_checked = time.monotonic(), True
         self.backlog.make_room()
         if not only_checks:
             self.schedule.mark = self._position(counter)
-            self._played_clipped = bool(self._clips)
-        with patched(self._listener, "is_paused", True):
-            self.backlog.add(counter, log_step, self._clips_now(), only_checks)
-        self._listener.note_bounds(self._left_bounds())
+        with self._listener.evaluating(self.backlog.publisher, only_checks):
+            self.backlog.add(counter, log_step, self._listener.clips_for_evaluation(), only_checks)
         self._next_meeting = 0
-        if self.backlog.publisher.result and (advice := self._cost.advice(time.monotonic() - started, self.schedule)):
+        if self.backlog.publisher.result and (advice := self._cost.add(time.monotonic() - started, self.schedule)):
             self._warn(advice)
 
     def _position(self, counter: int) -> int:
