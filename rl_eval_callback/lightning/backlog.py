@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -22,7 +23,7 @@ from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.support.generators import kept_generators
 
-LONGEST = 2
+MOST_PENDING = 2
 GRACE_S = 20
 """How long pending evaluations may take after SIGTERM. SLURM and Kubernetes kill after 30 s by default."""
 
@@ -64,6 +65,7 @@ class Backlog:
             is_ranked = self.publisher.has_savers and not only_checks
             if self._stored is not None and not only_checks:
                 taken.scored = self._stored.begin_evaluation(is_ranked)
+                past.dump = partial(self._stored.dump_checkpoint, taken.scored)
             if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                 past.hold_weights(view.scored_state_dict())
             self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
@@ -80,7 +82,7 @@ class Backlog:
             self.publisher.conclude()
 
     def make_room(self) -> None:
-        self.drain(leaving=LONGEST - 1)
+        self.drain(leaving=MOST_PENDING - 1)
 
     def drain(self, leaving: int = 0) -> None:
         while len(self._queue) > leaving:

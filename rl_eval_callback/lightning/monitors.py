@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class PastTrainer:
         self.callback_metrics = dict(trainer.callback_metrics)
         self._staged: dict[str, Any] | None = None
         self._weights: dict[str, Any] | None = None
+        self.dump: Callable[[], dict[str, Any]] = partial(private.dump_checkpoint, trainer)
         self.revise: Callable[[dict[str, Any]], None] = lambda callback_states: None
 
     def __getattr__(self, name: str) -> Any:
@@ -44,10 +46,10 @@ class PastTrainer:
 
     def stage(self) -> None:
         """For a score that will arrive when training has moved on."""
-        self._staged = _copy_to_cpu(private.dump_checkpoint(self._trainer))
+        self._staged = _copy_to_cpu(self.dump())
 
     def save_checkpoint(self, filepath: str, weights_only: bool = False) -> None:
-        checkpoint = private.dump_checkpoint(self._trainer) if self._staged is None else dict(self._staged)
+        checkpoint = self.dump() if self._staged is None else dict(self._staged)
         self.revise(checkpoint["callbacks"])
         if self._weights is not None:
             checkpoint["state_dict"] = {
@@ -117,11 +119,12 @@ class Monitors:
     ) -> None:
         """Checkpoints go last, so that they hold what the others made of this score."""
         trainer = self._trainer
+        self._warn_of_missing(scores)
         for config in self._plateaus:
-            if self._has(config.monitor, scores):
+            if config.monitor in scores:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, scores[config.monitor])
         for stopper in self._stoppers:
-            if self._has(stopper.monitor, scores):
+            if stopper.monitor in scores:
                 private.consider_stopping(stopper, trainer)
 
         def revise(callback_states: dict[str, Any]) -> None:
@@ -131,7 +134,7 @@ class Monitors:
         past.revise = revise
         past.callback_metrics |= scores
         for saver in self.savers:
-            if self._has(saver.monitor, scores) and not trainer.fast_dev_run:
+            if saver.monitor in scores and not trainer.fast_dev_run:
                 private.rank(saver, past)
 
     def refresh_last(self) -> None:
@@ -147,10 +150,10 @@ class Monitors:
         of_tasks = (name.removeprefix(f"{task}/") for task in self._tasks)
         return name in METRIC_NAMES or name.startswith("metrics/") or any(map(is_task_metric, of_tasks))
 
-    def _has(self, name: str, scores: dict[str, torch.Tensor]) -> bool:
-        if name not in scores and name not in self._missed:
-            self._missed.add(name)
-            warnings.warn(
-                f"{name!r} is monitored, but the env has not reported it. The monitor waits for it.", stacklevel=1
-            )
-        return name in scores
+    def _warn_of_missing(self, scores: dict[str, torch.Tensor]) -> None:
+        for name in (each.monitor for each in (*self._plateaus, *self._stoppers, *self.savers)):
+            if name not in scores and name not in self._missed:
+                self._missed.add(name)
+                warnings.warn(
+                    f"{name!r} is monitored, but the env has not reported it. The monitor waits for it.", stacklevel=1
+                )

@@ -190,7 +190,7 @@ class Publisher:
             callback_states[key] = {
                 **callback_states[key],
                 **board.state(),
-                **(taken.scored.learned | taken.scored.sample if taken.scored else {}),
+                **(taken.scored.sample if taken.scored else {}),
                 "owed": False,
                 "pending": [],
                 "clips": taken.clips,

@@ -158,7 +158,9 @@ class Session:
         statistics = self.view.config.normalizer
         statistics = statistics if isinstance(statistics, EnvStatistics) else None
         weights = self.view.weights_fingerprint()
-        self.known = WeightsContext(weights, counter, self._listener.clips_for_evaluation(), statistics, self.scoreboard.fit)
+        self.known = WeightsContext(
+            weights, counter, self._listener.clips_for_evaluation(), statistics, self.scoreboard.fit
+        )
         self.stored.note_end_of_training()
 
     def close(self, error: BaseException | None = None) -> None:

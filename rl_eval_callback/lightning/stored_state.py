@@ -14,12 +14,13 @@ from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.rollout.outcome import Outcome
+from rl_eval_callback.support.foreign import patched
 
 _NO_SAMPLE = {"sample": None, "opening": None}
 
 
 @dataclass(frozen=True)
-class Look:
+class LiveData:
     """At the policy and the normalizer, at one moment. It holds their live values."""
 
     found: dict[Part, Found]
@@ -68,13 +69,13 @@ class StoredState:
 
     def note_end_of_training(self) -> None:
         for part, found in self._find(self.memory).items():
-            self._captures[part].changed(found)
+            self._captures[part].note_changes(found)
 
     def begin_evaluation(self, is_ranked: bool) -> Scored:
-        look = self._look(self.memory)
-        view, learned = self._view, self._learned(look) if is_ranked else {}
+        live = self._live_data(self.memory)
+        view, learned = self._view, self._learned(live) if is_ranked else {}
         weights = view.weights_fingerprint(), view.weights_at_a_glance()
-        self._scored = Scored(view.trainer.global_step, self._batches(), self.memory, look.digests(), *weights, learned)
+        self._scored = Scored(view.trainer.global_step, self._batches(), self.memory, live.digests(), *weights, learned)
         return self._scored
 
     def end_evaluation(self, scored: Scored | None, outcome: Outcome) -> None:
@@ -84,36 +85,44 @@ class StoredState:
             sample, opening = stored_sample.written(outcome.sample), stored_sample.written_opening(outcome.opening)
             scored.sample = {"sample": sample, "opening": opening, "memory": sorted(self.memory)}
 
-    def has_moved(self, look: Look | None = None) -> bool:
+    def has_moved(self, live: LiveData | None = None) -> bool:
         """Since the latest evaluation began: an optimizer step, a weight, or anything that would be stored."""
         scored = self._scored
         if scored is None or scored.global_step != self._view.trainer.global_step:
             return True
-        is_saving = look is not None
-        look = look if look is not None and scored.memory == self.memory else self._look(scored.memory)
-        if scored.digests != look.digests():
+        is_saving = live is not None
+        live = live if live is not None and scored.memory == self.memory else self._live_data(scored.memory)
+        if scored.digests != live.digests():
             return True
         if is_saving and scored.batches == self._batches():  # Only a hook can have run, such as one that averages.
             return scored.weights_at_a_glance != self._view.weights_at_a_glance()
         return scored.weights != self._view.weights_fingerprint()
 
     def for_checkpoint(self) -> dict[str, Any]:
-        look, scored = self._look(self.memory), self._scored
+        live, scored = self._live_data(self.memory), self._scored
         has_sample = scored is not None and scored.sample != _NO_SAMPLE
         # Until its first average, `WeightAveraging` saves other weights than those that are scored.
-        is_scored = has_sample and not timing.awaits_first_average(self._view.trainer) and not self.has_moved(look)
+        is_scored = has_sample and not timing.awaits_first_average(self._view.trainer) and not self.has_moved(live)
         sample = scored.sample if scored is not None and is_scored else _NO_SAMPLE
-        return self._learned(look) | sample | {"memory": sorted(self.memory), "unplaced": self.unplaced}
+        return self._with_the_rest(self._learned(live) | sample)
 
-    def _learned(self, look: Look) -> dict[str, Any]:
+    def dump_checkpoint(self, scored: Scored) -> dict[str, Any]:
+        """Lightning's whole checkpoint for a ranked evaluation, with the data that was captured when that began."""
+        with patched(self, "for_checkpoint", lambda: self._with_the_rest(scored.learned | scored.sample)):
+            return private.dump_checkpoint(self._view.trainer)
+
+    def _with_the_rest(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state | {"memory": sorted(self.memory), "unplaced": self.unplaced}
+
+    def _learned(self, live: LiveData) -> dict[str, Any]:
         replacements = self._view.replacements()
-        policy, values = (self._captures[part].entries(look.found[part], replacements) for part in PARTS)
-        called = {"kind": CALLED, "values": values} if look.found["normalizer"].exists else None
-        return {"policy_arrays": policy, "normalizer": look.env_statistics or called}
+        policy, values = (self._captures[part].entries(live.found[part], replacements) for part in PARTS)
+        called = {"kind": CALLED, "values": values} if live.found["normalizer"].exists else None
+        return {"policy_arrays": policy, "normalizer": live.env_statistics or called}
 
-    def _look(self, memory: frozenset[MemoryName]) -> Look:
+    def _live_data(self, memory: frozenset[MemoryName]) -> LiveData:
         statistics = self._view.env_statistics()
-        return Look(self._find(memory), None if statistics is None else statistics.state())
+        return LiveData(self._find(memory), None if statistics is None else statistics.state())
 
     def _find(self, memory: frozenset[MemoryName]) -> dict[Part, Found]:
         target = self._view.target()

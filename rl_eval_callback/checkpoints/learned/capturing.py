@@ -1,6 +1,5 @@
 """Which of the data has been learned during a fit, and the entries that a checkpoint holds of it."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -8,17 +7,18 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from rl_eval_callback.checkpoints.data.encoding import Encoder
-from rl_eval_callback.checkpoints.data.measuring import LIMIT, PLAIN, Measure, is_container, measure
+from rl_eval_callback.checkpoints.data.measuring import LIMIT, PLAIN
 from rl_eval_callback.checkpoints.learned.finding import Datum, Found
 from rl_eval_callback.checkpoints.learned.owners import is_training_module
 from rl_eval_callback.checkpoints.learned.places import Place
+from rl_eval_callback.checkpoints.learned.resume_rules import ALWAYS, when_it_resumes, with_what_training_needs
 from rl_eval_callback.checkpoints.learned.target import Part
 from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.support.walking.holders import View
 
 Entry: TypeAlias = Mapping[str, Any]
 """Of one place. `docs/checkpoints.md` gives its keys."""
-ABSENT_ENTRY: Entry = {"digest": None, "resumes": "always"}
+ABSENT_ENTRY: Entry = {"digest": None, "resumes": ALWAYS}
 """For an attribute that the module did not have."""
 
 _untrained: WeakKeyDictionary[nn.Module, dict[Part, dict[str, Entry]]] = WeakKeyDictionary()
@@ -59,45 +59,32 @@ class Capture:
         self._note_objects(found)
         self._initial = found.digests() | {path: each.get("initial", -1) for path, each in resumed.items()}
 
-    def changed(self, found: Found) -> dict[str, Datum]:
+    def note_changes(self, found: Found) -> dict[str, Datum]:
         """Since the fit began. It also notes what they were before."""
-        changed = {path: datum for path, datum in found.data.items() if self._has_changed(path, datum.measure)}
+        changed = {
+            path: datum for path, datum in found.data.items() if datum.measure.digest != self._first_digest(path)
+        }
         for path in changed.keys() - self._untrained.keys():
             is_made_by_training = self._initial is not None and path not in self._initial
             self._untrained[path] = self.first.get(path, ABSENT_ENTRY if is_made_by_training else {})
         return changed
 
     def entries(self, found: Found, replacements: Replacements) -> dict[str, Entry]:
-        changed, initial = self.changed(found), self._initial or {}
+        changed, initial = self.note_changes(found), self._initial or {}
         if self._part == "policy":
-            kept, incomplete = _read_with_the_rest(changed, found.with_buffer)
+            kept, with_buffer = with_what_training_needs(changed, found.with_buffer)
         else:
-            kept, incomplete = {**dict(_constants(found)), **changed}, found.with_buffer
+            kept, with_buffer = {**dict(_constants(found)), **changed}, found.with_buffer
         kept = {path: each for path, each in kept.items() if _may_be_stored(each.place)}
         entries = entries_for(kept, Encoder(self._original, replacements))
-        for path, (place, value, measured) in kept.items():
-            if path not in changed:
-                resumes = "never"
-            elif initial.get(path) == measured.digest:  # A hook has set it, and training has left it so.
-                resumes = "unless set"
-            elif id(place.owner) in incomplete and self._may_count_entries(path, value) and not place.is_of_statistics:
-                resumes = "with its buffer"
-            else:
-                resumes = "always"
+        for path, datum in kept.items():
+            resumes = when_it_resumes(datum, self._first_digest(path), initial.get(path), with_buffer)
             entries[path] |= {"resumes": resumes} | ({"initial": initial[path]} if path in initial else {})
         is_missed = {path for path in changed.keys() & kept.keys() if kept[path].place.is_read}
         return {path: each for path, each in entries.items() if "value" in each or path in is_missed}
 
-    def _may_count_entries(self, path: str, value: object) -> bool:
-        """As a buffer's size does, or its `full`, or one of several lists that start empty and grow together."""
-        is_list = isinstance(value, list | deque)
-        return isinstance(value, int) or (
-            is_list
-            and self.first.get(path, {}).get("digest") == measure([] if isinstance(value, list) else deque()).digest
-        )
-
-    def _has_changed(self, path: str, measured: Measure) -> bool:
-        return self.first.get(path, {}).get("digest") != measured.digest
+    def _first_digest(self, path: str) -> int | None:
+        return self.first.get(path, {}).get("digest")
 
     def _note_objects(self, found: Found) -> None:
         waiting = [each.value for each in found.data.values() if each.measure.size <= LIMIT and each.place.is_writable]
@@ -122,24 +109,3 @@ def _may_be_stored(place: Place) -> bool:
     if is_training_module(place.owner):  # It may also hold a name that is only a text in the policy's code.
         return place.is_read or place.is_of_statistics
     return place.is_writable or place.is_hparam
-
-
-def _read_with_the_rest(changed: Mapping[str, Datum], with_buffer: set[int]) -> tuple[dict[str, Datum], set[int]]:
-    """What the policy reads and what updates that; and the objects of which more has changed than is kept.
-
-    An object in which nothing is larger than what is read holds only statistics, and is kept whole.
-    """
-    kept = {path: each for path, each in changed.items() if each.place.is_read or each.place.is_of_statistics}
-    largest, rest = defaultdict[int, int](int), defaultdict[int, dict[str, Datum]](dict)
-    for path, datum in changed.items():
-        if path not in kept:
-            rest[id(datum.place.owner)][path] = datum
-        elif not is_training_module(datum.place.owner):
-            largest[id(datum.place.owner)] = max(largest[id(datum.place.owner)], datum.measure.numbers, 1)
-    incomplete = set(with_buffer)
-    for owner, data in rest.items():
-        if owner not in incomplete and all(0 < each.measure.numbers <= largest[owner] for each in data.values()):
-            kept |= data
-        elif any(each.measure.has_array or is_container(each.value) for each in data.values()):
-            incomplete.add(owner)
-    return kept, incomplete

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rl_eval_callback.checkpoints.data.measuring import PLAIN, is_container
-from rl_eval_callback.checkpoints.learned.owners import internals_of, is_training_module, may_be_a_buffer, settings_in
-from rl_eval_callback.checkpoints.learned.updates import used_with
-from rl_eval_callback.policies.journal.records import WHOLE, size_of
+from rl_eval_callback.checkpoints.learned.owners import internals_of, is_training_module, settings_in
+from rl_eval_callback.checkpoints.learned.updates import needed_by_updates
+from rl_eval_callback.policies.journal.records import WHOLE
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_env, is_users, package_of
+from rl_eval_callback.support.foreign import is_users, package_of
 from rl_eval_callback.support.walking.code import assigned_in, names_in
 from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_plain_layer, is_torchs
@@ -183,14 +183,8 @@ class Places:
     def _mark_statistics(self, attributes: dict[str, Place], module: nn.Module | None) -> None:
         values = {name: place.read() for name, place in attributes.items()}
         read = {name for name, place in attributes.items() if place.is_read}
-        statistics = frozenset(name for name in read if _may_be_statistics(values[name]))
-        if not statistics:
-            return
-        most = max(1 if isinstance(values[name], float) else size_of(values[name]) or 0 for name in statistics)
-        buffers = frozenset(name for name in values.keys() - read if _is_more_than(most, values[name]))
         owner = next(iter(attributes.values())).owner
-        classes: tuple[type, ...] = type(owner), type(module)
-        for name in used_with(statistics, buffers, classes) & attributes.keys():
+        for name in needed_by_updates(values, read, (type(owner), type(module))):
             if not (place := attributes[name]).is_hparam and not isinstance(values[name], str):
                 attributes[name] = self.outermost[place.path] = place._replace(is_writable=True, is_of_statistics=True)
 
@@ -241,15 +235,6 @@ class Places:
             return None
         is_named = name in self._reach.names or (not is_training_module(owner) and _assigns(owner, name))
         return Place(path, vars(owner), name, owner) if is_named else None
-
-
-def _may_be_statistics(value: object) -> bool:
-    return isinstance(value, (float, *trees.ARRAYS)) and not isinstance(value, nn.Parameter)
-
-
-def _is_more_than(numbers: int, value: object) -> bool:
-    is_larger = isinstance(value, trees.ARRAYS) and (size_of(value) or 0) > numbers
-    return is_larger or may_be_a_buffer(value) or is_env(value)
 
 
 def _is_table_of_names(holder: Holder) -> bool:

@@ -14,6 +14,7 @@ from rl_eval_callback.checkpoints.learned.capturing import ABSENT_ENTRY, Entry, 
 from rl_eval_callback.checkpoints.learned.finding import Datum, is_memory
 from rl_eval_callback.checkpoints.learned.owners import state_tensors
 from rl_eval_callback.checkpoints.learned.places import Place, Places
+from rl_eval_callback.checkpoints.learned.resume_rules import ALWAYS, UNLESS_SET, WITH_ITS_BUFFER
 from rl_eval_callback.checkpoints.learned.target import Part, Target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.copying.tensors import address_of
@@ -65,30 +66,30 @@ class Resumption:
     ) -> None:
         """Call it before the module's `on_load_checkpoint`. `first` is what the module held before its `setup`."""
         self._new_writer = partial(_Writer, target, part, memory)
-        self.of_a_buffer = {path: each for path, each in entries.items() if each["resumes"] == "with its buffer"}
-        entries = {path: each for path, each in entries.items() if each["resumes"] in ("always", "unless set")}
+        self.of_a_buffer = {path: each for path, each in entries.items() if each["resumes"] == WITH_ITS_BUFFER}
+        entries = {path: each for path, each in entries.items() if each["resumes"] in (ALWAYS, UNLESS_SET)}
         self._entries = _earlier_values(target, part, self.of_a_buffer | entries) | entries
-        self._seen = self._look(self._new_writer())
+        self._seen = self._digests(self._new_writer())
         self._seen |= {path: first.get(path, {}).get("digest") for path in self._seen if self._is_a_setting(path)}
         self._has_loaded = False
 
     def give_back(self) -> LeftOut:
         """Call it after each hook. A value that the hook has set is left alone, unless a new fit starts with it."""
         writer = self._new_writer()
-        for path, digest in self._look(writer).items():
+        for path, digest in self._digests(writer).items():
             # Of an object that the hook has made, the settings are the hook's, and the rest is blank.
             before = self._seen.get(path, None if self._is_a_setting(path) or not self._has_loaded else digest)
             is_blank = self._has_loaded and digest == self._entries[path].get("initial")
             if digest != before and not is_blank:
                 del self._entries[path]
         left_out = writer.write(self._entries)
-        self._seen, self._has_loaded = self._look(writer), True
+        self._seen, self._has_loaded = self._digests(writer), True
         return left_out
 
     def _is_a_setting(self, path: str) -> bool:
-        return self._entries[path].get("resumes") == "unless set"
+        return self._entries[path].get("resumes") == UNLESS_SET
 
-    def _look(self, writer: "_Writer") -> dict[str, int | None]:
+    def _digests(self, writer: "_Writer") -> dict[str, int | None]:
         places = ((path, writer.find(path, entry)) for path, entry in self._entries.items())
         return {path: _digest(place.read()) for path, place in places if place is not None}
 

@@ -6,13 +6,18 @@ This decides only what a resume gets back beside the statistics, and never a sco
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rl_eval_callback.support.foreign import package_of
+from torch import nn
+
+from rl_eval_callback.checkpoints.learned.owners import may_be_a_buffer
+from rl_eval_callback.policies.journal.records import size_of
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.foreign import is_env, package_of
 
 _FRAMEWORKS = ("builtins", "torch", "lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -24,8 +29,30 @@ class _Statement(NamedTuple):
     used: frozenset[str]
 
 
+def needed_by_updates(values: Mapping[str, Any], read: Set[str], classes: tuple[type, ...]) -> Set[str]:
+    """The names among one object's `values` that an update of its statistics needs, by the methods of `classes`.
+
+    Its statistics are the floats and arrays that the policy has `read`.
+    """
+    statistics = frozenset(name for name in read if _may_be_statistics(values[name]))
+    if not statistics:
+        return set()
+    most = max(1 if isinstance(values[name], float) else size_of(values[name]) or 0 for name in statistics)
+    buffers = frozenset(name for name in values.keys() - read if _is_more_than(most, values[name]))
+    return _used_with(statistics, buffers, classes) & values.keys()
+
+
+def _may_be_statistics(value: object) -> bool:
+    return isinstance(value, (float, *trees.ARRAYS)) and not isinstance(value, nn.Parameter)
+
+
+def _is_more_than(numbers: int, value: object) -> bool:
+    is_larger = isinstance(value, trees.ARRAYS) and (size_of(value) or 0) > numbers
+    return is_larger or may_be_a_buffer(value) or is_env(value)
+
+
 @lru_cache(maxsize=256)
-def used_with(statistics: frozenset[str], buffers: frozenset[str], classes: tuple[type, ...]) -> frozenset[str]:
+def _used_with(statistics: frozenset[str], buffers: frozenset[str], classes: tuple[type, ...]) -> frozenset[str]:
     """What accumulates and goes into the statistics, or stands in a statement with them; but not through a buffer."""
     statements = [each for cls in classes for each in _statements(cls) if buffers.isdisjoint(each.assigned | each.used)]
     beside = {name for each in statements if not statistics.isdisjoint(each.used) for name in each.used}
