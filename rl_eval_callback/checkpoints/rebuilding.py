@@ -70,14 +70,14 @@ def what_is_left(left_out: LeftOut) -> str | None:
 
 def is_another_policy(state: State, target: Target) -> bool:
     """Whether the user has chosen another than the stored one. A name for what had none is likely the same."""
-    return any(not _was_unnamed(state, part) for part in _replaced(state, target))
+    return any(not stored_settings.is_unnamed(state["settings"], part) for part in _replaced(state, target))
 
 
 def expected_opening(state: State, settings: Mapping[str, Any]) -> Opening | None:
     """How the first episode began; None if these settings, in their stored form, ask for another env."""
     stored = state["settings"]
     differing = [name for name in _OF_THE_ENV if not stored_settings.are_same(name, stored.get(name), settings[name])]
-    is_same = all(_was_unnamed(state, name) for name in differing)
+    is_same = all(stored_settings.is_unnamed(state["settings"], name) for name in differing)
     with blamed_on("Reading the checkpoint's sample"):
         return stored_sample.read_opening(state["opening"]) if is_same and NAME not in settings["skip_checks"] else None
 
@@ -132,10 +132,5 @@ def _is_replaced(state: State, part: Part, selector: Any) -> bool:
     """Leaving a setting out is no replacement: it may have been forgotten."""
     written = stored_settings.written(part, selector)
     if selector is None or not stored_settings.is_builtin(written):
-        return selector is not None and not _was_unnamed(state, part)
+        return selector is not None and not stored_settings.is_unnamed(state["settings"], part)
     return not stored_settings.are_same(part, state["settings"].get(part), written)
-
-
-def _was_unnamed(state: State, name: str) -> bool:
-    settings = state["settings"]
-    return name in settings.get("unstored", ()) or stored_settings.is_in_the_script(settings.get(name))

@@ -1,5 +1,6 @@
 """Settings as a checkpoint holds them: builtins, with a function as its import path, and arrays and paths tagged."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -75,6 +76,11 @@ def _function_name(value: Any) -> str | None:
 def is_in_the_script(value: object) -> bool:
     """Whether a stored setting names a function of `__main__`, which is another program when it is read."""
     return any(text.startswith("__main__:") for _, text in texts(value))
+
+
+def is_unnamed(settings: Mapping[str, Any], name: str) -> bool:
+    """Whether the stored settings lack a usable value for this one, so that whoever opens them must give it."""
+    return name in settings.get("unstored", ()) or is_in_the_script(settings.get(name))
 
 
 def are_same(name: str, one: Any, other: Any) -> bool:

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.envs.layers import layers, sub_envs
-from rl_eval_callback.errors import Checks, Finding
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
@@ -45,20 +45,22 @@ def _finding(message: str) -> Finding:
     return Finding("env_statistics", message, always_refuses=True)
 
 
-def check_other_wrappers(env: Env, checks: Checks) -> None:
+def learning_wrapper(env: Env) -> Finding | None:
+    """Find a wrapper of the user's own that updates statistics as it plays."""
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for wrapper, inner in pairwise(chain):
             name = None
-            if checks.wants("env_statistics") and not has_library_class(wrapper):
+            if not has_library_class(wrapper):
                 with suppress(Exception):  # It need not bear an env that we made up.
                     name = _learned_from_observations(wrapper, inner)
             if name is not None:
-                checks.fail(
+                return Finding(
                     "env_statistics",
                     f"The evaluation env updates `{name}` as it plays, so the policy does not see training's "
                     "statistics. Keep them in the wrapper's `obs_rms`, as Gymnasium's NormalizeObservation does, and "
                     "name the training env in `normalizer`.",
                 )
+    return None
 
 
 def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:

@@ -28,13 +28,14 @@ class _EnvChecks:
         if checks.wants("env_statistics"):
             checks.report(env_statistics.normalized_twice(env, normalizer))
         checks.report(env_statistics.known_normalizers(env, normalizer, is_installed))
-        same_task.check_training_task(task, request.training.tasks, normalizer is not None, self.settings, checks)
+        checks.report(same_task.other_task(task, request.training.tasks, normalizer is not None, self.settings))
 
     def after_first_reset(self, envs: LocalEnvs, checks: Checks) -> None:
-        same_task.check_row_tasks(envs, self.settings.num_episodes, checks)
+        if checks.wants("row_tasks"):
+            checks.report(same_task.unequal_row_tasks(envs, self.settings.num_episodes))
 
     def after_first_play(self, env: Env, checks: Checks) -> None:
-        env_statistics.check_other_wrappers(env, checks)
+        checks.report(env_statistics.learning_wrapper(env) if checks.wants("env_statistics") else None)
 
     def rows_in_step(self, checks: Checks) -> None:
         checks.report(starts.ROWS_IN_STEP)
@@ -46,4 +47,4 @@ class _EnvChecks:
         checks.report(starts.rows_share_a_world(evidence))
 
     def generators(self, used: GeneratorStates, new: GeneratorStates, other: GeneratorStates, checks: Checks) -> None:
-        checks.report(starts.has_unseeded_steps(used, new, other))
+        checks.report(starts.unseeded_steps(used, new, other))

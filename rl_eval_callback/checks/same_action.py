@@ -14,7 +14,7 @@ from rl_eval_callback.policies.trials import agree
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array, Tree
 
-_STEPS_FOR_A_HOP, _FEWEST_POINTS = 10, 4
+_STEPS_FOR_A_MAP, _FEWEST_POINTS = 10, 4
 _AGREEMENTS, _MISMATCHES, _MOST_STEPS = 7, 3, 30
 
 
@@ -24,7 +24,7 @@ class RecordedStep(NamedTuple):
     """What the env was given, as `[rows, values]`."""
 
 
-class Hop(NamedTuple):
+class LinearMap(NamedTuple):
     """What happens to one exit outside torch: a straight line for each of an action's values."""
 
     slope: Array
@@ -48,7 +48,7 @@ class SameAction:
         """`size` is how many values the actions of all rows have."""
         self._rows, self._size = rows, size
         self._bounds = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
-        self._steps: deque[RecordedStep] = deque(maxlen=_STEPS_FOR_A_HOP)
+        self._steps: deque[RecordedStep] = deque(maxlen=_STEPS_FOR_A_MAP)
         self.has_agreed = self._is_refused = False
         self.reopen()
 
@@ -67,7 +67,7 @@ class SameAction:
 
     def reopen(self) -> None:
         self._steps.clear()
-        self._ways: list[tuple[Quiet, Hop]] = []
+        self._ways: list[tuple[Quiet, LinearMap]] = []
         self._steps_left, self._agreements, self._mismatches = _MOST_STEPS, 0, 0
 
     def add(self, exits: list[Exit], action: Tree) -> None:
@@ -76,18 +76,18 @@ class SameAction:
             self._steps.append(RecordedStep(exits, sent.reshape(self._rows, -1)))
         else:
             self._steps.clear()
-        self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_HOP else []
+        self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_MAP else []
 
     def compare(self, expected: Expected) -> str | None:
         """With what we make of the latest step. Gives the refusal once there is enough."""
         if expected.action is None:
             return None
         ours, differences = self._clipped(expected.action.reshape(self._rows, -1)), []
-        for quiet, hop in self._ways:
+        for quiet, mapping in self._ways:
             is_coarse = any(trees.is_half_precision(each.values) for each in quiet.sources)
             if not _is_from(quiet, expected, 3e-2 if is_coarse else 1e-5) or (is_coarse and self._bounds is None):
                 return None
-            theirs = [self._clipped(hop.nearest(values, ours)) for values in quiet.values]
+            theirs = [self._clipped(mapping.nearest(values, ours)) for values in quiet.values]
             slack = (1e-1 if is_coarse else 1e-4) * max(np.abs(ours).max(), 0.1) * (self._bounds is not None)
             if np.isnan(theirs).all():
                 return None
@@ -95,7 +95,7 @@ class SameAction:
                 self._agreements += 1
                 self.has_agreed = True
                 return None
-            differences.append(_refusal(theirs[-1], ours, quiet, hop))
+            differences.append(_refusal(theirs[-1], ours, quiet, mapping))
         self._mismatches += 1
         self._is_refused = self._mismatches == _MISMATCHES
         return differences[-1] if self._is_refused else None
@@ -105,24 +105,24 @@ class SameAction:
         return actions if self._bounds is None else actions.clip(*self._bounds)
 
 
-def ways_to_the_env(steps: Sequence[RecordedStep], bounds: tuple[Array, Array] | None) -> list[tuple[Quiet, Hop]]:
+def ways_to_the_env(steps: Sequence[RecordedStep], bounds: tuple[Array, Array] | None) -> list[tuple[Quiet, LinearMap]]:
     """The latest step's exits that have become the action in the same way at every step."""
     ways, sent = [], np.concatenate([step.sent for step in steps])
     for exits in zip(*(step.exits[::-1] for step in steps), strict=False):
         quiets = [each.quiet for each in exits if each.quiet and each.quiet.sources]
         if len(quiets) == len(exits) and len({each.constants for each in quiets}) == 1:
             left = trees.flat_values([each.values for each in exits]).reshape(sent.shape)
-            if hop := _hop(left, sent, bounds):
-                ways.append((quiets[-1], hop))
+            if mapping := _linear_map(left, sent, bounds):
+                ways.append((quiets[-1], mapping))
     return ways
 
 
-def _hop(left: Array, sent: Array, bounds: tuple[Array, Array] | None) -> Hop | None:
+def _linear_map(left: Array, sent: Array, bounds: tuple[Array, Array] | None) -> LinearMap | None:
     ones = np.ones(sent.shape[1])
     if np.allclose(left if bounds is None else left.clip(*bounds), sent, 1e-6, 1e-7) or np.array_equal(left, sent):
-        return Hop(ones, 0 * ones, -np.inf * ones, np.inf * ones)
+        return LinearMap(ones, 0 * ones, -np.inf * ones, np.inf * ones)
     lines = [_line(*columns) for columns in zip(left.T, sent.T, strict=True)] if bounds is not None else [None]
-    return None if None in lines else Hop(*np.array(lines).T)
+    return None if None in lines else LinearMap(*np.array(lines).T)
 
 
 def _line(left: Array, sent: Array) -> tuple[float, ...] | None:
@@ -145,9 +145,9 @@ def _is_from(quiet: Quiet, ours: Expected, tolerance: float) -> bool:
     return all(each.layer in outputs and agree(outputs[each.layer], each.values, tolerance) for each in quiet.sources)
 
 
-def _refusal(theirs: Array, ours: Array, quiet: Quiet, hop: Hop) -> str:
+def _refusal(theirs: Array, ours: Array, quiet: Quiet, mapping: LinearMap) -> str:
     changes = list(quiet.changes)
-    slope, offset = (each[~np.isnan(hop.slope)] for each in (hop.slope, hop.offset))
+    slope, offset = (each[~np.isnan(mapping.slope)] for each in (mapping.slope, mapping.offset))
     if not np.allclose([slope - 1, offset], 0, atol=1e-4):
         line = f"{_numbers(slope)} * action + {_numbers(offset)}".replace("+ -", "- ").removesuffix(" + 0")
         changes.append(f"`{line}` outside torch")

@@ -13,7 +13,7 @@ from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_e
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
 from rl_eval_callback.envs.wrappers import InputWrapper
-from rl_eval_callback.errors import Checks
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support.foreign import Env, defining_class, signature_of
 from rl_eval_callback.support.libraries import integrations
@@ -52,15 +52,12 @@ def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
     return ours
 
 
-def check_training_task(
-    ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings, checks: Checks
-) -> None:
+def other_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings) -> Finding | None:
     """What training has and the evaluation env merely lacks is a slip. What the evaluation side sets is meant."""
     if settings.clip_actions:  # We then do that wrapper's job.
         ours = replace(ours, wrappers=(*ours.wrappers, InputWrapper("ClipAction", certain=True)))
-    slips = [_slip(ours, training, has_normalizer) for training in trainings]
-    if slips and all(slips):
-        checks.fail("training_task", str(slips[0]))
+    lacks = [_what_is_lacking(ours, training, has_normalizer) for training in trainings]
+    return Finding("training_task", str(lacks[0])) if lacks and all(lacks) else None
 
 
 def lacking(ours: Task, training: Task) -> list[str]:
@@ -68,7 +65,7 @@ def lacking(ours: Task, training: Task) -> list[str]:
     return list(Counter(each.name for each in training.wrappers) - Counter(each.name for each in ours.wrappers))
 
 
-def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
+def _what_is_lacking(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     # A name may hold statistics, in brackets. Training's has none while they cannot be read.
     with_statistics = {each.name.partition("(")[0] for each in ours.wrappers if "(" in each.name}
     absent = [name for name in lacking(ours, training) if name not in with_statistics]
@@ -101,18 +98,19 @@ def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     )
 
 
-def check_row_tasks(envs: LocalEnvs, episodes: int, checks: Checks) -> None:
+def unequal_row_tasks(envs: LocalEnvs, episodes: int) -> Finding | None:
     """Rows that are different tasks must be played equally often."""
-    if episodes % envs.rows == 0 or not checks.wants("row_tasks"):
-        return
+    if episodes % envs.rows == 0:
+        return None
     tasks = _tasks_of_rows(envs.env)
     rows, extra = Counter(tasks), Counter(tasks[: episodes % envs.rows])
     if len({extra[task] / count for task, count in rows.items()}) > 1:
-        checks.fail(
+        return Finding(
             "row_tasks",
             f"The vector env's {envs.rows} rows are {len(rows)} different tasks, and {episodes} episodes would play "
             f"some more often than others. Pass `num_episodes={-(-episodes // envs.rows) * envs.rows}`.",
         )
+    return None
 
 
 def _tasks_of_rows(vector: Env) -> list[str]:

@@ -31,7 +31,7 @@ def rows_share_a_world(evidence: Meddling) -> Finding | None:
     return None
 
 
-def has_unseeded_steps(used: GeneratorStates, new: GeneratorStates, other: GeneratorStates) -> Finding | None:
+def unseeded_steps(used: GeneratorStates, new: GeneratorStates, other: GeneratorStates) -> Finding | None:
     """New envs would give every episode the same draws, and a used one would give each evaluation others."""
     # One that differs between new envs too, such as a space's, is not seeded by the constructor.
     if any(used.get(path, state) != state == other.get(path) for path, state in new.items()):

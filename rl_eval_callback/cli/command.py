@@ -42,8 +42,8 @@ def run(options: Namespace, tell: Tell) -> int:
             require_minari(options.save_episodes)
         loader = _loader(options, tell)
         with closing(Scorer(loader, metric, options.film)) as scorer:
-            board = _score(scorer, list(groups), options.film_dir, failed)
-            runs = runs_of(board, groups, metric, options.mode, tell)
+            scores = _score(scorer, list(groups), options.film_dir, failed)
+            runs = runs_of(scores, groups, metric, options.mode, tell)
             if options.held_out:
                 _score_held_out(scorer, runs, failed)
             if options.save_episodes:
@@ -59,11 +59,11 @@ def run(options: Namespace, tell: Tell) -> int:
 def _score(scorer: Scorer, paths: Sequence[Path], film_dir: Path, failed: list[Path]) -> list[Scored]:
     # Runs name their checkpoints alike, so each gets a folder for its films.
     root = os.path.commonpath([path.parent.resolve() for path in paths])
-    board = []
+    scores = []
     for path in tqdm(paths, unit="checkpoint", leave=False, disable=None):
         with _may_fail(path, "was not scored", failed):
-            board.append(scorer.score(path, film_dir / path.parent.resolve().relative_to(root)))
-    return board
+            scores.append(scorer.score(path, film_dir / path.parent.resolve().relative_to(root)))
+    return scores
 
 
 def _score_held_out(scorer: Scorer, runs: Sequence[Run], failed: list[Path]) -> None:

@@ -17,6 +17,7 @@ from rl_eval_callback.cli.configs import UNRESOLVED
 from rl_eval_callback.cli.merging import Merger
 from rl_eval_callback.cli.ranking import Metric, monitored
 from rl_eval_callback.cli.reviving import TRUST_ALL, revived
+from rl_eval_callback.cli.runs import chosen_prefix
 from rl_eval_callback.cli.vetting import HPARAM_KEYS, hparams_of, vetted
 from rl_eval_callback.errors import Checks, EvalError, blamed_on
 from rl_eval_callback.lightning import survey, timing
@@ -60,7 +61,7 @@ class Loader:
     def load(self, path: Path) -> Loaded:
         checkpoint = self._read(path)
         states = stored_states(checkpoint)
-        prefix = self.prefix or (next(iter(states)) if len(states) == 1 else "eval")
+        prefix = chosen_prefix(self.prefix, states)
         if states and prefix not in states:
             raise EvalError(f"It holds settings for {', '.join(map(repr, states))}. Choose one with `--prefix`.")
         state = self._data(states.get(prefix, {}))

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 from torch import nn
 
-from rl_eval_callback.checkpoints.stored_settings import are_same, is_in_the_script
+from rl_eval_callback.checkpoints.stored_settings import are_same, is_in_the_script, is_unnamed
 from rl_eval_callback.checkpoints.trust import Trust, import_paths, is_same_path
 from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
@@ -29,8 +29,7 @@ class Merger:
         flags = self._flags_for(stored)
         needed = [name for name in _FROM_THE_CHECKPOINT if name not in flags and not _is_displaced(name, stored, flags)]
         for name in needed:
-            is_lost = name in stored.get("unstored", ()) or is_in_the_script(stored.get(name))
-            if is_lost and name != "episode_metrics":
+            if is_unnamed(stored, name) and name != "episode_metrics":
                 raise EvalError(f"Its `{name}` could not be stored as data or as an import path. Pass {_flag(name)}.")
         if stored.get("env_kwargs") and "env_kwargs" not in (*needed, *flags):
             self.tell("`--env` names another env than the stored one, so the stored `env_kwargs` are left out.")

@@ -11,7 +11,7 @@ import fsspec
 from rl_eval_callback.cli import json_lines, outputs, tables
 from rl_eval_callback.cli.fits import Curve, curves_of
 from rl_eval_callback.cli.ranking import Metric, lacking
-from rl_eval_callback.cli.runs import Run, Tell, grouped, labelled, ranking_metric
+from rl_eval_callback.cli.runs import Run, Tell, chosen_prefix, grouped, labelled, ranking_metric
 from rl_eval_callback.cli.summaries import BEST, FINAL, HELD_OUT, summaries_of
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting import record
@@ -25,7 +25,7 @@ def run(options: Namespace, tell: Tell) -> int:
         for url in _records_under(path):
             groups.setdefault(url, label or path.rstrip("/") or path)
     records, failures = read_records(groups, tell)
-    prefix = _chosen_prefix(records, options.prefix, tell) if records else "eval"
+    prefix = _prefix_to_report(records, options.prefix, tell) if records else "eval"
     name = options.metric and Metric.named(options.metric, prefix).name
     runs = []
     for curve in curves_under(records, prefix, tell):
@@ -112,9 +112,9 @@ def _records_under(path: str) -> list[str]:
     raise EvalError(f"{path} holds no record of evaluations, {record.FILE_NAME}. {advice}")
 
 
-def _chosen_prefix(records: Mapping[str, Sequence[record.Line]], flag: str | None, tell: Tell) -> str:
+def _prefix_to_report(records: Mapping[str, Sequence[record.Line]], flag: str | None, tell: Tell) -> str:
     prefixes = list(dict.fromkeys(line.prefix for lines in records.values() for line in lines))
-    prefix, names = flag or (prefixes[0] if len(prefixes) == 1 else "eval"), ", ".join(map(repr, prefixes))
+    prefix, names = chosen_prefix(flag, prefixes), ", ".join(map(repr, prefixes))
     if prefix not in prefixes:
         raise EvalError(f"The records hold scores for {names}. Choose one with `--prefix`.")
     if len(prefixes) > 1 and not flag:

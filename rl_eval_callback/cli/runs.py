@@ -1,7 +1,7 @@
 """Scores, sorted into runs. A run is one curve of a record, or the checkpoints of one folder on one task."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +68,11 @@ class Run:
         return ["best" if each is self.best else verdict(each) for each in self.scores]
 
 
+def chosen_prefix(flag: str | None, found: Collection[str]) -> str:
+    """The prefix that `--prefix` gives; or else the only one that was found; or else the default."""
+    return flag or (next(iter(found)) if len(found) == 1 else "eval")
+
+
 def labelled(paths: Sequence[str], labels: Sequence[str] | None) -> dict[str, str | None]:
     """Each path with the label that `--labels` gives it."""
     if labels is None:
@@ -97,11 +102,11 @@ def find_checkpoints(paths: Mapping[str, str | None]) -> dict[Path, str]:
 
 
 def runs_of(
-    board: Sequence[Scored], groups: dict[Path, str], name: str | None, mode: str | None, tell: Tell
+    checkpoints: Sequence[Scored], groups: dict[Path, str], name: str | None, mode: str | None, tell: Tell
 ) -> list[Run]:
     """Of checkpoints. `name` and `mode` are the flags that choose the metric."""
     runs = []
-    for (folder, _), scores in grouped(board, lambda scored: (scored.path.parent, scored.task)).items():
+    for (folder, _), scores in grouped(checkpoints, lambda scored: (scored.path.parent, scored.task)).items():
         scores.sort(key=lambda scored: (scored.step, scored.global_step))
         runs.append(Run(groups[scores[0].path], str(folder), scores, ranking_metric(scores, name, mode, tell)))
     return runs

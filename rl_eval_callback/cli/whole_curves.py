@@ -11,7 +11,7 @@ from rl_eval_callback.checkpoints.formats import stored_states
 from rl_eval_callback.checkpoints.trust import is_same_path
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.report import curves_under, find_records, read_records
-from rl_eval_callback.cli.runs import Run, Tell
+from rl_eval_callback.cli.runs import Run, Tell, chosen_prefix
 from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting.record import FILE_NAME
@@ -46,7 +46,7 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
     with suppress(EvalError, KeyError):  # It opens only with `--trust-all`, or was saved without the callback.
         checkpoint = checkpoint_files.read(run.scores[-1].path, "")
         states = stored_states(checkpoint)
-        state = states[loader.prefix or (next(iter(states)) if len(states) == 1 else "eval")]
+        state = states[chosen_prefix(loader.prefix, states)]
         flags = [name for name, value in loader.flags.items() if _changes(name, value, state["settings"])]
         if any(name in checkpoint.get("hyper_parameters", ()) for name in loader.arguments):
             flags.append("module_kwargs")
@@ -60,6 +60,6 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
 def _changes(name: str, flag: Any, stored: Mapping[str, Any]) -> bool:
     """Not if the flag repeats what is stored, or names what could not be stored, as it then must."""
     was = stored[name]["_target_"] if is_target(stored.get(name)) else stored.get(name)
-    if name in _LEAVE_THE_SCORE_ALONE or name in stored["unstored"] or str(was).startswith("__main__:"):
+    if name in _LEAVE_THE_SCORE_ALONE or stored_settings.is_unnamed(stored, name):
         return False
     return not is_same_path(was, flag) if isinstance(flag, str) else bool(was != stored_settings.written(name, flag))

@@ -142,7 +142,7 @@ class VecEnvAdapter(BatchAdapter):
             return observations, rewards, done, done, infos
         truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], dtype=bool)
         if self._monitors is not None:
-            done = self._monitors.ended(done, truncated)
+            done = self._monitors.note_endings(done, truncated)
         return observations, rewards, done & ~truncated, done & truncated, infos
 
     def render(self, row: int) -> Any:
@@ -182,7 +182,7 @@ class _Monitors:
         self._earlier = list(map(len, self._sub_envs.get("episode_returns")))
         self._finished: dict[int, tuple[float, int]] = {}
 
-    def ended(self, done: Any, truncated: Any) -> Any:
+    def note_endings(self, done: Any, truncated: Any) -> Any:
         """`done`, without the rows that only lost a life."""
         done = done.copy()
         for row in set(np.flatnonzero(done).tolist()) - self._finished.keys():

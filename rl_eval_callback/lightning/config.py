@@ -79,9 +79,7 @@ class Config(OfTheCallback):
     def unnamed(self, has_env_statistics: bool) -> list[str]:
         """The settings that a checkpoint cannot name for `rl-eval`. An env's statistics stand in for the env."""
         stored = self.stored()
-        lost = [
-            name for name in PARSERS if name in stored["unstored"] or stored_settings.is_in_the_script(stored[name])
-        ]
+        lost = [name for name in PARSERS if stored_settings.is_unnamed(stored, name)]
         lost += ["episode_metrics"] if None in (stored["episode_metrics"] or {}).values() else []
         needed = (name for name in lost if TABLE[name].flag and not (name == "normalizer" and has_env_statistics))
         return list(dict.fromkeys(needed))

@@ -43,6 +43,8 @@ class Listener:
         self._view, self._is_training, self._is_inside_a_batch = view, is_training, is_inside_a_batch
         self._patches = ExitStack()
         self._held: list[Env] = []
+        self._played: set[int] = set()
+        """The identities of those that an evaluation has stepped, since its factory returned one of them."""
         self._are_in_callbacks = False
         self._tasks = TrainingTasks(view)
         self._steps: StepChecks | None = None
@@ -200,7 +202,9 @@ class Listener:
             self._steps.on_observation(result)
 
     def _on_action(self, env: Env, action: Tree) -> None:
-        if not self._is_audible() or not self._steps_left or (steps := self._checks_for(env)) is None:
+        if self.is_paused and not cores(env) & self._view.training.cores:
+            self._played.add(id(env))
+        if not self._is_audible() or not self._steps_left or (steps := self._note_stepped(env)) is None:
             return
         self._last_step, acts = self._batches, steps.on_action(action)
         self._may_have_acted |= acts or steps.has_stopped_hearing
@@ -213,14 +217,15 @@ class Listener:
             self.close()
         self.due = 0
 
-    def _checks_for(self, env: Env) -> StepChecks | None:
+    def _note_stepped(self, env: Env) -> StepChecks | None:
         """An env that training steps is training's, whatever it is called. Only the first one's steps are checked."""
-        if self._steps is not None and env is self._steps.env:
+        is_played = id(env) in self._played
+        if self._steps is not None and env is self._steps.env and not is_played:
             return self._steps
         if self._are_in_callbacks and not _is_collecting():
             return None
         given = self._view.config.env
-        if is_env(given) and cores(env) & cores(given):
+        if is_played or (is_env(given) and cores(env) & cores(given)):
             if self._is_inside_a_batch():
                 self._steps_our_env, self.due = True, 0
             return None
@@ -250,7 +255,7 @@ class Listener:
 
     def _may_be_in_our_wrappers(self, check: str, ours: Task) -> bool:
         """A wrapper that only the evaluation env has may do what training does in its loop."""
-        return any(each.observes or check != "acts_as_training" for each in self._tasks.only_ours(ours))
+        return any(each.observes or check != "acts_as_training" for each in self._tasks.find_extra_wrappers(ours))
 
 
 def _is_collecting() -> bool:

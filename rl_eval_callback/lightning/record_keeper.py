@@ -14,11 +14,11 @@ import fsspec
 from rl_eval_callback.errors import quote
 from rl_eval_callback.lightning.config import Config
 from rl_eval_callback.lightning.private import Monitor, Trainer
+from rl_eval_callback.lightning.timing import savers_of
 from rl_eval_callback.reporting import record
 from rl_eval_callback.reporting.task_names import recorded_task_of
 from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import SetupSummary
-from rl_eval_callback.support.foreign import is_lightnings
 
 _WITHOUT_A_FOLDER: WeakValueDictionary[int, Monitor] = WeakValueDictionary()
 """By identity, since a subclass may not be hashable."""
@@ -26,7 +26,7 @@ _WITHOUT_A_FOLDER: WeakValueDictionary[int, Monitor] = WeakValueDictionary()
 
 def note_savers_without_a_folder(trainer: Trainer) -> None:
     """Call it before the savers' own `setup`. That fills in `dirpath`, which then looks like the user's."""
-    _WITHOUT_A_FOLDER.update((id(saver), saver) for saver in _savers(trainer) if saver.dirpath is None)
+    _WITHOUT_A_FOLDER.update((id(saver), saver) for saver in savers_of(trainer) if saver.dirpath is None)
 
 
 class RecordKeeper:
@@ -100,7 +100,7 @@ class RecordKeeper:
 
 def _folder_of(trainer: Trainer) -> str | None:
     """Never a `checkpoints` folder that Lightning has named, since scripts take that folder's only file."""
-    savers = _savers(trainer)
+    savers = savers_of(trainer)
     if given := [saver for saver in savers if id(saver) not in _WITHOUT_A_FOLDER]:
         return str(given[0].dirpath)
     if savers:
@@ -110,7 +110,3 @@ def _folder_of(trainer: Trainer) -> str | None:
             version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
             return os.path.join(os.path.expanduser(logger.save_dir), str(logger.name), version)
     return None
-
-
-def _savers(trainer: Trainer) -> list[Monitor]:
-    return [each for each in trainer.callbacks if is_lightnings(each, "ModelCheckpoint")]

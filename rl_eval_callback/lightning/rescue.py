@@ -17,8 +17,9 @@ from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.private import Monitor, Trainer
 from rl_eval_callback.lightning.ranks import OneRank
+from rl_eval_callback.lightning.timing import savers_of
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.foreign import is_a, is_lightnings, patched
+from rl_eval_callback.support.foreign import is_a, patched
 
 PATIENCE_S = 20
 """For the other ranks to meet the same error. A refusal or a failed evaluation reaches all at once."""
@@ -31,7 +32,7 @@ class Rescue:
         """Waits for the other ranks, since saving the usual way takes them all."""
         self.error, self._trainer = error, trainer
         self._ours = next(each for each in trainer.callbacks if is_a(each, "RLEvalCallback") and each.prefix == prefix)
-        self._savers = [each for each in trainer.callbacks if is_lightnings(each, "ModelCheckpoint")]
+        self._savers = savers_of(trainer)
         self.has_all_ranks = False
         with suppress(SIGTERMException, Exception):  # One has not come, or has died.
             self.has_all_ranks = ranks.regroup(trainer.global_step, PATIENCE_S)

@@ -64,18 +64,18 @@ class Resuming:
     def after_fit_start(self) -> None:
         """The sample is asked now, since fetching the first batch may already move the statistics."""
         self.give_back()
-        self._other_answers()
+        self._ask_the_sample()
 
     def finish(self) -> None:
         """When training starts."""
         self.give_back()
-        message = self._other_answers() or what_is_left(self._left_out)
+        message = self._ask_the_sample() or what_is_left(self._left_out)
         self._resumptions.clear()
         if message:
             kept = " Later checkpoints keep it." if self._left_out.unplaced else ""
             self._warn(f"The resume may not carry on from the policy that was saved. {message}{kept} ({NAME})")
 
-    def _other_answers(self) -> str | None:
+    def _ask_the_sample(self) -> str | None:
         if (state := self._unconfirmed) is None:
             return None
         try:

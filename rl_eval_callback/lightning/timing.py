@@ -69,6 +69,10 @@ def remove_stand_ins(module: Module, *hooks: str) -> None:
             stand_in.remove()
 
 
+def savers_of(trainer: Trainer) -> list[Any]:
+    return [callback for callback in trainer.callbacks if is_lightnings(callback, "ModelCheckpoint")]
+
+
 def averagers(trainer: Trainer) -> list[Any]:
     return [callback for callback in trainer.callbacks if is_lightnings(callback, "WeightAveraging")]
 

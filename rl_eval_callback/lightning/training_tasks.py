@@ -80,7 +80,7 @@ class TrainingTasks:
         with suppress(Exception), ExitStack() as stack:
 
             def new_env() -> Env:
-                stack.callback(source.close, env := source.build(settings.seed))
+                env = _built(source, stack)
                 if source.is_trainings(env) or (single := _single(env)) is None:
                     raise LookupError
                 built.append(env)
@@ -107,15 +107,14 @@ class TrainingTasks:
             normalizer = self._view.agent().normalizer
         return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
 
-    def only_ours(self, ours: Task) -> list[InputWrapper]:
+    def find_extra_wrappers(self, ours: Task) -> list[InputWrapper]:
         """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
         names = same_task.lacking(self._wrappers[0].task, ours)
         if self._extras is None:
             self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
             if not all(each.certain for each in self._extras) and (source := self._source()).owned:
                 with suppress(Exception), ExitStack() as stack:
-                    heard = WrapperListener(env := source.build(self._settings.seed), ours)
-                    stack.callback(source.close, env)
+                    heard = WrapperListener(env := _built(source, stack), ours)
                     heard.play(env)
                     self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
         return self._extras
@@ -129,7 +128,7 @@ class TrainingTasks:
         if tasks != self._compared:
             self._compared, view.training = tasks, replace(view.training, tasks=tasks)
             ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
-            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, self._settings, checks)
+            checks.report(same_task.other_task(ours, tasks, view.config.normalizer is not None, self._settings))
 
     def judge_unheard(self, ours: Task, checks: Checks) -> None:
         """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
@@ -143,7 +142,10 @@ class TrainingTasks:
             self._compare_tasks(ours, checks)
         if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
             agent, finding = view.agent(), None
-            with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])], Lessons()) as trials:
+            with (
+                suppress(Exception),
+                tried_on(agent, self._settings, envs[0], [_made_up_observation(envs[0])], Lessons()) as trials,
+            ):
                 finding = unused_normalizer(trials, ours, means)
             checks.report(finding)
 
@@ -154,9 +156,8 @@ class TrainingTasks:
         if not any(statistics and layer in reach for layer, statistics in before.items()):
             return
         with suppress(Exception), ExitStack() as stack:
-            env = source.build(self._settings.seed)
-            stack.callback(source.close, env)
-            history = [_blank(env)] * (self._settings.n_obs_steps or 1)
+            env = _built(source, stack)
+            history = [_made_up_observation(env)] * (self._settings.n_obs_steps or 1)
             trials = stack.enter_context(tried_on(agent, self._settings, env, history, Lessons()))
             first_layer = list(expected_of(trials, self._settings).inputs)[-1]
             applied = "An array that training applies to each batch before the policy's first layer"
@@ -166,7 +167,13 @@ class TrainingTasks:
         checks.report(finding)
 
 
-def _blank(env: Env) -> Tree:
+def _built(source: EnvSource, stack: ExitStack) -> Env:
+    """A new evaluation env, which is closed with the stack."""
+    stack.callback(source.close, env := source.build(source.settings.seed))
+    return env
+
+
+def _made_up_observation(env: Env) -> Tree:
     space = copy.deepcopy(env.observation_space)
     space.seed(0)
     return space.sample()

@@ -44,7 +44,7 @@ class _WithSettings:
         self._log({**given, **self.settings}, *others, **keywords)
 
 
-def _accepts(logger: Any, settings: dict[str, Any]) -> bool:
+def _try_to_log(logger: Any, settings: dict[str, Any]) -> bool:
     """No logger may end a run over them."""
     try:
         logger.log_hyperparams(dict(settings))
@@ -78,9 +78,9 @@ class Reports:
     def log_settings(self, settings: dict[str, Any]) -> None:
         for logger in self._loggers:
             # MLflow refuses to change a parameter, and holds the module's `5e4` to differ from our `50000`.
-            if not _accepts(logger, settings):
+            if not _try_to_log(logger, settings):
                 for name, value in settings.items():
-                    _accepts(logger, {name: value})
+                    _try_to_log(logger, {name: value})
 
     def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
         counter = int(scalars[f"{self._prefix}/step"])

@@ -39,7 +39,7 @@ class WandbReport:
                     row[f"{self._prefix}/videos"] = videos
             self._unlogged_table = result, step
             if time.monotonic() >= self._next_table:
-                row |= self._table()
+                row |= self._take_table()
         self._define(row)
         self._logger.log_metrics(row, step)  # In one call, since each call is a row.
 
@@ -52,9 +52,9 @@ class WandbReport:
         """The last evaluation always gets its table."""
         if self._unlogged_table is not None:
             step = self._unlogged_table[1]
-            self._logger.log_metrics(self._table(), step)
+            self._logger.log_metrics(self._take_table(), step)
 
-    def _table(self) -> dict[str, Any]:
+    def _take_table(self) -> dict[str, Any]:
         import wandb
 
         assert self._unlogged_table is not None

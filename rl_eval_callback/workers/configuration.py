@@ -20,7 +20,7 @@ from rl_eval_callback.support.walking.code import DEFAULTS, mentioned_in, names_
 from rl_eval_callback.support.walking.holders import View
 from rl_eval_callback.support.walking.pruning import is_light
 from rl_eval_callback.support.walking.reach import Reach, Variable
-from rl_eval_callback.workers.environment import changed_variables, variables_named_in
+from rl_eval_callback.workers.environment import collect_changed_variables, variables_named_in
 from rl_eval_callback.workers.globals import Globals, Home, code_digest, function_in, value_at
 from rl_eval_callback.workers.reading import Reader
 from rl_eval_callback.workers.watched import CLOSURE, Change, Watched, arguments_of, variable_of
@@ -41,7 +41,7 @@ def policy_globals(reach: Reach) -> Globals:
         elif is_users(variable.module) or _may_be_set_by_the_user(value):
             code[home] = value
     names = variables_named_in(reach.functions, [each.read() for each in reach.variables()])
-    variables = {name: text for name, text in changed_variables().items() if name in names} if names else {}
+    variables = {name: text for name, text in collect_changed_variables().items() if name in names} if names else {}
     found = Globals(values, variables=variables, late_imports=_users_modules(values | code))
     found.add_settings(code)
     return found
@@ -87,7 +87,7 @@ class EnvConfiguration:
             if is_users(variable.module) or _may_be_set_by_the_user(value)
         }
         reader = Reader(self.reach.names)
-        found = Globals(variables=changed_variables(), late_imports=_users_modules(values), reader=reader)
+        found = Globals(variables=collect_changed_variables(), late_imports=_users_modules(values), reader=reader)
         found.add_settings(values)
         return found
 

@@ -17,7 +17,7 @@ _changed: set[str] = set()
 """One that is changed back must reach the workers too."""
 
 
-def changed_variables() -> dict[str, str | None]:
+def collect_changed_variables() -> dict[str, str | None]:
     """All of them, since code may compute the name that it reads."""
     _changed.update(name for name, _ in _AT_IMPORT.items() ^ dict(os.environ).items())
     return {name: os.environ.get(name) for name in sorted(_changed) if not _OF_EACH_PROCESS.search(name)}

@@ -73,6 +73,7 @@ def pruned(holder: Any, state: dict[str, Any], reach: Reach) -> dict[str, Any]:
 
 def without_training_hooks(state: dict[str, Any]) -> dict[str, Any]:
     """Forward hooks are part of the computation, except those of `wandb.watch`."""
+    state = dict(state)
     for name, hooks in state.items():
         if name in MODULE_INTERNALS and name.endswith("_hooks") and hooks:
             kept = hooks.items() if name.startswith("_forward") else ()

@@ -147,10 +147,9 @@ class _Pickler(pickling.Pickler):
         state = dict(vars(value)) if is_module and nn.utils.parametrize.is_parametrized(value) else value.__getstate__()
         if not isinstance(state, dict):
             return super().reducer_override(value)
-        state = dict(state)
+        state = without_training_hooks(state) if is_module else dict(state)
         if is_module:
             state.pop("_compiled_call_impl", None)
-            state = without_training_hooks(state)
         if value in self._reach and can_be_pruned(value):
             state = pruned(value, state, self._reach)
         return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
