@@ -41,7 +41,7 @@ class Pickled:
 
 
 def read(path: str | os.PathLike[str], advice: str) -> dict[str, Any]:
-    """`advice` says how else to load a file that even stand-ins do not open."""
+    """Read a checkpoint as data. `advice` says how else to load a file that even stand-ins do not open."""
     with open(path, "rb") as file, _nothing_allowed():
         refuse_damaged(file)
         try:
@@ -61,7 +61,7 @@ def read(path: str | os.PathLike[str], advice: str) -> dict[str, Any]:
 
 
 def refuse_damaged(file: IO[bytes]) -> None:
-    """Torch writes a checksum for each part of the archive, and never reads it."""
+    """Raise `EvalError` if a part of the archive fails its checksum. Torch writes those, but never reads them."""
     if not zipfile.is_zipfile(file):
         return
     try:
@@ -76,7 +76,10 @@ def refuse_damaged(file: IO[bytes]) -> None:
 
 @contextmanager
 def _nothing_allowed() -> Iterator[None]:
-    """Projects often allow OmegaConf's classes, and a real config runs its resolvers when it is read."""
+    """Empty torch's list of safe classes for a while.
+
+    Projects often allow OmegaConf's classes, and a real config runs its resolvers when it is read.
+    """
     allowed = serialization.get_safe_globals()
     serialization.clear_safe_globals()
     try:

@@ -1,4 +1,4 @@
-"""Find our state in a checkpoint, and bring it to today's format. `docs/architecture.md` describes each."""
+"""Find our state in a checkpoint, and bring it to today's format. `docs/checkpoints.md` describes each format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,14 +39,14 @@ def migrated(state: State) -> State:
 
 
 def _from_format_1(state: State) -> State:
-    """It never clipped actions, and it played sampling policies 32 rows at a time."""
+    """Migrate to format 2. Format 1 never clipped actions, and played sampling policies 32 rows at a time."""
     if not (settings := state["settings"])["deterministic"] and settings["num_envs"] is None:
         state = {**state, "settings": {**settings, "num_envs": min(settings["num_episodes"], 32)}}
     return {**state, "format": 2, "clips": False, "best_success": None, "pending": []}
 
 
 def _from_format_2(state: State) -> State:
-    """It had an entry for each single array or number, and all of the policy's paths started at the policy."""
+    """Migrate to format 3. Format 2 had an entry for each array or number, and its paths started at the policy."""
     state = dict(state)
     if (normalizer := state.get("normalizer")) is not None and normalizer["kind"] == CALLED:
         state["normalizer"] = {"kind": CALLED, "values": _entries(normalizer["values"])}

@@ -23,7 +23,7 @@ _OF_THE_ENV = ("env", "env_kwargs", "tasks", "reset_options")
 
 
 def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Checks) -> None:
-    """Put back what the policy and the normalizer had learned, and hold the `agent` to the stored sample."""
+    """Put back what the policy and the normalizer had learned, and compare the `agent` with the stored sample."""
     left_out, is_another = LeftOut.nothing(), is_another_policy(state, target)
     for part in PARTS:
         if part == "policy" or (target.normalizer is not None and entries_of(state, part)):
@@ -61,6 +61,7 @@ def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -
 
 
 def what_is_left(left_out: LeftOut) -> str | None:
+    """A message on the entries that were not put back, if there are any that matter."""
     if left_out.unplaced:
         return _no_place_for(left_out.unplaced)
     if left_out.hparams:
@@ -69,7 +70,7 @@ def what_is_left(left_out: LeftOut) -> str | None:
 
 
 def is_another_policy(state: State, target: Target) -> bool:
-    """Whether the user has chosen another than the stored one. A name for what had none is likely the same."""
+    """Whether the user has chosen another policy or normalizer. Naming one that could not be stored does not count."""
     return any(not stored_settings.is_unnamed(state["settings"], part) for part in _replaced(state, target))
 
 
@@ -120,7 +121,7 @@ def _too_large(paths: Iterable[str]) -> str:
 
 
 def _refuse_or_tell(checks: Checks, message: str) -> None:
-    """Nothing is left out in silence, even if the check is skipped."""
+    """Refuse, or leave a note if the check is skipped, so that nothing is left out in silence."""
     checks.fail(NAME, message) if checks.wants(NAME) else checks.note(message)
 
 
@@ -129,7 +130,7 @@ def _replaced(state: State, target: Target) -> list[Part]:
 
 
 def _is_replaced(state: State, part: Part, selector: Any) -> bool:
-    """Leaving a setting out is no replacement: it may have been forgotten."""
+    """Whether the selector differs from the stored one. Leaving it out does not count, since it may be forgotten."""
     written = stored_settings.written(part, selector)
     if selector is None or not stored_settings.is_builtin(written):
         return selector is not None and not stored_settings.is_unnamed(state["settings"], part)

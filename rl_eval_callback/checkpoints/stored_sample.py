@@ -1,4 +1,4 @@
-"""An evaluation's sample and opening, as a checkpoint holds them."""
+"""An evaluation's sample of the policy's answers and the opening of its first episode, as a checkpoint holds them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ from rl_eval_callback.rollout.sample import Answers, Opening, Questions, Sample
 
 
 def written(sample: Sample | None) -> Any:
-    """None if its observations or its action space are no data."""
+    """The sample in its stored form; None if its observations or its action space are no data."""
     if sample is None:
         return None
     stage = sample.stage

@@ -19,7 +19,10 @@ _PATH = "__path__"
 
 
 def written(name: str, value: Any) -> Any:
-    """What has no such form is left as it is. An episode metric becomes None, so that the others are kept."""
+    """A setting in its stored form, or as it is if it has none.
+
+    An episode metric without one becomes None, so that the others are kept.
+    """
     if name == "tasks":
         return {task: {key: written(key, each) for key, each in table.items()} for task, table in value.items()}
     if name == "episode_metrics":
@@ -30,7 +33,7 @@ def written(name: str, value: Any) -> Any:
 
 
 def read(value: Any) -> Any:
-    """With its arrays and paths back."""
+    """A stored value with its arrays and paths back."""
     if type(value) is dict and value.keys() == {_ARRAY, "dtype"}:
         return np.array(value[_ARRAY], str(value["dtype"]))[()]
     if type(value) is dict and value.keys() == {_PATH}:
@@ -84,7 +87,7 @@ def is_unnamed(settings: Mapping[str, Any], name: str) -> bool:
 
 
 def are_same(name: str, one: Any, other: Any) -> bool:
-    """Of two stored values of one setting. An env's id may be given with the module that registers it."""
+    """Whether two stored values of a setting are the same. An env's id may come with the module that registers it."""
     if not isinstance(one, str) or not isinstance(other, str):
         return bool((one or None) == (other or None))
     ids = {each.rpartition(":")[2] for each in (one, other)}

@@ -23,6 +23,8 @@ _IMPORTING_KEYS = ("_target_", "class_path", "_class_path", "entry_point")
 
 @dataclass(frozen=True)
 class Trust:
+    """The import paths that the user has allowed. Each `check_` method raises `EvalError` for any other."""
+
     paths: Collection[str]
     everything: bool = False
 
@@ -33,7 +35,7 @@ class Trust:
         return env in gym.registry or self.covers(env)
 
     def check_envs(self, envs: Iterable[object]) -> None:
-        """A mapping with a `_target_` is left to `check_values`."""
+        """Refuse an env that is neither registered nor trusted. A mapping with a `_target_` is for `check_values`."""
         if unknown := [env for env in envs if isinstance(env, str) and not self.may_build(env)]:
             raise EvalError(f"Its env {unknown[0]!r} is not a registered id. {_advice(unknown)}")
 
@@ -42,7 +44,7 @@ class Trust:
             raise EvalError(f"It names the import path {untrusted[0]!r}. {_advice(untrusted)}")
 
     def check_values(self, stored: object) -> None:
-        """For values that reach the user's constructor or factory, which may hand them to Gymnasium or Hydra."""
+        """Refuse import paths in values for the user's own code, which may hand them to Gymnasium or Hydra."""
         if not self.everything:
             self.check_paths(import_paths(stored))
 
@@ -60,11 +62,12 @@ def _advice(paths: Iterable[str]) -> str:
 
 
 def is_same_path(one: object, other: str) -> bool:
-    """`package.make` and `package:make` are one path."""
+    """Whether two import paths are the same, as `package.make` and `package:make` are."""
     return isinstance(one, str) and one.strip().replace(":", ".") == other.replace(":", ".")
 
 
 def import_paths(value: object) -> Iterator[str]:
+    """The texts in a value that some library could take for an import path."""
     for key, text in texts(value):
         if key.rpartition(".")[2] in _IMPORTING_KEYS or _names_a_module(text.strip()):
             yield text
@@ -92,7 +95,7 @@ def texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _names_a_module(text: str) -> bool:
-    """Gymnasium imports whatever stands before a colon, before it looks at the rest."""
+    """Whether the text starts with a module and a colon. Gymnasium imports that before it looks at the rest."""
     module, colon, rest = text.partition(":")
     package = module.partition(".")[0]
     if not colon or not package:
@@ -108,7 +111,7 @@ def _names_a_module(text: str) -> bool:
 
 
 def stays_in_users_code(path: str, module: nn.Module) -> bool:
-    """It may lead through submodules and the user's own objects, to one of those or to a method of the user's."""
+    """Whether an attribute path leads only through submodules and the user's own objects and methods."""
     found: Any = module
     for name in path.split("."):
         owner = next((base for base in type(found).__mro__ if name in vars(base)), None)
@@ -128,7 +131,7 @@ _METHOD = object()
 
 
 def _is_users(cls: type, module: nn.Module) -> bool:
-    """From the named module's package, or from a file that is not part of an installed library."""
+    """Whether the class is from the module's own package, or from a file that is in no installed library."""
     if is_library(cls.__module__):
         return False
     same_package = cls.__module__.partition(".")[0] == type(module).__module__.partition(".")[0]

@@ -1,4 +1,4 @@
-"""Do we act as training does? What training gives the policy's first layer is held against what we would give it."""
+"""Do we act as training does? We compare what training gives the policy's first layer with what we would give it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -33,14 +33,14 @@ from rl_eval_callback.support.trees import Array, Tree
 
 MISMATCHES_IN_A_ROW = 3
 _DRIFT_MARGIN = 10
-"""Statistics that are updated twice in a step may go much further than they end up."""
+"""The slack, as a multiple of how far the statistics moved. Two updates in one step may overshoot their end point."""
 
 
 @contextmanager
 def tried_on(
     agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons
 ) -> Iterator[Trials]:
-    """Our plan, settled on the latest observations of training's env. It may be called inside a training step."""
+    """Try the policy out on the latest observations of training's env. This is safe inside a training step."""
     rows = batch_size(env)
     space = row_action_space(env, rows) if rows else env.action_space
     if rows is None:
@@ -63,7 +63,11 @@ def tried_on(
 def expected_for(
     agent: Agent, settings: Settings, env: Env, observations: Sequence[Tree], lessons: Lessons, follows: bool
 ) -> Expected:
-    """`observations` holds the history that `n_obs_steps` asks for, oldest first. `follows` costs one more call."""
+    """Work out what we would do with one of training's observations.
+
+    `observations` is the history that `n_obs_steps` asks for, oldest first. With `follows`, one more call finds the
+    layers that the action is computed from.
+    """
     with tried_on(agent, settings, env, observations, lessons) as trials:
         ours = expected_of(trials, settings)
         if not follows or ours.action is None:
@@ -73,6 +77,7 @@ def expected_for(
 
 
 def expected_of(trials: Trials, settings: Settings) -> Expected:
+    """Collect the first layer's input, the layers' outputs and the action for the trials' own observation."""
     plan, first = trials.plan, trials.first
     with _layer_outputs(trials) as outputs:
         inputs = _first_inputs(trials, trials.fresh)
@@ -98,7 +103,7 @@ def _layer_outputs(trials: Trials) -> Iterator[dict[nn.Module, torch.Tensor]]:
 
 
 def _first_inputs(trials: Trials, call: Callable[[], object]) -> dict[nn.Module, Array]:
-    """By the user's own modules, which are those that training calls."""
+    """The input of each module up to the first with weights, keyed by the user's own modules, which training calls."""
     inputs: dict[nn.Module, Array] = {}
     first_layer: list[nn.Module] = []
 
@@ -116,19 +121,22 @@ def _first_inputs(trials: Trials, call: Callable[[], object]) -> dict[nn.Module,
 
 
 class SameInput:
-    """Holds what we give the first layer to what training gave it."""
+    """Compares what we give the first layer with what training gave it, over several steps."""
 
     def __init__(self) -> None:
         self.has_matched = False
         self.is_open = True
-        """Whether this look wants more steps."""
+        """Whether more steps are wanted for now."""
         self.mismatches = 0
         self.may_be_noisy = False
         """Whether a difference has followed a draw outside torch."""
         self._noise = AddedNoise()
 
     def compare(self, record: Record, ours: Expected, earlier: Expected | None, observation: Tree) -> str | None:
-        """`earlier` is from before training could update its statistics. Gives the refusal once there is enough."""
+        """Add one step to the comparison, and return the refusal once there is enough evidence.
+
+        `earlier` is what we expected before training could update its statistics with this observation.
+        """
         is_match = any(_matches(call, ours, earlier or ours) for call in record.calls)
         if is_match or not all(call.given for call in record.acting_calls):  # Noise without a centre went into it.
             self.has_matched |= is_match
@@ -163,7 +171,7 @@ class SameInput:
 
 
 def _matches(call: Call, ours: Expected, earlier: Expected) -> bool:
-    """Statistics that moved between the two trials may have been applied anywhere along their way."""
+    """Whether training's input is ours, allowing for statistics that moved between our two trial calls."""
     if (values := ours.inputs.get(call.layer)) is None or not call.given:
         return False
     drift = np.nan_to_num(np.abs(values - earlier.inputs.get(call.layer, values))).max()

@@ -9,7 +9,11 @@ _MOST_VALUES, _STEPS_WITHOUT_NOISE, _MOST_STEPS = 2048, 4, 30
 
 
 class AddedNoise:
-    """Fresh noise cannot be foreseen. A forgotten step can, from our values or from the differences before."""
+    """Tests whether the difference from training is noise.
+
+    Fresh noise cannot be predicted. A forgotten preprocessing step can, from our values or from the earlier
+    differences.
+    """
 
     def __init__(self) -> None:
         self.is_open = True
@@ -40,7 +44,7 @@ class AddedNoise:
         return False
 
     def _guesses_for(self, ours: Array) -> list[Array]:
-        """What the difference follows under one scale, a line for each value, a slow change, and a smooth curve."""
+        """Predict the difference in four ways: one scale, a line for each value, a slow change, and a smooth curve."""
         if not self._ours:
             return [ours, *[0 * ours] * 3]
         x, y = np.array(self._ours), np.array(self._differences)
@@ -51,7 +55,7 @@ class AddedNoise:
 
 
 def _capped(steps: Array) -> Array:
-    """No step is left larger than the median one, so that a jump, as at a reset, does not outweigh the others."""
+    """Shrink each step to at most the median one, so that a jump, as at a reset, does not outweigh the others."""
     sizes = np.linalg.norm(steps, axis=1, keepdims=True)
     median = np.median(sizes)
     return steps * median / np.maximum(sizes, median) if median else steps

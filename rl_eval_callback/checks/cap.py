@@ -8,7 +8,7 @@ from rl_eval_callback.settings import Settings
 
 
 def ended_by_default_cap(episodes: Iterable[Episode], settings: Settings) -> Finding | None:
-    """A plain loop would have played on, so its score is another."""
+    """Find an episode that our default cap has ended. A plain loop would have played on, and scored otherwise."""
     for episode in episodes:
         own = settings if episode.task is None else settings.of_task(episode.task)
         if episode.ended == "capped" and own.max_episode_steps is None:

@@ -1,4 +1,4 @@
-"""Does training clip its actions? The actions that its env receives tell; failing those, it must not matter."""
+"""Does training clip its actions? We read that from what its env receives, or else see whether it changes the score."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,10 @@ _ENOUGH_VALUES, _ENOUGH_STEPS = 12, 4
 
 
 def clipping_matters(repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None:
-    """`repeats(clips)` plays some episodes again, and says whether they earn the same. Text is only a note."""
+    """Return a finding if clipping changes the score, None if it does not, and a note if that cannot be told.
+
+    `repeats(clips)` plays some episodes again, and says whether they earn the same.
+    """
     advice = "Pass `clip_actions=True` if training clips its actions to the bounds, and `clip_actions=False` if not."
     if is_seeded and repeats(True):
         return None
@@ -28,6 +31,8 @@ def clipping_matters(repeats: Callable[[bool], bool], is_seeded: bool) -> Findin
 
 
 class Clipping:
+    """Learns from the actions that training sends to its env whether it clips them."""
+
     def __init__(self, space: spaces.Box) -> None:
         self._low, self._high = space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
         self._steps_on_a_bound = self._steps_inside = 0
@@ -41,7 +46,7 @@ class Clipping:
         return self.clips is False or self._ours_clipped >= _ENOUGH_VALUES // 4
 
     def add(self, action: Tree, ours: Array | None) -> None:
-        """`ours` is what we would have played on the same observation, if that is known."""
+        """Take in one of training's actions. `ours` is what we would have played in its place, if that is known."""
         theirs, low, high = trees.flat_values(action).astype(np.float32), self._low, self._high
         if theirs.size % low.size or self.clips is False:
             return
@@ -58,7 +63,7 @@ class Clipping:
             self._compare(theirs[: len(ours)], ours.astype(np.float32))
 
     def refusal(self) -> str | None:
-        """Training follows our action's direction, and yet stays inside the bounds without touching them."""
+        """The refusal, if training follows our action's direction but stays inside the bounds without touching them."""
         left = self._ours_left
         enough = left >= _ENOUGH_VALUES and self._steps_ours_left >= _ENOUGH_STEPS and self._ours_went_far
         if not enough or self.clips is False or self._ours_clipped > 0.1 * left or self._ours_same_side < 0.95 * left:

@@ -17,7 +17,7 @@ from rl_eval_callback.support.foreign import Env, has_library_class, patched
 
 
 def known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> Finding | None:
-    """`is_installed` is whether the env's own wrapper applies training's statistics."""
+    """Check the library normalizers in the env. `is_installed` is whether one of them applies training's statistics."""
     if not is_installed and learns_its_own(env):
         twice = ", and `normalizer` would normalize them again. Leave that wrapper out, or" if normalizer else ". So"
         return _finding(
@@ -64,7 +64,10 @@ def learning_wrapper(env: Env) -> Finding | None:
 
 
 def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
-    """Feed the wrapper one start twice, with other observations in between. Gives the array that made them differ."""
+    """The name of an array that the wrapper learns from observations, if there is one.
+
+    The wrapper is fed one start twice, with other observations in between, and is put back afterwards.
+    """
     if all(isinstance(each, int | float | str | gym.Space | gym.Env | None) for each in vars(wrapper).values()):
         return None
     # These import torch.

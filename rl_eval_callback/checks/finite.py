@@ -21,7 +21,7 @@ _HEAD = 2**14
 
 
 def can_hide_nan(trials: Trials) -> bool:
-    """Otherwise one would show in the output, which is read at every step."""
+    """Whether a NaN could stay out of the policy's output. One in the output is noticed at every step anyway."""
     answer = trials.first
     if answer.reading.draws_are_unused:
         return False
@@ -47,6 +47,8 @@ def non_finite_weights(evidence: Evidence) -> Finding | None:
 def with_observations_checked(
     act: Act, trials: Trials, report: Callable[[Finding | None], None], locate: Callable[[Step], str]
 ) -> Act:
+    """Wrap `act`, so that it reports a non-finite observation that the policy acts on."""
+
     def checked(step: Step) -> Actions:
         if has_non_finite_observation(step) and _acts_on_its_observation(trials, step):
             report(_finding(f"The env gave a non-finite observation in {locate(step)}, and the policy acts on it."))
@@ -56,7 +58,7 @@ def with_observations_checked(
 
 
 def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
-    """For a step with a non-finite observation. A policy that cleans it before it chooses is right."""
+    """Whether a non-finite observation reaches the policy's choice. A policy that cleans it first is right."""
     with trials.copy.trace() as trace:
         trials.aside(step)
     if _computes_in_numpy(trials) or not trace.choices:
@@ -65,7 +67,10 @@ def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
 
 
 def _acts_on_nan(trials: Trials, array: Array) -> bool:
-    """NumPy cannot be traced. So other numbers take the place of each NaN, to see whether the actions follow."""
+    """Whether a NaN in this NumPy array decides the actions.
+
+    NumPy cannot be traced, so other numbers take the place of each NaN, to see whether the actions follow.
+    """
     # Weights that have diverged show it at their start, which spares reading a whole replay buffer.
     if not trees.is_float(array) or not np.isnan(array.flat[:_HEAD]).any():
         return False

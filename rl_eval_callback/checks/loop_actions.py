@@ -11,7 +11,7 @@ _ENOUGH_CYCLES = 5
 
 
 class Stretching:
-    """Two readings of training's noisy actions: ours as they are, or ours mapped from [-1, 1] to the bounds."""
+    """Tests whether training's noisy actions are ours as they are, or ours mapped from [-1, 1] to the bounds."""
 
     def __init__(self, space: spaces.Box) -> None:
         low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
@@ -26,7 +26,7 @@ class Stretching:
         self._seen: list[Array] = []
 
     def add(self, action: Tree, ours: Array | None) -> str | None:
-        """Gives the refusal once there is enough evidence."""
+        """Take in one of training's actions with ours, and return the refusal once there is enough evidence."""
         theirs, size = trees.flat_values(action), self._middle.size
         if ours is None or ours.size != theirs.size:
             self.is_open = False
@@ -57,7 +57,7 @@ class Stretching:
 
 
 class Repeating:
-    """The policy is called at every few steps only, and the env gets the same action in between."""
+    """Tests whether training calls its policy only every few steps, and repeats the action in between."""
 
     def __init__(self) -> None:
         self._action: int | None = None
@@ -65,10 +65,11 @@ class Repeating:
 
     @property
     def is_open(self) -> bool:
-        """Whether the steps so far look like it."""
+        """Whether the steps so far look like repetition, so that more are wanted."""
         return 0 < len(self._runs) <= _ENOUGH_CYCLES and 1 not in self._runs[:-1]
 
     def add(self, action: Tree, has_acted: bool) -> str | None:
+        """Take in one of training's actions, and return the refusal once there is enough evidence."""
         before, self._action = self._action, trees.digest(action)
         if has_acted:
             self._runs.append(1)

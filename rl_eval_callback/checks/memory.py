@@ -1,4 +1,4 @@
-"""Does an answer depend on earlier calls, in a way that cannot be blanked or held still?"""
+"""Does an answer depend on earlier calls, in a way that cannot be reset or frozen?"""
 
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.trying import Evidence
@@ -45,7 +45,7 @@ def unblanked_memory(evidence: Evidence) -> Finding | None:
 
 
 def changed_from_outside(played: Evidence, afterwards: Evidence) -> Finding | None:
-    """`afterwards` is of a new copy, made after `on_step` has heard the episodes."""
+    """Find a policy that `on_step` has changed. `afterwards` is from a new copy, made after the episodes."""
     if played.trials.fresh().is_like(afterwards.trials.first):
         return None
     return Finding(

@@ -14,6 +14,7 @@ from rl_eval_callback.support.foreign import Env
 
 
 def checked_provider(source: EnvSource) -> LocalProvider:
+    """A provider of envs in this process, which runs these checks on them."""
     return LocalProvider(source, _EnvChecks(source.settings))
 
 

@@ -65,13 +65,16 @@ class Probe(NamedTuple):
 
     watched: list[int]
     sources: list[int]
-    """Whose step each row gets. Text, whole numbers, the task and the info cannot be made up, only moved."""
+    """The row whose step each row gets. Text, whole numbers, the task and the info cannot be made up, only moved."""
     raised: list[int]
     lowered: list[int]
 
 
 def _probes(count: int) -> list[Probe]:
-    """Both sides and both signs: a layer that takes the batch for time spares the first rows, and `min` a rise."""
+    """The batches to try. They change the rows on both sides of the watched ones, and in both directions.
+
+    A layer that takes the batch for time spares the first rows, and a `min` over the batch ignores a rise.
+    """
     rows, last = list(range(count)), count - 1
     if count < 4:  # Too few to do it all in one call.
         return [Probe([0], [0] * count, rows[1:], []), Probe([last], [last] * count, [], rows[:-1])]
@@ -83,7 +86,7 @@ def _probes(count: int) -> list[Probe]:
 
 
 def _answer(trials: Trials, step: Step) -> Answer:
-    """A policy with memory may mix the rows in what it keeps, which shows only some steps later."""
+    """The policy's answer, after several steps if it has a memory, since rows that it mixes there show only later."""
     answer = trials.fresh(step)
     for time in range(1, _STEPS_WITH_MEMORY if trials.plan.remembers else 1):
         answer = trials.call(replace(step, time=step.time + time), reset=False)
@@ -91,7 +94,7 @@ def _answer(trials: Trials, step: Step) -> Answer:
 
 
 def _alike(one: Answer, other: Answer, row: int) -> bool:
-    """Up to rounding, which a shift by the batch's largest value changes."""
+    """Whether two answers agree in this row up to rounding, which a shift by the batch's largest value changes."""
     ours, theirs = (trees.flat_values(each.actions_and_scores(row, centred=True)) for each in (one, other))
     if ours.shape != theirs.shape:  # It took another branch.
         return agree(trees.take(one.actions.values, row), trees.take(other.actions.values, row), 1e-4)
@@ -102,7 +105,7 @@ def _alike(one: Answer, other: Answer, row: int) -> bool:
 
 
 def _is_right_alone(trials: Trials) -> bool:
-    """With one row, nothing is mixed in. But the batch axis itself may mislead it, as it does a softmax."""
+    """Whether a batch of one row gets the unbatched answer. The batch axis alone can mislead, as it does a softmax."""
     alone = trials.revised(reader=replace(trials.plan.reader, unbatched=True), reading=UNREAD)
     try:
         return agree(alone.first.actions_and_scores(centred=True), trials.first.actions_and_scores(centred=True), 1e-4)

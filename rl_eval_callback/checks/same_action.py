@@ -25,16 +25,16 @@ class RecordedStep(NamedTuple):
 
 
 class LinearMap(NamedTuple):
-    """What happens to one exit outside torch: a straight line for each of an action's values."""
+    """What happens to a tensor between leaving torch and reaching the env: a line for each value of an action."""
 
     slope: Array
     offset: Array
     lowest: Array
     highest: Array
-    """The line was seen to hold between these two."""
+    """The line was seen to hold from `lowest` to `highest`."""
 
     def nearest(self, values: torch.Tensor, ours: Array) -> Array:
-        """Of the actions that it may make of these values, the nearest to ours. NaN where no line is known."""
+        """The action nearest to ours among those that it may make of these values. NaN where no line is known."""
         rows = trees.flat_values(values).reshape(-1, len(self.slope))
         # Beyond what was seen, the line may go on or be clipped.
         ends = [self.slope * each + self.offset for each in (rows, rows.clip(self.lowest, self.highest))]
@@ -42,7 +42,7 @@ class LinearMap(NamedTuple):
 
 
 class SameAction:
-    """First it finds which tensor becomes the action. Then it holds ours to that tensor's noiseless values."""
+    """Finds the tensor that becomes training's action, and then compares ours with its noiseless values."""
 
     def __init__(self, space: spaces.Space[object], rows: int, size: int) -> None:
         """`size` is how many values the actions of all rows have."""
@@ -79,7 +79,7 @@ class SameAction:
         self._ways = ways_to_the_env(self._steps, self._bounds) if len(self._steps) == _STEPS_FOR_A_MAP else []
 
     def compare(self, expected: Expected) -> str | None:
-        """With what we make of the latest step. Gives the refusal once there is enough."""
+        """Compare the latest step with what we expected, and return the refusal once there is enough evidence."""
         if expected.action is None:
             return None
         ours, differences = self._clipped(expected.action.reshape(self._rows, -1)), []
@@ -101,7 +101,7 @@ class SameAction:
         return differences[-1] if self._is_refused else None
 
     def _clipped(self, actions: Array) -> Array:
-        """Whether to clip is the `clipping` check's question."""
+        """The actions within their bounds. Whether training clips is for the `clipping` check to say."""
         return actions if self._bounds is None else actions.clip(*self._bounds)
 
 
@@ -126,7 +126,7 @@ def _linear_map(left: Array, sent: Array, bounds: tuple[Array, Array] | None) ->
 
 
 def _line(left: Array, sent: Array) -> tuple[float, ...] | None:
-    """None if there is noise or a curve in between."""
+    """Fit one value's line, as the fields of a `LinearMap`. None if there is noise or a curve in between."""
     is_unclipped = (sent > sent.min()) & (sent < sent.max())
     x, y = left[is_unclipped], sent[is_unclipped]
     if len(np.unique(x)) < _FEWEST_POINTS:
@@ -138,7 +138,7 @@ def _line(left: Array, sent: Array) -> tuple[float, ...] | None:
 
 
 def _is_from(quiet: Quiet, ours: Expected, tolerance: float) -> bool:
-    """Whether the scored weights made it: not so with others, a memory, dropout or one head of an ensemble."""
+    """Whether our own layer outputs made it. That fails for other weights, a memory, dropout or one head of several."""
     if {each.layer for each in quiet.sources} < ours.last_layers:
         return False
     outputs = ours.outputs

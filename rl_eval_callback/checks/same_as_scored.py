@@ -25,7 +25,7 @@ NAME = "same_as_scored"
 
 _MOST_CALLS = 16
 _ROUNDING, _ROUNDING_OF_HALF_PRECISION = 1e-2, 1e-1
-"""As a share of the answers' size. A GPU's TF32 keeps 10 bits and bfloat16 keeps 7, and a deep network loses more."""
+"""The tolerances, as a share of the answers' size. TF32 keeps 10 bits and bfloat16 7, and a deep network loses more."""
 _OUTLIERS = 1 / 16
 """The share of the answers in which a network may amplify its rounding further, as at a threshold."""
 _NEAR_TIES = 1 / 4
@@ -53,7 +53,7 @@ class _Noiseless(TorchFunctionMode):
 
 
 def first_answers(trials: Trials, questions: Questions) -> Answers | None:
-    """In one batch if the policy takes that, and else in batches of the size that it has played."""
+    """Answer the sample's questions: in one batch if the policy takes that, and else in batches as it played."""
     reader, count = trials.plan.reader, len(questions.task)
     for size in (1,) if reader.unbatched else dict.fromkeys((count, reader.rows)):
         with suppress(Exception):  # It need not bear a later observation as the first of an episode.
@@ -62,7 +62,7 @@ def first_answers(trials: Trials, questions: Questions) -> Answers | None:
 
 
 def difference(sample: Sample, agent: Agent) -> str | None:
-    """Ask the agent again. Gives what differs, as the end of a sentence about the policy."""
+    """Ask the agent the sample's questions again. Returns what differs, as the end of a sentence about the policy."""
     lessons, count = Lessons(), len(sample.questions.task)
     first = step_for(sample.questions, [row % count for row in range(sample.stage.reader.rows)])
 
@@ -79,7 +79,7 @@ def difference(sample: Sample, agent: Agent) -> str | None:
 
 
 def other_opening(scored: Opening, played: Opening | None) -> str | None:
-    """The two are compared for as long as the same actions were taken."""
+    """A warning, if the first episode begins otherwise now. The two are compared while their actions are the same."""
     if played is None or played.start != scored.start:
         return None
     for time, (then, now) in enumerate(
@@ -124,7 +124,7 @@ def _answers(trials: Trials, questions: Questions, size: int) -> Answers:
 
 
 def _by_row(answer: Answer, rows: int) -> tuple[list[Array], Array | None]:
-    """Scores are kept only for whole-number actions, which hide a small change."""
+    """An answer's actions and scores. Scores are kept only for whole-number actions, which hide a small change."""
     found = [np.array(trees.to_numpy(each)).reshape(rows, -1) for each in answer.actions_and_scores()]
     parts = len(list(trees.leaves(answer.actions.values)))
     actions, scores = found[:parts], found[parts:]
@@ -155,7 +155,7 @@ def _compared(then: Answers, now: Answers) -> str | None:
 
 
 def _rows_beyond(one: Array, other: Array, tolerance: float) -> Array:
-    """Rounding follows the size of a sum's terms, so a value near zero gets the slack of the typical value."""
+    """Which rows differ by more than the tolerance. A value near zero gets the slack of the typical value."""
     one, other = one.astype(np.float64), other.astype(np.float64)
     sizes = np.abs(one[np.abs(one) < _MASKED])
     slack = tolerance * float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0

@@ -25,7 +25,7 @@ class Difference(NamedTuple):
     """One attribute of a layer, or one entry of a dict that it holds."""
 
     layer: Env
-    """Ours."""
+    """The wrapper or the env, on our side."""
     path: Path
     ours: Any
     theirs: Any
@@ -36,7 +36,7 @@ class Difference(NamedTuple):
 
 
 def differences(training: Env, new_env: Callable[[], Env], seed: int) -> list[Difference]:
-    """Both are single envs. What resets and steps write, and what differs between new envs, is no setting."""
+    """Compare two single envs. What resets and steps write, and what differs between new envs, does not count."""
     env, trainings = new_env(), {type(layer): layer for layer in layers(training)}
     as_built = list(map(describe, layers(env)))
     _replay(env, seed, 2)
@@ -59,7 +59,10 @@ def differences(training: Env, new_env: Callable[[], Env], seed: int) -> list[Di
 
 
 def _assigned_in_play(cls: type) -> set[str]:
-    """By `step`, `reset` and the methods that they name. Random actions may never earn a curriculum's next level."""
+    """The attributes that `step`, `reset` and the methods that they name assign.
+
+    They are read from the code, since random actions may never earn a curriculum's next level.
+    """
     waiting, seen, assigned = ["step", "reset"], set[str](), set[str]()
     while waiting:
         seen.add(name := waiting.pop())
@@ -84,6 +87,7 @@ def _of_layer(layer: Env, as_built: Description, theirs: Env) -> Iterator[Differ
 
 
 def _matters(difference: Difference, env: Env, seed: int) -> bool:
+    """Whether our env plays otherwise with training's value."""
     layer, (name, *key), _, theirs = difference
     value = copy.deepcopy(theirs)
     value = {**_value_at(layer, (name,)), key[0]: value} if key else value  # The dict may be the user's own.

@@ -24,9 +24,10 @@ class _Constructing(BaseException):
 
 
 def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
-    """An env without a spec does not show which defaults were meant. So hear the factory call training's class.
+    """Add to our task which constructor arguments the factory passes, by running it up to that constructor.
 
-    No description can tell that: `Env()`, a slip, and `Env(width=1)`, a held-out variant, build the same env.
+    An env without a spec does not show this. `Env()`, a mistake, and `Env(width=1)`, a held-out variant, may build the
+    same env.
     """
     training, cls = Task.of(env), type(all_layers(env, rows=1)[-1])
     lacks = ours.name == training.name and training.arguments.keys() - ours.arguments.keys()
@@ -53,7 +54,7 @@ def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
 
 
 def other_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings) -> Finding | None:
-    """What training has and the evaluation env merely lacks is a slip. What the evaluation side sets is meant."""
+    """Find what training's env has and ours merely lacks. What the evaluation side sets is taken to be on purpose."""
     if settings.clip_actions:  # We then do that wrapper's job.
         ours = replace(ours, wrappers=(*ours.wrappers, InputWrapper("ClipAction", certain=True)))
     lacks = [_what_is_lacking(ours, training, has_normalizer) for training in trainings]
@@ -99,7 +100,7 @@ def _what_is_lacking(ours: Task, training: Task, has_normalizer: bool) -> str | 
 
 
 def unequal_row_tasks(envs: LocalEnvs, episodes: int) -> Finding | None:
-    """Rows that are different tasks must be played equally often."""
+    """Find a vector env whose rows are different tasks, and would not be played equally often."""
     if episodes % envs.rows == 0:
         return None
     tasks = _tasks_of_rows(envs.env)

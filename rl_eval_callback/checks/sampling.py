@@ -23,7 +23,10 @@ def sampling(evidence: Evidence) -> Finding | None:
 
 
 def with_second_draws(act: Act, trials: Trials, report: Callable[[Finding | None], None]) -> Act:
-    """Each step is also answered with other noise, since a confident policy agrees with itself nearly every time."""
+    """Wrap `act`, so that each step is also answered with other noise.
+
+    One trial is not enough, since a confident policy agrees with itself nearly every time.
+    """
     calls = count(1)
 
     def checked(step: Step) -> Actions:

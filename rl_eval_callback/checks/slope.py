@@ -17,7 +17,10 @@ class Slope(NamedTuple):
 
 
 def slope_of(x: Array, y: Array, may_drift: bool = True) -> Slope:
-    """Through the origin, of `[steps, values]`. Noise that drifts, or that a step's values share, counts for less."""
+    """Fit `y = slope * x` to arrays of `[steps, values]`.
+
+    Noise that drifts, or that the values of a step share, counts as fewer samples.
+    """
     if not (spread := float((x * x).sum())):
         return Slope(0.0, math.inf)
     slope = float((x * y).sum()) / spread

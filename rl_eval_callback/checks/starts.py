@@ -1,4 +1,4 @@
-"""What else can be behind an env that does not repeat itself, and whether a batch's rows are episodes of their own."""
+"""Are the episodes independent of each other? These findings judge the evidence that `envs/starts` collects."""
 
 from rl_eval_callback.envs.slots import ONE_ENV_FOR_EACH_PROCESS
 from rl_eval_callback.envs.starts.evidence import GeneratorStates, Meddling
@@ -12,7 +12,7 @@ ROWS_IN_STEP = Finding(
 
 
 def copies_share_a_world(evidence: Meddling) -> Finding | None:
-    """An episode that repeats on its own must also repeat while another copy is reset and stepped."""
+    """Find an episode that repeats on its own, but not while another copy of the env is reset and stepped."""
     if evidence.alone == evidence.again != evidence.meddled:
         cause = "Copies of the env share one world: stepping one changes another."
         return Finding("shared_world", f"{cause} {ONE_ENV_FOR_EACH_PROCESS}")
@@ -20,7 +20,7 @@ def copies_share_a_world(evidence: Meddling) -> Finding | None:
 
 
 def rows_share_a_world(evidence: Meddling) -> Finding | None:
-    """The agents of one game share their luck, so counting each as an episode would make the intervals too narrow."""
+    """Find rows that affect each other. Counting each as an episode would make the intervals too narrow."""
     if evidence.alone == evidence.again != evidence.meddled:
         return Finding(
             "shared_world",
@@ -32,7 +32,10 @@ def rows_share_a_world(evidence: Meddling) -> Finding | None:
 
 
 def unseeded_steps(used: GeneratorStates, new: GeneratorStates, other: GeneratorStates) -> Finding | None:
-    """New envs would give every episode the same draws, and a used one would give each evaluation others."""
+    """Find a generator that steps draw from, and that only the env's constructor seeds.
+
+    New envs would give every episode the same draws, and a used one would give each evaluation others.
+    """
     # One that differs between new envs too, such as a space's, is not seeded by the constructor.
     if any(used.get(path, state) != state == other.get(path) for path, state in new.items()):
         return Finding(

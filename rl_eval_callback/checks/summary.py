@@ -1,4 +1,4 @@
-"""One line on what the evaluation was held to."""
+"""The line that tells the user what was compared with training, and what was not."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -6,7 +6,7 @@ _CHECKS = {"observations": "acts_as_training", "actions": "loop_actions", "env":
 
 
 def what_was_compared(reasons: Mapping[str, str | None], skipped: Collection[str], meant: Sequence[str]) -> str:
-    """`reasons` says why each part could not be compared; None if it was."""
+    """`reasons` has, for each part, why it could not be compared; or None if it was."""
     by_reason: dict[str | None, list[str]] = {}
     for part, reason in reasons.items():
         by_reason.setdefault("`skip_checks` says so" if _CHECKS[part] in skipped else reason, []).append(part)

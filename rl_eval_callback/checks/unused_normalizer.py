@@ -1,4 +1,4 @@
-"""Where there is no training env to listen to: are there statistics that training has and nothing here applies?
+"""Does training have statistics that the evaluation never applies? This is asked where training steps no env.
 
 Names only say which arrays to try. Whether the policy applies one is settled by changing it.
 """
@@ -41,11 +41,15 @@ class InProcessor(HeldMean):
 
 
 def held_means(module: Structure, data: Structure) -> list[HeldMean]:
+    """Find the arrays that may be training's means, in the module and with its data."""
     return [*_in_normalizers(module), *_in_processors(module), *_loose(module), *_loose(data)]
 
 
 def _is_copy(array: Array, mean: Array) -> bool:
-    """Perhaps in another type or on another device. A blank mean equals too much to tell."""
+    """Whether the array equals the mean, perhaps in another type or on another device.
+
+    A mean of zeros equals nothing.
+    """
     if size_of(array) != size_of(mean):
         return False
     values = trees.flat_values(mean)
@@ -53,7 +57,7 @@ def _is_copy(array: Array, mean: Array) -> bool:
 
 
 def unused_normalizer(trials: Trials, task: Task, means: Sequence[HeldMean]) -> Finding | None:
-    """`task` is the evaluation env's."""
+    """Find a mean that fits the observations or the actions, and is not applied. `task` is the evaluation env's."""
     plan = trials.plan
     if not means:
         return None
@@ -82,13 +86,16 @@ def _refusal(held: HeldMean) -> str:
 
 
 def _fits_a_part(held: HeldMean, shapes: list[tuple[int, ...]]) -> bool:
-    """One entry of the observation, its latest step, or an image's channels."""
+    """Whether the mean has the size of one entry of the observation, of its latest step, or of an image's channels."""
     sizes = {size for shape in shapes for size in (math.prod(shape), math.prod(shape[1:]), *shape[-3:])}
     return not held.of_actions and size_of(held.array) in sizes
 
 
 def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
-    """Before the first layer or, for actions, after the last. It may be set to leave some values as they are."""
+    """Whether the policy calls a processor before its first layer or, for actions, after its last.
+
+    That is enough, since a processor may be set to leave some values as they are.
+    """
     are_processors: list[bool] = []
 
     def on_call(frame: FrameType) -> None:
@@ -167,7 +174,7 @@ def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
 
 
 def _in_processors(module: Structure) -> Iterator[HeldMean]:
-    """Things that are called, and hold a table of statistics by key, as LeRobot's processors do."""
+    """The means in callables that hold a table of statistics by key, as LeRobot's processors do."""
     found = [
         (re.split(r"[.\[]", path)[1], key, array)
         for path, holder in module.objects
@@ -186,7 +193,7 @@ def _in_processors(module: Structure) -> Iterator[HeldMean]:
 
 
 def _statistics_in(holder: object) -> Iterator[tuple[str, Array]]:
-    """Each key of its tables, with each array that may be taken off that key's values."""
+    """Each key of the holder's tables, with each array that may be subtracted from that key's values."""
     tables = [each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, dict)]
     for key, entry in (item for table in tables for item in table.items()):
         for centre, spread in _CENTRES_AND_SPREADS if isinstance(key, str) and isinstance(entry, dict) else ():
@@ -198,7 +205,7 @@ def _statistics_in(holder: object) -> Iterator[tuple[str, Array]]:
 
 
 def _loose(structure: Structure) -> Iterator[HeldMean]:
-    """As in `obs_mean` beside `obs_std`, on the module or with its data."""
+    """The means that are plain attributes, as `obs_mean` beside `obs_std`, of the module or of its data."""
     held = {holder.path: holder.contents for holder in structure.holders}
     for holder in _arrays_named(structure, _LOOSE):
         around, _, name = holder.path.rpartition(".")

@@ -44,12 +44,12 @@ class MethodHook:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the env that is made meanwhile gets the plain method."""
+        """Give the plain method to a copy of the env that is made meanwhile."""
         return getattr, (self._env, self._name)
 
 
 def _state_without_hooks(env: Env) -> Any:
-    """For a shallow copy of the env, as a look-ahead makes. With our hooks, it would step the original."""
+    """The env's state for a shallow copy, as a look-ahead makes. With our hooks, that would step the original."""
     cls: Any = type(env)
     state = cls.__getstate__(env)
     if not isinstance(state, dict):
@@ -72,11 +72,12 @@ class WrapperListener:
 
     @property
     def task(self) -> Task:
-        """With what has been heard."""
+        """The env's task, with each wrapper that was seen to change something marked as certain."""
         wrappers = (each._replace(certain=each.certain or each.name in self._changing) for each in self._task.wrappers)
         return replace(self._task, wrappers=tuple(wrappers))
 
     def listen(self, stack: ExitStack, env: Env = None) -> None:
+        """Hook both sides of the wrappers in question until the stack closes, in this env or in a copy of it."""
         env = self.env if env is None else env
         uncertain = {each.name for each in self.task.wrappers if not each.certain}
         for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
@@ -85,12 +86,12 @@ class WrapperListener:
                     self._listen_around(wrapper, inner, stack)
 
     def play_a_copy(self) -> None:
-        """For an env that training does not step in this process."""
+        """Play a copy of the env, for one that training does not step in this process."""
         with suppress(Exception):
             self.play(self.env if remote_envs(self.env) else copy.deepcopy(self.env))
 
     def play(self, env: Env) -> None:
-        """At random. Of an env whose rows are in other processes, one row is built here."""
+        """Play random actions, and listen. Of an env whose rows are in other processes, one row is built here."""
         with kept_generators(), ExitStack() as stack:
             if remote_envs(env):
                 env = stack.enter_context(closing(core_of(env).env_fns[0]()))

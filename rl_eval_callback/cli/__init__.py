@@ -48,7 +48,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _json_or_names(text: str) -> Any:
-    """Broken JSON may lack its first bracket, and must not pass for names."""
+    """Read JSON, or names with commas between. Broken JSON may lack its first bracket, and must not pass for names."""
     is_json = text.lstrip().startswith("[") or any(mark in text for mark in '{}"')
     return _json(text) if is_json else _names(text)
 

@@ -90,7 +90,7 @@ def _may_fail(path: Path, outcome: str, failed: list[Path]) -> Iterator[None]:
 
 
 def _loader(options: Namespace, tell: Tell) -> Loader:
-    """Refuses at once what would be wrong for every checkpoint."""
+    """Make the loader from the flags, and refuse at once what would be wrong for every checkpoint."""
     flags = config.parse({name: value for name, value in vars(options).items() if name in config.PARSERS})
     try:
         module_class: Any = pkgutil.resolve_name(options.module)

@@ -21,7 +21,7 @@ Revive = Callable[[Any], Any]
 
 
 def harmless(text: str) -> str:
-    """For text outside a config, which a constructor may yet put into one.
+    """Defuse the interpolations in text outside a config, which a constructor may yet put into one.
 
     Text such as `${root}/runs` stays: any module that it names is named by `root`, which is checked on its own.
     """
@@ -33,7 +33,7 @@ def is_config(value: object) -> bool:
 
 
 def rebuilt(config: Pickled, revive: Revive) -> Any:
-    """`revive` builds the values that are not text."""
+    """Build a real config from its stand-in. `revive` builds the values that are not text."""
     if find_spec("omegaconf") is None:
         raise EvalError("It holds an OmegaConf config. Install `omegaconf`.")
     return _create(_resolved(_with_parents(config, revive)))
@@ -48,7 +48,7 @@ def _create(content: Any, parent: Any = None) -> Any:
 
 
 def _with_parents(config: Pickled, revive: Revive) -> Any:
-    """A part of a config is pickled along with the whole, to which its references lead."""
+    """Build a config with those above it. A part is pickled along with the whole, to which its references lead."""
     parent = config.state.get("_parent")
     while parent is not None and not is_config(parent):
         parent = parent.state.get("_parent")
@@ -75,7 +75,7 @@ def _may_call_a_resolver(text: str) -> bool:
 
 
 def _resolved(value: Any) -> Any:
-    """Key by key: `OmegaConf.resolve` works in place, and would read what it has put together a second time."""
+    """Follow the references key by key. `OmegaConf.resolve` works in place, and would read its own results again."""
     from omegaconf import OmegaConf
 
     if not OmegaConf.is_config(value):

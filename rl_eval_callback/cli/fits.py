@@ -18,7 +18,7 @@ class Fit:
 
     record: str
     lines: list[Line] = field(default_factory=list)
-    """Of training, in the order in which they were written."""
+    """The lines that were written during training, in their order."""
 
     @property
     def folder(self) -> str:
@@ -52,7 +52,7 @@ class Curve:
 
 
 def curves_of(records: Mapping[str, Sequence[Line]], tell: Tell) -> list[Curve]:
-    """One for the latest fit of each record, unless another fit resumed it. The lines are of one prefix."""
+    """A curve for the latest fit of each record, unless another fit resumed it. The lines are of one prefix."""
     fits: dict[str | None, Fit] = {}
     tests: dict[str | None, list[Line]] = {}
     for record, lines in records.items():

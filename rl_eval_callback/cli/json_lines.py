@@ -24,7 +24,7 @@ def _lines(scores: Iterable[dict[str, Any]], summaries: Sequence[Summary]) -> It
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """The value with None for each NaN and infinity, which JSON lacks."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

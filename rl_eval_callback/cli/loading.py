@@ -49,13 +49,15 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Loader:
+    """Opens checkpoints of one LightningModule class, as the flags say."""
+
     module_class: Any
     flags: Mapping[str, Any]
-    """Parsed settings."""
+    """The settings from the command line, parsed."""
     prefix: str | None
     trust: Trust
     arguments: Mapping[str, Any]
-    """For the module's constructor, over its hparams."""
+    """Keywords for the module's constructor, which override its hparams."""
     tell: Callable[[str], None]
 
     def load(self, path: Path) -> Loaded:

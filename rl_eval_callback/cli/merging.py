@@ -21,7 +21,7 @@ _COUNTS = ("num_episodes", "max_episode_steps")
 @dataclass(frozen=True)
 class Merger:
     flags: Mapping[str, Any]
-    """Parsed settings."""
+    """The settings from the command line, parsed."""
     trust: Trust
     tell: Callable[[str], None]
 
@@ -45,7 +45,7 @@ class Merger:
         return values | flags
 
     def _flags_for(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Without those that only point at what is stored."""
+        """The flags, without those that only point at what is stored."""
         flags, env = dict(self.flags), stored.get("env")
         if is_target(env) and is_same_path(env["_target_"], flags.get("env", "")):
             del flags["env"]

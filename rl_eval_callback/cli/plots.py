@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_STEPS = 500
-"""Of a mean. Runs that were scored at different steps have many more between them, which no figure could show."""
+"""The most points of a mean curve. Runs that were scored at different steps have more than a figure can show."""
 _WIDTH = 6.5
-"""In inches: that of a paper's text, so that the figure's type needs no scaling."""
+"""The width of a paper's text in inches, so that the figure's type needs no scaling."""
 # Names are text, not TeX. Publishers refuse the Type 3 fonts that matplotlib embeds by default.
 _STYLE: Any = {"font.size": 9, "text.parse_math": False, "pdf.fonttype": 42, "ps.fonttype": 42}
 
@@ -34,7 +34,7 @@ class _Panel(NamedTuple):
     title: str
     metric: Metric
     name: str
-    """Of what is drawn: the metric itself, or one task's part of it."""
+    """The name of what is drawn: the metric itself, or one task's part of it."""
     runs: Sequence[Run]
 
 
@@ -88,7 +88,7 @@ def figure_of(runs: Sequence[Run]) -> "Figure":
 
 
 def _panels(runs: Sequence[Run]) -> Iterator[_Panel]:
-    """A suite has one for its mean, and one for each of its tasks."""
+    """A panel for each task. A suite has one for its mean, and one for each of its tasks."""
     tasks = grouped(runs, lambda run: run.task)
     for title, of_task in zip(task_titles(tasks).values(), tasks.values(), strict=True):
         metric = shared_metric(of_task)
@@ -107,7 +107,7 @@ def _draw_run(axes: "Axes", run: Run, panel: _Panel, colour: Any) -> None:
 
 
 def _draw_runs(axes: "Axes", runs: Sequence[Run], panel: _Panel, colour: Any, faintness: int) -> None:
-    """`faintness` is the number of paths in the panel. The more there are, the less their single runs may show."""
+    """Draw runs with their mean and its band. `faintness` is the number of paths, which fades the single runs."""
     curves = [curve for curve in (_curve(run, panel.name) for run in runs) if len(curve[0])]
     steps = np.unique(np.concatenate([[], *(steps for steps, _ in curves)]))
     if len(steps) > _MOST_STEPS:
@@ -146,7 +146,7 @@ def _draw_runs(axes: "Axes", runs: Sequence[Run], panel: _Panel, colour: Any, fa
 
 
 def _curve(run: Run, name: str) -> tuple[Values, Values]:
-    """One point for each step that has a finite score, although `last.ckpt` repeats another file's."""
+    """A run's steps and finite scores. Each step counts once, although `last.ckpt` repeats another file's."""
     points = {scored.step: scored.value(name) for scored in run.scores}
     steps, values = np.array(sorted(points.items()), np.float64).T
     return steps[np.isfinite(values)], values[np.isfinite(values)]

@@ -33,7 +33,7 @@ class Metric:
 
     @classmethod
     def named(cls, name: str, prefix: str) -> Self:
-        """With or without the prefix that it is logged under."""
+        """The metric with this name, with or without the prefix that it is logged under."""
         name = name.removeprefix(f"{prefix}/")
         if not _is_ours(name):
             hint = did_you_mean(name, METRIC_NAMES) or " Try 'avg_reward', 'success_rate' or '<task>/success_rate'."
@@ -42,7 +42,7 @@ class Metric:
 
     @classmethod
     def monitored(cls, name: str, mode: str) -> Self:
-        """`ModelCheckpoint` minimizes unless it is told otherwise, and nobody wants the lowest return."""
+        """A `ModelCheckpoint`'s metric. Its default mode is "min", so returns and successes are maximized anyway."""
         return cls(name, "max" if is_higher_better(name) else mode)
 
     @property
@@ -102,7 +102,7 @@ def _value(episode: Episode, name: str) -> float:
 
 
 def _resampled(pairs: Sequence[Pair], name: str) -> tuple[float, float] | None:
-    """A bootstrap over seeds, for metrics such as `iqm_reward` and `min_task_reward`."""
+    """The interval of the difference by a bootstrap over seeds, for metrics such as `iqm_reward`."""
     from scipy import stats
 
     by_seed: dict[int, list[Pair]] = {}

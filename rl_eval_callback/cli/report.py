@@ -50,7 +50,10 @@ def run(options: Namespace, tell: Tell) -> int:
 
 
 def find_records(path: str, walked: Sequence[Path] = ()) -> list[str]:
-    """In this folder and below it, each spelt as the folder is. Links are followed, unless they lead back."""
+    """The records in this folder and below it, each spelt as the folder is.
+
+    Links are followed, unless they lead back.
+    """
     files, root = fsspec.url_to_fs(path)
     found, walked = [], [*walked, Path(root).resolve()]
     for each, details in files.find(root, detail=True).items():
@@ -76,7 +79,7 @@ def read_records(urls: Iterable[str], tell: Tell) -> tuple[dict[str, list[record
 
 
 def curves_under(records: Mapping[str, Sequence[record.Line]], prefix: str, tell: Tell) -> list[Curve]:
-    """Of the callback with this prefix."""
+    """The curves of the callback with this prefix."""
     ours = {url: [line for line in lines if line.prefix == prefix] for url, lines in records.items()}
     for of_task in grouped(chain(*ours.values()), lambda line: line.task).values():
         _count_silence_as_failure(of_task)
@@ -84,7 +87,10 @@ def curves_under(records: Mapping[str, Sequence[record.Line]], prefix: str, tell
 
 
 def _count_silence_as_failure(lines: Sequence[record.Line]) -> None:
-    """Many envs speak of success only when it happens. Leaving out the runs that never met it would flatter a path."""
+    """Give a success rate of zero to the lines of a task that have none, if another line has one.
+
+    Many envs report success only when it happens. Leaving out the runs that never met it would flatter a path.
+    """
     names = set[str]().union(*(line.metrics for line in lines))
     for name in names:
         if Metric(name).is_rate and "success" in name.rpartition("/")[2]:

@@ -22,7 +22,7 @@ _NUMBER_TYPES = {f"numpy.{each.__name__}": each for each in np.sctypeDict.values
 
 
 def revived(value: Any) -> Any:
-    """Raises `EvalError` for an object that is not data."""
+    """Build the value anew, without stand-ins. Raises `EvalError` for an object that is not data."""
     if type(value) in _ATOMS:
         return value
     if type(value) is str:

@@ -12,7 +12,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.results import EvalResult
 
 NEARLY = 0.95
-"""A run with this share of the longest one's steps has not ended early. Runs often end a few steps apart."""
+"""The share of the longest run's steps from which a run has not ended early. Runs often end a few steps apart."""
 
 Tell = Callable[[str], None]
 """Says something to the user, beside the results."""
@@ -32,7 +32,7 @@ class Scored:
     result: EvalResult
 
     def value(self, name: str) -> float:
-        """NaN if it has no such metric."""
+        """The metric with this name; NaN if there is none."""
         return self.result.metrics.get(name, math.nan)
 
 
@@ -42,10 +42,10 @@ class Run:
     """The label of the path on the command line under which it was found."""
     folder: str
     scores: list[Scored]
-    """By step."""
+    """Its scores, sorted by step."""
     metric: Metric
     held_out: EvalResult | None = None
-    """Of the best checkpoint, or of the one that `trainer.test` was given."""
+    """The held-out result of the best checkpoint, or of the one that `trainer.test` was given."""
 
     @property
     def task(self) -> str:
@@ -53,7 +53,7 @@ class Run:
 
     @cached_property
     def best(self) -> Scored:
-        """The return breaks ties, which rates often have."""
+        """The best score by the run's metric. The return breaks ties, which rates often have."""
 
         def rank(scored: Scored) -> list[float]:
             values = self.metric.sign * scored.value(self.metric.name), scored.value(RETURN.name)
@@ -104,7 +104,7 @@ def find_checkpoints(paths: Mapping[str, str | None]) -> dict[Path, str]:
 def runs_of(
     checkpoints: Sequence[Scored], groups: dict[Path, str], name: str | None, mode: str | None, tell: Tell
 ) -> list[Run]:
-    """Of checkpoints. `name` and `mode` are the flags that choose the metric."""
+    """Sort scored checkpoints into runs. `name` and `mode` are the flags that choose the metric."""
     runs = []
     for (folder, _), scores in grouped(checkpoints, lambda scored: (scored.path.parent, scored.task)).items():
         scores.sort(key=lambda scored: (scored.step, scored.global_step))
@@ -113,7 +113,7 @@ def runs_of(
 
 
 def ranking_metric(scores: Sequence[Scored], name: str | None, mode: str | None, tell: Tell) -> Metric:
-    """The one that the flags name, or else the monitored one, or else the return."""
+    """The metric that the flags name, or else the monitored one, or else the return."""
     metric = next(filter(None, (scored.monitored for scored in reversed(scores))), RETURN)
     if name not in (None, metric.name):
         metric = Metric(str(name))
@@ -124,7 +124,7 @@ def ranking_metric(scores: Sequence[Scored], name: str | None, mode: str | None,
 
 
 def shared_metric(runs: Sequence[Run]) -> Metric:
-    """The one by which these runs are shown side by side."""
+    """The metric by which these runs are shown side by side."""
     return runs[0].metric if len({run.metric for run in runs}) == 1 else RETURN
 
 

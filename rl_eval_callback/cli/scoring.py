@@ -23,7 +23,7 @@ from rl_eval_callback.settings import Settings
 
 
 class Scorer:
-    """Keeps envs and workers for as long as the checkpoints agree on the task."""
+    """Plays checkpoints. It keeps envs and workers for as long as the checkpoints agree on the task."""
 
     def __init__(self, loader: Loader, metric: str | None, film_seed: int | None) -> None:
         self._loader, self._metric, self._film_seed = loader, metric, film_seed
@@ -94,7 +94,7 @@ class Scorer:
 
 
 def _positions(settings: Settings, seed: int) -> list[int]:
-    """Of the episodes that start from this seed: at most one in each task."""
+    """The positions of the episodes that start from this seed: at most one in each task."""
     counts = [settings.of_task(name).num_episodes for name in settings.tasks] or [settings.num_episodes]
     index = seed - settings.seed
     return [sum(counts[:task]) + index for task, count in enumerate(counts) if 0 <= index < count]

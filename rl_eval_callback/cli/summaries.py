@@ -24,7 +24,7 @@ _RESULT: dict[str, Callable[[Run], EvalResult | None]] = {
 
 @dataclass(frozen=True)
 class Summary:
-    """Of the runs under one path, on one task."""
+    """One score of each run under one path, on one task."""
 
     group: str
     task: str
@@ -55,7 +55,7 @@ class Comparison:
     first: Summary
     second: Summary
     probability: float
-    """That a run of the first is better than a run of the second. A tie counts half."""
+    """The probability that a run of the first is better than a run of the second. A tie counts half."""
     p_value: float
 
     @property
@@ -72,13 +72,13 @@ class Comparison:
 
 
 def interval_over_runs(scores: Sequence[float], metric: Metric) -> tuple[float, float]:
-    """Of the mean; NaN for a single run. A bootstrap would be far too narrow for so few."""
+    """The interval of the mean; NaN for a single run. A bootstrap would be far too narrow for so few."""
     interval = mean_interval(np.array(scores)) or (math.nan, math.nan)
     return (max(interval[0], 0.0), min(interval[1], 1.0)) if metric.is_rate else interval
 
 
 def summaries_of(runs: Sequence[Run], kinds: Iterable[str]) -> list[Summary]:
-    """For each task, kind of score and path. A run without a finite score of that kind is not among its scores."""
+    """A summary for each task, kind of score and path. A run without a finite score of that kind is left out."""
     summaries = []
     for (task, of_task), kind in itertools.product(grouped(runs, lambda run: run.task).items(), kinds):
         metric = shared_metric(of_task)
@@ -90,7 +90,7 @@ def summaries_of(runs: Sequence[Run], kinds: Iterable[str]) -> list[Summary]:
 
 
 def comparisons_of(summaries: Sequence[Summary]) -> list[Comparison]:
-    """Of each pair of paths that hold several runs."""
+    """Compare each pair of paths that hold several runs."""
     alike = grouped((each for each in summaries if len(each.scores) > 1), lambda each: (each.task, each.kind))
     return [compare(*pair) for members in alike.values() for pair in itertools.combinations(members, 2)]
 

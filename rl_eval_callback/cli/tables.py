@@ -127,7 +127,7 @@ def _ranked_by(runs: Sequence[Run]) -> str:
 
 
 def _over_runs(summaries: Sequence[Summary], numbers: dict[str, str], cautions: Sequence[str]) -> Iterator[str]:
-    """The kind of score is named only where there are several."""
+    """The table of summaries, with cautions and comparisons. The kind of score is named only if there are several."""
     names = _KINDS if len({each.kind for each in summaries}) > 1 else dict.fromkeys(_KINDS, "")
     of_task = grouped(summaries, lambda each: each.task)
     decimals = {task: decimals_for(score for each in of_task[task] for score in each.scores) for task in of_task}
@@ -154,7 +154,7 @@ def _summary_row(summary: Summary, task: str, names: Mapping[str, str], decimals
 
 
 def _cautions(runs: Sequence[Run], summaries: Sequence[Summary]) -> Iterator[str]:
-    """Of recorded scores."""
+    """What the reader of a summary of recorded scores should know."""
     advice = "Report the final or the held-out one." if any(run.held_out for run in runs) else _HOW_TO_HOLD_OUT
     yield f"A best score is optimistic, since it was partly picked for its luck. {advice}"
     counts = {(each.task, each.group, each.kind): len(each.scores) for each in summaries}
@@ -179,7 +179,7 @@ def _sentence(comparison: Comparison, task: str, kind: str) -> str:
 
 
 def decimals_for(values: Iterable[float]) -> int:
-    """Enough for four digits of the largest."""
+    """The number of decimals that shows four digits of the largest value."""
     return max(1, 3 - math.floor(math.log10(max(map(abs, filter(math.isfinite, values)), default=0) or 1)))
 
 
@@ -190,7 +190,7 @@ def number(value: float | None, metric: Metric, decimals: int) -> str:
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
-    """With the headings first, and without empty columns."""
+    """The rows as lines of a table, with the headings first and without empty columns."""
     columns = ([heading, *(row[heading] for row in rows)] for heading in rows[0])
     *figures, paths = (column for column in columns if any(column[1:]))
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in figures]

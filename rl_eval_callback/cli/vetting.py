@@ -15,7 +15,7 @@ from rl_eval_callback.lightning.config import hparam_stem, settings_table
 from rl_eval_callback.support.foreign import is_a
 
 HPARAM_KEYS = ("hparams", "module_arguments", "hyper_parameters")
-"""Lightning reads all three, the later over the earlier."""
+"""The keys under which a checkpoint may hold hparams. Lightning reads all three, the later over the earlier."""
 _NOT_THE_MODULES = ("callbacks", "lr_schedulers", "loops", "datamodule_hyper_parameters", "datamodule_hparams_type")
 _LEFT_OUT = (*HPARAM_KEYS, "hparams_type", "optimizer_states")
 
@@ -25,7 +25,10 @@ def hparams_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def vetted(raw: Mapping[str, Any], trust: Trust, prefix: str, env_flag: str | None, has_hook: bool) -> dict[str, Any]:
-    """`raw` still has its stand-ins. `has_hook` says that the module reads the checkpoint in `on_load_checkpoint`."""
+    """Make a safe checkpoint from a `raw` one, which still has its stand-ins.
+
+    `has_hook` says that the module reads the checkpoint in `on_load_checkpoint`.
+    """
     tables = {key: revived(raw[key]) for key in HPARAM_KEYS if key in raw}
     hparams = hparams_of(tables)
     if not trust.covers(hparams.get("_instantiator")):
@@ -54,7 +57,7 @@ def _checked(value: Any, trust: Trust) -> Any:
 
 
 def _sifted(table: Mapping[Any, Any], trust: Trust) -> dict[Any, Any]:
-    """Without the entries that would be refused."""
+    """The table without the entries that would be refused."""
     kept: dict[Any, Any] = {}
     for key, value in table.items():
         with suppress(EvalError):
@@ -66,7 +69,7 @@ def _sifted(table: Mapping[Any, Any], trust: Trust) -> dict[Any, Any]:
 
 
 def _vet_envs(hparams: dict[str, Any], stem: str, trust: Trust, env_flag: str | None) -> None:
-    """The constructor may build the envs that our own hparams name. `--env` takes the place of an untrusted one."""
+    """Refuse untrusted envs in our own hparams, which the constructor may build, or put `--env` in their place."""
     for table, key in _places(hparams, stem, "env"):
         if _is_path(env := table[key]) and not trust.may_build(env):
             table[key] = env_flag or env

@@ -20,7 +20,7 @@ _LEAVE_THE_SCORE_ALONE = {"num_workers", "policy_in_workers", "backend", "worker
 
 
 def whole_curves(runs: Sequence[Run], paths: Iterable[str], loader: Loader, tell: Tell) -> list[Run]:
-    """Each run with the scores of its record. One without a record, or played in another way, stays as it is."""
+    """Give each run the scores of its record. One without a record, or played in another way, stays as it is."""
     folders = [Path(path).resolve() for path in paths]
     urls = [url for folder in folders if folder.is_dir() for url in find_records(str(folder))]
     above = (folder / FILE_NAME for run in runs for folder in run.scores[-1].path.resolve().parents[:2])
@@ -42,7 +42,7 @@ def whole_curves(runs: Sequence[Run], paths: Iterable[str], loader: Loader, tell
 
 
 def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[str, Any] | None:
-    """Our state in the run's last checkpoint."""
+    """Our state in the run's last checkpoint; None if it has none, or if a flag changes what is played."""
     with suppress(EvalError, KeyError):  # It opens only with `--trust-all`, or was saved without the callback.
         checkpoint = checkpoint_files.read(run.scores[-1].path, "")
         states = stored_states(checkpoint)
@@ -58,7 +58,7 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
 
 
 def _changes(name: str, flag: Any, stored: Mapping[str, Any]) -> bool:
-    """Not if the flag repeats what is stored, or names what could not be stored, as it then must."""
+    """Whether a flag changes a stored setting. It does not if it repeats that, or names what could not be stored."""
     was = stored[name]["_target_"] if is_target(stored.get(name)) else stored.get(name)
     if name in _LEAVE_THE_SCORE_ALONE or stored_settings.is_unnamed(stored, name):
         return False

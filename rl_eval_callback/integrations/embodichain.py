@@ -30,7 +30,7 @@ class EmbodiChain(Integration):
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """Unless told not to, a simulated env's `close` ends the process with `os._exit(0)`."""
+        """Keep a simulated env's `close` from ending the process, which it does with `os._exit(0)` by default."""
         before, os.environ[_EXIT_SWITCH] = os.environ.get(_EXIT_SWITCH), "0"
         try:
             yield
@@ -41,7 +41,7 @@ class EmbodiChain(Integration):
                 os.environ[_EXIT_SWITCH] = before
 
     def conventions(self, policy: Policy, deterministic: bool) -> list[Convention]:
-        """For any method called `get_action`, since people copy this convention without the library."""
+        """The ways to call any method named `get_action`, since people copy this convention without the library."""
         annotated = takes_tensordict(policy) if getattr(policy, "__name__", "") == "get_action" else False
         if annotated is False:
             return []
@@ -58,7 +58,7 @@ class SimulatedAdapter(VectorAdapter):
 
     @property
     def can_be_built_again(self) -> bool:
-        """Closing only queues a world for destruction, so each new one would add to the memory in use."""
+        """False. Closing only queues a world for destruction, so each new one would add to the memory in use."""
         return False
 
 
@@ -77,7 +77,7 @@ def _owner_of(method: Policy) -> object:
 
 
 def flatten(observations: Tree, groups: Sequence[str] | None) -> torch.Tensor:
-    """Groups in their configured order; within a group, keys sorted at each level."""
+    """Join the observations into one tensor: the groups in their configured order, and the keys of each sorted."""
     selected = [look_up(observations, group)[0] for group in groups] if groups else [observations]
     for group, part in zip(groups or (), selected, strict=False):
         if part is None:

@@ -15,7 +15,7 @@ class _IsaacDesign(Integration):
     simulates_rows_apart = True
 
     def actor_group(self, keys: list[str]) -> str | None:
-        """The other groups are privileged."""
+        """The observation group that the policy gets. The other groups are privileged."""
         return next((name for name in ("policy", "actor") if name in keys), None)
 
     def prepare(self, core: Env, stack: ExitStack, checks: Checks) -> None:
@@ -49,7 +49,7 @@ def _viewer(core: Env) -> object:
 
 
 def _start_clocks_at_zero(core: Env, stack: ExitStack) -> None:
-    """To spread out training's resets, many tasks start each row at a random time, which cuts its episode short."""
+    """Start each episode at time zero. Many tasks pick a random time, to spread out training's resets."""
     reset_rows = getattr(core, "_reset_idx", None)
     if reset_rows is None:
         return
@@ -62,7 +62,7 @@ def _start_clocks_at_zero(core: Env, stack: ExitStack) -> None:
 
 
 def _hold_curriculum(core: Env, stack: ExitStack, checks: Checks) -> None:
-    """Each reset moves it by how the last episode went, so a score would depend on the evaluations before it."""
+    """Freeze the curriculum. Each reset would move it, so a score would depend on the evaluations before it."""
     manager: Any = getattr(core, "curriculum_manager", None)
     if not getattr(manager, "active_terms", None):
         return

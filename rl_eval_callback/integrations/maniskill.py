@@ -32,6 +32,9 @@ class ManiSkillAdapter(VectorAdapter):
         return self.env.reset(seed=seed, options={"reconfigure": True} | options.get("options", {}))
 
     def _user_decides(self) -> bool:
-        """Reconfiguring often can exhaust a GPU's memory. Only the spec tells a chosen 0 from the default."""
+        """Whether the user has set `reconfiguration_freq`, perhaps since reconfiguring can exhaust a GPU's memory.
+
+        Only the spec tells a chosen 0 from the default.
+        """
         spec = spec_of(self.core)
         return spec is not None and spec.kwargs.get("reconfiguration_freq") is not None

@@ -35,7 +35,7 @@ class RslRl(Integration):
 
 
 class RslRlModel(Convention):
-    """It reads observation groups from a TensorDict, and keeps its hidden state inside."""
+    """Calls a model that reads observation groups from a TensorDict, and keeps its hidden state inside."""
 
     def __init__(self, model: Policy, deterministic: bool) -> None:
         self._model, self._samples = model, not deterministic
@@ -64,7 +64,7 @@ class RslRlModel(Convention):
 
 
 class RslRlActorCritic(RslRlModel):
-    """Up to rsl_rl 3. Its methods apply the normalizer and the memory, which its `actor` alone does not."""
+    """Calls an `ActorCritic`, up to rsl_rl 3. Its methods apply the normalizer and the memory; its `actor` does not."""
 
     def __init__(self, model: Policy, deterministic: bool) -> None:
         super().__init__(model, deterministic)
@@ -93,7 +93,7 @@ class RslRlAdapter(BatchAdapter):
         self.action_space = row_action_space(self._inner, self.rows)
 
     def enter(self, stack: ExitStack, checks: Checks) -> None:
-        """Listen to the inner env: for a task of finite horizon, the wrapper does not pass its time-outs on."""
+        """Read the endings from the inner env. For a task of finite horizon, the wrapper does not pass time-outs on."""
         inner_step = self._inner.step
 
         def step(actions: Tree) -> Any:

@@ -46,7 +46,7 @@ class StableBaselines3(Integration):
         return bool(vars(wrapper).get("norm_obs", True))
 
     def acting_part(self, policy: Policy) -> Policy:
-        """A model also holds envs and buffers, and DQN's would explore with the generator that training uses."""
+        """A model's `policy`. The model also holds envs and buffers, and DQN's explores with training's generator."""
         owner = self._owner_of(policy)
         return owner.policy if is_a(owner, "BaseAlgorithm") and package_of(owner.predict) in self.packages else policy
 
@@ -158,7 +158,7 @@ class VecEnvAdapter(BatchAdapter):
 
 
 class _Monitors:
-    """The `Monitor` in each sub-env. It is the one account of the raw reward that crosses a pipe."""
+    """Reads the `Monitor` in each sub-env, which is the only account of the raw reward that crosses a pipe."""
 
     def __init__(self, remote: SubEnvs, count: int, wrappers: list[type]) -> None:
         depth = hiding_depth(wrappers)
@@ -183,7 +183,7 @@ class _Monitors:
         self._finished: dict[int, tuple[float, int]] = {}
 
     def note_endings(self, done: Any, truncated: Any) -> Any:
-        """`done`, without the rows that only lost a life."""
+        """Record the episodes that have ended, and return `done` without the rows that only lost a life."""
         done = done.copy()
         for row in set(np.flatnonzero(done).tolist()) - self._finished.keys():
             returns, lengths = (

@@ -11,6 +11,8 @@ _BY_HAND = f"Wrap it in a `gymnasium.Env`. {GYMNASIUMS_API}"
 
 
 class Unconverted(Integration):
+    """Refuses such an env, with the way to convert it."""
+
     def refuse_env(self, env: Env) -> None:
         cls = type(env)
         if not hasattr(cls, "step") or isinstance(env, gymnasium.vector.VectorEnv):
@@ -35,12 +37,12 @@ class Unconverted(Integration):
 
 
 def _for_dm_env(env: Env) -> str:
-    """Shimmy converts only dm_control's."""
+    """The advice for a dm_env env. Shimmy converts only dm_control's."""
     return "Convert it: `shimmy.DmControlCompatibilityV0(env)`." if hasattr(env, "physics") else _BY_HAND
 
 
 def _for_gym(env: Env) -> str:
-    """Shimmy converts only the old `gym`'s own spaces, and seeds an env from before 0.26 by its `seed` method."""
+    """The advice for an old `gym` env. Shimmy needs `gym`'s own spaces and, before 0.26, a `seed` method."""
     core: Env = getattr(env, "unwrapped", env)  # A wrapper's `reset` takes any keywords.
     parameters = parameters_of(core.reset)
     version = 26 if "seed" in parameters and "return_info" not in parameters else 21

@@ -14,7 +14,7 @@ from rl_eval_callback.support.walking.reach import Reach
 
 
 def scored_tensors(trainer: Trainer, module: Module, swapped_in: bool) -> Replacements:
-    """For those of the module's that are not the ones to score: the average once there is one, and else the live ones.
+    """The tensors to score in place of the module's: the average once there is one, and else the live weights.
 
     `swapped_in` is whether Lightning's validation loop has made the two change places.
     """
@@ -27,7 +27,10 @@ def scored_tensors(trainer: Trainer, module: Module, swapped_in: bool) -> Replac
 
 
 def module_for(selectors: list[Any], module: Module, replacements: Replacements) -> Module:
-    """What to apply them to. One that runs code may compute with the weights, so it gets a copy of the module."""
+    """The module to apply the selectors to.
+
+    A selector that runs code may compute with the weights, so it gets a copy that holds the replacements.
+    """
     if not replacements:
         return module
     names = [name for each in selectors if isinstance(each, str) for name in each.split(".")]

@@ -1,4 +1,4 @@
-"""The evaluations that have been started, seen through in order. Without `background` there is at most one."""
+"""The evaluations that have been started, which are finished in order. Without `background` there is at most one."""
 
 import time
 from collections import deque
@@ -37,7 +37,7 @@ class Backlog:
         publisher: Publisher,
         stored: StoredState | None = None,
     ) -> None:
-        """Outside a fit, nothing is `stored`."""
+        """Outside a fit, `stored` is None."""
         self._stored = stored
         self._view, self._trainer, self._config = view, view.trainer, view.config
         self._dispatcher, self._ranks = dispatcher, ranks
@@ -48,7 +48,10 @@ class Backlog:
     def add(
         self, counter: int, log_step: int, clips: bool | None, only_checks: bool = False, opening: Opening | None = None
     ) -> None:
-        """Call `make_room` first. From inside the validation loop, call `settle` once that has ended."""
+        """Start an evaluation of the current weights and, unless it is for the background, finish it.
+
+        Call `make_room` first. From inside the validation loop, call `settle` once that loop has ended.
+        """
         trainer, view = self._trainer, self._view
         job = Job(
             checks_refuse=self._is_first,
@@ -75,7 +78,7 @@ class Backlog:
             self.drain()
 
     def settle(self) -> None:
-        """Checkpoints wait until here, when training has its own weights back."""
+        """Let checkpoints be saved after a validation loop, now that training has its own weights back."""
         with kept_generators():
             if self._queue and self.publisher.has_savers:
                 self._queue[-1][1].trainer.stage()
@@ -89,6 +92,7 @@ class Backlog:
             self._advance()
 
     def poll(self) -> None:
+        """Finish the evaluations that are ready on all ranks, without waiting for others."""
         while self._queue and self._ranks.everywhere(self._queue[0][0].ready()):
             self._advance()
 
@@ -134,7 +138,7 @@ class Backlog:
             self.publisher.publish(result, taken)
 
     def _advance(self) -> None:
-        """One stage of the oldest evaluation."""
+        """Take the oldest evaluation through its next stage, and publish it if that was the last."""
         trainer, settings, (evaluation, taken) = self._trainer, self._config.settings, self._queue[0]
         bar = trainer.progress_bar_callback
 

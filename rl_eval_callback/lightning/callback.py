@@ -118,7 +118,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         timing.move_behind_other_callbacks(trainer, self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """The first batch is fetched before `on_train_start`, and may already step the training env."""
+        """Restore a resumed policy now. The first batch comes before `on_train_start`, and may already step an env."""
         assert self._session is not None
         timing.remove_stand_ins(pl_module, "on_load_checkpoint")
         refuse_damaged_checkpoint(trainer)
@@ -202,7 +202,7 @@ class RLEvalCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             reader.resume(checkpoints.migrated(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        """`ddp_spawn` pickles its callbacks, and settings are often lambdas."""
+        """Keep only the settings, in a form that pickles. `ddp_spawn` needs that, and settings are often lambdas."""
         passed = _picklable(self._passed)
         return {"_passed": passed, "prefix": self.prefix, "_session": None, "_scoring": None, "_is_fitting": False}
 
@@ -222,6 +222,6 @@ def _picklable(value: Any) -> Any:
 
 
 def _needs_cloudpickle(value: Any) -> bool:
-    """Not if it holds on to a model: that copy would never be trained."""
+    """Whether it is a lambda or a local function. One that holds a model is not, since that copy would never train."""
     function = value.func if isinstance(value, partial) else value
     return isinstance(function, FunctionType) and "<" in function.__qualname__ and not Structure({"": value}).modules

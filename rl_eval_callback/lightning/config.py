@@ -45,11 +45,14 @@ def hparam_stem(prefix: str) -> str:
 
 @dataclass(frozen=True)
 class Config(OfTheCallback):
+    """All settings of one callback, parsed. Those that `evaluate` has too are in `settings`."""
+
     prefix: str
     settings: Settings
 
     @classmethod
     def resolve(cls, prefix: str, passed: Mapping[str, Any], hparams: Any) -> Self:
+        """Combine what was passed with the module's hparams. What was passed wins."""
         stem = hparam_stem(prefix)
         has_schedule = passed.keys() & _INTERVALS or passed.get("during_validation")
         overridden = passed.keys() | ({*_INTERVALS, "during_validation"} if has_schedule else set())
@@ -71,7 +74,7 @@ class Config(OfTheCallback):
         )
 
     def stored(self) -> dict[str, Any]:
-        """As builtins. What cannot be written down is None, and its name is listed under `unstored`."""
+        """The settings as builtins. What cannot be written down is None, and its name is listed under `unstored`."""
         values = {name: stored_settings.written(name, value) for name, value in self._values().items()}
         unstored = [name for name, value in values.items() if not stored_settings.is_builtin(value)]
         return {name: None if name in unstored else value for name, value in values.items()} | {"unstored": unstored}
@@ -85,6 +88,7 @@ class Config(OfTheCallback):
         return list(dict.fromkeys(needed))
 
     def hyperparameters(self, rows: int) -> dict[str, Any]:
+        """The settings as the loggers get them."""
         stored = {**self.stored(), "num_envs": rows}
         described = {name: _describe(self._values()[name]) for name in stored.pop("unstored")}
         return {f"{hparam_stem(self.prefix)}_{name}": value for name, value in (stored | described).items()}
@@ -104,6 +108,7 @@ def settings_table(stem: str, hparams: Any) -> Mapping[Any, Any]:
 
 
 def read_hparams(stem: str, hparams: Any, overridden: set[str]) -> dict[str, Any]:
+    """Find our settings among the hparams, except the `overridden` ones, and warn of keys that look misspelt."""
     flat = settings_table(stem, hparams)
     spellings = [
         (key, key[len(stem) + 1 :], flat) for key in map(str, flat) if key.startswith((f"{stem}_", f"{stem}."))

@@ -1,7 +1,8 @@
-"""Listen to training's first steps, and again now and then, to hold the evaluation to how training really acts.
+"""Listen to training's first steps, and again now and then, to compare the evaluation with how training really acts.
 
-A look begins after a batch, and patches the module's envs for some steps. Looks grow rarer, and between them nothing
-is patched.
+To listen is to hook `step` and `reset` of the envs that the module holds, and the policy's layers. A look is one spell
+of listening: it begins after a batch, and lasts for some env steps. Looks grow rarer, and between them nothing is
+hooked.
 """
 
 import traceback
@@ -48,11 +49,11 @@ class Listener:
         self._are_in_callbacks = False
         self._tasks = TrainingTasks(view)
         self._steps: StepChecks | None = None
-        """Of the first env that training has stepped."""
+        """The checks of the first env that training has stepped."""
         self._steps_left = 0
-        """Of this look."""
+        """How many env steps this look still has."""
         self._batch: BatchRecorder | None = BatchRecorder(self._is_audible)
-        """Until one whole batch of a fit that steps no env has been followed and judged."""
+        """Records a training batch, in case the fit steps no env. None once that is done or is not needed."""
         self._has_followed_a_batch = self._has_summed_up = False
         self._steps_our_env = self._leaves_bounds = self._may_have_acted = self._waits_since_early = False
         # These count batches.
@@ -60,11 +61,11 @@ class Listener:
         self._first_acting: int | None = None
         self._next_comparison = 2 * EARLY_BATCHES
         self.due: float = 0
-        """When `after_batch` next has something to do."""
+        """The number of batches from which `after_batch` has something to do."""
         self.is_paused = False
-        """While we evaluate."""
+        """Whether an evaluation is running, whose steps are not training's."""
         self.is_unheard = False
-        """Whether listening will not tell if training clips: it steps no env that we can hear, or it is over."""
+        """Whether listening will never tell if training clips: it steps no env that we have hooked, or it is over."""
 
     @property
     def clips(self) -> bool | None:
@@ -76,7 +77,7 @@ class Listener:
         return bool(self._steps_left and self._held)
 
     def note_bounds(self, were_left: bool) -> None:
-        """By the latest evaluation's actions."""
+        """Take in whether the latest evaluation's actions left the action space."""
         self._leaves_bounds, is_new = were_left, were_left and not self._leaves_bounds
         if self._steps is not None:
             self._steps.leaves_bounds = were_left
@@ -84,7 +85,11 @@ class Listener:
                 self.due = self._next_look = 0
 
     def after_batch(self, batches: int, ours: Task | None, is_last: bool = False) -> Checks:
-        """`ours` is the evaluation env's task, once that is known. Raises `EvalError`, or gives notes."""
+        """Judge what training has done so far, and begin a look if one is due.
+
+        `ours` is the evaluation env's task, once that is known. An early finding raises `EvalError`, and a late one is
+        among the notes of the result.
+        """
         since = 0 if self._first_acting is None else batches - self._first_acting
         self._batches_without_acting += bool(since and self._steps_left and not self._may_have_acted)
         self._batches, self._may_have_acted = batches, False
@@ -116,12 +121,14 @@ class Listener:
         return checks
 
     def close(self) -> None:
+        """End this look."""
         self._patches.close()
         self._steps_left = 0
         if self._steps is not None:
             self._steps.end_look()
 
     def end(self) -> None:
+        """Stop listening for good."""
         self.close()
         self._stop_following()
 
@@ -165,7 +172,7 @@ class Listener:
         return bool(self._steps and self._steps.clipping) and self.clips is None
 
     def _wants_steps(self) -> bool:
-        """Whether to clip is learned from them too, whichever checks are skipped."""
+        """Whether any check needs training's steps. Whether to clip is learned from them too."""
         settings = self._view.config.settings
         may_clip = settings.clip_actions is None and (self._steps is None or self._steps.clipping is not None)
         return may_clip or not _CHECKS_OF_STEPS.issubset(settings.skip_checks)
@@ -195,6 +202,7 @@ class Listener:
             MethodHook(env, "reset", lambda _: None, on_observation).install(self._patches)
 
     def _is_audible(self) -> bool:
+        """Whether the code that runs now is training's own, and no call of ours."""
         return not self.is_paused and not (self._steps and self._steps.is_trying) and self._is_training()
 
     def _on_observation(self, env: Env, result: Any) -> None:
@@ -218,7 +226,10 @@ class Listener:
         self.due = 0
 
     def _note_stepped(self, env: Env) -> StepChecks | None:
-        """An env that training steps is training's, whatever it is called. Only the first one's steps are checked."""
+        """Take in that training has stepped this env, and return the checks of its steps if it has any.
+
+        An env that training steps is training's, whatever it is called. Only the first such env is checked.
+        """
         is_played = id(env) in self._played
         if self._steps is not None and env is self._steps.env and not is_played:
             return self._steps
@@ -254,11 +265,11 @@ class Listener:
                 checks.fail(name, message)
 
     def _may_be_in_our_wrappers(self, check: str, ours: Task) -> bool:
-        """A wrapper that only the evaluation env has may do what training does in its loop."""
+        """Whether a wrapper that only the evaluation env has may do what training does in its loop."""
         return any(each.observes or check != "acts_as_training" for each in self._tasks.find_extra_wrappers(ours))
 
 
 def _is_collecting() -> bool:
-    """A callback that collects experience does so before training on it. One that evaluates or films comes after."""
+    """Whether a callback steps its env before training on a batch. One that evaluates or films does so afterwards."""
     hooks = ("on_train_batch_start", "on_train_epoch_start")
     return any(frame.f_code.co_name in hooks for frame, _ in traceback.walk_stack(None))

@@ -35,17 +35,19 @@ class PastTrainer:
         self._staged: dict[str, Any] | None = None
         self._weights: dict[str, Any] | None = None
         self.dump: Callable[[], dict[str, Any]] = partial(private.dump_checkpoint, trainer)
+        """Makes the checkpoint."""
         self.revise: Callable[[dict[str, Any]], None] = lambda callback_states: None
+        """Brings the callbacks' states in the checkpoint up to date with the score."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
 
     def hold_weights(self, state_dict: dict[str, Any]) -> None:
-        """For weights that are being scored, but that a checkpoint would not hold by itself."""
+        """Keep the weights that are being scored, where a checkpoint would hold others."""
         self._weights = _copy_to_cpu(state_dict)
 
     def stage(self) -> None:
-        """For a score that will arrive when training has moved on."""
+        """Keep a whole checkpoint now, for a score that will arrive when training has moved on."""
         self._staged = _copy_to_cpu(self.dump())
 
     def save_checkpoint(self, filepath: str, weights_only: bool = False) -> None:
@@ -102,7 +104,7 @@ class Monitors:
                 )
 
     def warn_of_misspelt(self) -> None:
-        """Only a warning, since the module may log metrics of its own under our prefix."""
+        """Warn of a monitored name that is nearly one of ours. The module may log its own under our prefix."""
         ours = [f"{self._prefix}/{name}" for name in METRIC_NAMES]
         ours += [f"{self._prefix}/{task}/{name}" for task in self._tasks for name in TASK_METRIC_NAMES]
         for callback in self._trainer.callbacks:
@@ -117,7 +119,7 @@ class Monitors:
     def judge(
         self, scores: dict[str, torch.Tensor], past: PastTrainer, our_state: Callable[[dict[str, Any]], None]
     ) -> None:
-        """Checkpoints go last, so that they hold what the others made of this score."""
+        """Let each monitor act on a score. Checkpoints go last, so that they hold what the others made of it."""
         trainer = self._trainer
         self._warn_of_missing(scores)
         for config in self._plateaus:

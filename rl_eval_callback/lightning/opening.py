@@ -22,13 +22,14 @@ _HOW = {
 
 
 def how_to_name(settings: Sequence[str]) -> str:
+    """A message on how to write each of these settings so that a checkpoint can store it."""
     lines = (f"  {name}: write {_HOW.get(name, 'numbers, text, arrays, lists and dicts only')}" for name in settings)
     heading = "A checkpoint cannot name these settings of the evaluation, so `rl-eval` will need a flag for each."
     return "\n".join((heading, *lines))
 
 
 def refuse_damaged_checkpoint(trainer: Trainer) -> None:
-    """The one that it has just loaded, if that is a file."""
+    """Raise `EvalError` if the file that the Trainer has just loaded is damaged."""
     if not trainer.ckpt_path or not (files := get_filesystem(path := str(trainer.ckpt_path))).isfile(path):
         return
     with files.open(path, "rb") as file:

@@ -14,7 +14,7 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.support.foreign import is_lightnings, patched
 
 Trainer: TypeAlias = Any
-"""Of `lightning.pytorch` or of `pytorch_lightning`, whose classes are unrelated. The same goes for these two."""
+"""A Trainer of `lightning.pytorch` or of `pytorch_lightning`, whose classes are unrelated. So are the next two."""
 Module: TypeAlias = Any
 Monitor: TypeAlias = Any
 
@@ -77,7 +77,7 @@ def is_last_batch(trainer: Trainer) -> bool:
 
 
 def own_step_axis(trainer: Trainer) -> int | None:
-    """A module that calls `self.log("step", n)` makes that the step at which Lightning logs."""
+    """The `n` of the module's `self.log("step", n)`, if it calls that. Lightning then logs at that step."""
     logged = trainer.fit_loop.epoch_loop._results.values()
     is_logged = any(each.meta.name == "step" and each.meta.logger for each in logged)
     return int(trainer.callback_metrics["step"]) if is_logged and "step" in trainer.callback_metrics else None
@@ -89,7 +89,7 @@ def evaluation_outputs(trainer: Trainer) -> list[dict[str, Any]]:
 
 
 def averaged_models(averager: Any) -> int | None:
-    """None outside a fit."""
+    """How many models a `WeightAveraging` has averaged; None outside a fit."""
     return None if averager._average_model is None else int(averager._average_model.n_averaged)
 
 
@@ -122,7 +122,7 @@ def save_last(saver: Monitor, trainer: Trainer) -> None:
 
 
 def has_saved(saver: Monitor) -> bool:
-    """In this process. A resume does not restore that."""
+    """Whether the saver has written a checkpoint in this process. A resume does not restore that."""
     return bool(saver._last_checkpoint_saved)
 
 

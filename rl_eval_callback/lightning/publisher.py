@@ -31,21 +31,21 @@ _log = logging.getLogger("rl_eval_callback")
 
 @dataclass
 class Scoreboard:
-    """Which fit this is, and its last result and best ones, each as {"step", "global_step", "metrics"}."""
+    """The id of a fit, with its last result and its best ones. Each result is {"step", "global_step", "metrics"}."""
 
     last: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
     best_success: dict[str, Any] | None = None
     best_monitored: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By the name of any other metric that is monitored."""
+    """The best result by each other monitored metric, under its name."""
     fit: str = field(default_factory=lambda: str(uuid.uuid4()))
-    """From the operating system's randomness, which no seed repeats and training does not draw from."""
+    """The fit's id. It is from the operating system's randomness, which no seed repeats and training does not use."""
     resumed_fits: list[dict[str, Any]] = field(default_factory=list)
     """Each earlier {"fit"} with the {"step"} of its checkpoint that was resumed, oldest first."""
 
     @classmethod
     def resumed(cls, state: Mapping[str, Any]) -> Self:
-        """For a new fit that goes on from a checkpoint. Those of formats 1 and 2 name no fit."""
+        """The scoreboard of a new fit that goes on from a checkpoint. Formats 1 and 2 name no fit."""
         earlier = [*state["resumed_fits"], {"fit": state["fit"], "step": state["step"]}] if state.get("fit") else []
         bests = state["best"], state["best_success"], state.get("best_monitored", {})
         return cls(state["last"], *bests, resumed_fits=earlier)
@@ -55,7 +55,7 @@ class Scoreboard:
         return dict(vars(self))
 
     def add(self, entry: dict[str, Any], modes: Mapping[str, str]) -> None:
-        """`modes` has "max" or "min" for each monitored metric."""
+        """Take in a result. `modes` has "max" or "min" for each monitored metric."""
         bests = {"avg_reward": self.best, "success_rate": self.best_success, **self.best_monitored}
         for name, mode in {**modes, "avg_reward": "max", "success_rate": "max"}.items():
             best, score, sign = bests.get(name), entry["metrics"].get(name, math.nan), 1 if mode == "max" else -1
@@ -77,7 +77,7 @@ class Scoreboard:
 
 @dataclass
 class TakenAt:
-    """When the weights of an evaluation were taken."""
+    """The moment at which the weights of an evaluation were taken."""
 
     counter: int
     log_step: int
@@ -85,11 +85,11 @@ class TakenAt:
     """Whether training was known to clip by then."""
     trainer: PastTrainer
     scored: Scored | None = None
-    """None outside a fit, and where only the set-up is checked."""
+    """The state that is played; None outside a fit, and where only the set-up is checked."""
 
 
 def prepare_loggers(trainer: Trainer, config: Config, stack: ExitStack) -> None:
-    """At the set-up of a fit, before Lightning logs the module's hparams and before we know the number of rows."""
+    """Have our settings logged with the module's hparams. This is at set-up, before the number of rows is known."""
     settings = config.hyperparameters(config.settings.num_envs or 0)
     if not config.settings.num_envs:
         del settings[f"{hparam_stem(config.prefix)}_num_envs"]
@@ -97,6 +97,8 @@ def prepare_loggers(trainer: Trainer, config: Config, stack: ExitStack) -> None:
 
 
 class Publisher:
+    """Passes on the results of one `fit`, `validate` or `test`, and counts the failures."""
+
     def __init__(
         self, trainer: Trainer, config: Config, board: Scoreboard | None, stack: ExitStack, fit: str | None = None
     ) -> None:
@@ -120,7 +122,7 @@ class Publisher:
         self.result: EvalResult | None = None
         self.setup: SetupSummary | None = None
         self.raised_by_a_hook: Exception | None = None
-        """The user's own way to end a fit, as a pruned trial does."""
+        """An error from `on_rl_eval_end`. That is the user's own way to end a fit, as a pruned trial does."""
 
     def introduce(self, seen: SetupSummary | None) -> None:
         """Say once how the set-up was understood."""
@@ -142,7 +144,7 @@ class Publisher:
         self._monitors.warn_of_misspelt()
 
     def publish(self, result: EvalResult, taken: TakenAt) -> None:
-        """To the record, the loggers and the Trainer's metrics. `conclude` does the rest."""
+        """Give a result to the record, the loggers and the Trainer's metrics. `conclude` does the rest."""
         result = replace(result, step=taken.counter, prefix=self._config.prefix)
         self._failures, self.result = 0, result
         self._keeper.add(result, taken.trainer.global_step, self.setup)
@@ -199,6 +201,7 @@ class Publisher:
         monitors.judge(scores, taken.trainer, our_state)
 
     def fail(self, error: EvalError, taken: TakenAt) -> None:
+        """Log a failed evaluation. Raises if none has succeeded yet, or if too many in a row have failed."""
         if self.result is None:
             raise error
         self._failures += 1

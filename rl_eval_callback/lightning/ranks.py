@@ -27,9 +27,9 @@ from rl_eval_callback.support.foreign import is_lightnings
 T = TypeVar("T")
 
 PATIENCE_AFTER_SIGTERM_S = 3
-"""For a rank that is only a little behind. One that takes longer has stopped."""
+"""How long to wait for a rank that is only a little behind. One that takes longer has stopped."""
 _PART_BYTES = 4 * 2**20
-"""The store takes no value above 8 MB."""
+"""The size of a value's parts. The store takes no value above 8 MB."""
 _LONGEST_NAP_S = 0.01
 _UNSUPPORTED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
 
@@ -43,17 +43,17 @@ def refuse_sharding(strategy: Any) -> None:
 
 
 class OneRank(Alone):
-    """Without DDP. `Ranks` does the same across processes."""
+    """The only rank of a Trainer without DDP. `Ranks` does the same across processes."""
 
     def leaders(self, *numbers: int) -> tuple[int, ...]:
-        """Rank 0's numbers."""
+        """These numbers as rank 0 has them."""
         return self.broadcast(numbers)
 
     def everywhere(self, condition: bool) -> bool:
         return all(self.gather(condition))
 
     def regroup(self, position: object, patience_s: float) -> bool:
-        """After SIGTERM or an error, which may stop each rank at another point: whether all are at this position."""
+        """Meet the other ranks after SIGTERM or an error, and return whether all have stopped at this position."""
         return True
 
 
@@ -94,7 +94,7 @@ class Ranks(OneRank):
 
     @contextmanager
     def _exchange(self) -> Iterator[str]:
-        """Gives a key that is the same on all ranks."""
+        """Begin one exchange between the ranks, under a key that is the same on all."""
         try:
             yield next(self._keys)
         except RuntimeError as error:
@@ -104,14 +104,14 @@ class Ranks(OneRank):
 
     @cached_property
     def _store(self) -> Any:
-        """Under a name of our own, since other callbacks and earlier runs share it."""
+        """The process group's store, under a prefix of our own, since other callbacks and earlier runs share it."""
         self._name = torch.tensor(secrets.randbits(63), device=self._trainer.strategy.root_device)
         distributed.broadcast(self._name, src=0)
         shared = distributed.distributed_c10d._get_default_store()
         return distributed.PrefixStore(f"rl_eval/{self._name.item()}", shared)  # type: ignore[attr-defined]
 
     def _put(self, key: str, value: object) -> None:
-        """The first part goes last, with the number of the others, so that its key says that all are there."""
+        """Store a value in parts. The first goes last, with the number of the others, so that all are there by then."""
         data = pickle.dumps(value)
         starts = range(_PART_BYTES, len(data), _PART_BYTES)
         for part, start in enumerate(starts):
@@ -119,7 +119,7 @@ class Ranks(OneRank):
         self._store.set(key, pickle.dumps((data[:_PART_BYTES], len(starts))))
 
     def _take(self, key: str, readers: int) -> Any:
-        """The last of the readers clears up."""
+        """Wait for a value and read it. The last of the readers deletes it."""
         store = self._store
         self._wait_until(lambda: store.check([key]))
         first, others = pickle.loads(store.get(key))
@@ -131,7 +131,7 @@ class Ranks(OneRank):
         return pickle.loads(data)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """By polling, so that signal handlers can run."""
+        """Wait by polling, so that signal handlers can run."""
         started, stop_at = time.monotonic(), math.inf
         while not condition():
             now = time.monotonic()

@@ -21,11 +21,11 @@ from rl_eval_callback.results import EvalResult
 from rl_eval_callback.rollout.outcome import SetupSummary
 
 _WITHOUT_A_FOLDER: WeakValueDictionary[int, Monitor] = WeakValueDictionary()
-"""By identity, since a subclass may not be hashable."""
+"""The savers that were given no `dirpath`. They are kept by identity, since a subclass may not be hashable."""
 
 
 def note_savers_without_a_folder(trainer: Trainer) -> None:
-    """Call it before the savers' own `setup`. That fills in `dirpath`, which then looks like the user's."""
+    """Note which savers have no `dirpath`. Call it before their own `setup`, which fills that in."""
     _WITHOUT_A_FOLDER.update((id(saver), saver) for saver in savers_of(trainer) if saver.dirpath is None)
 
 
@@ -87,7 +87,7 @@ class RecordKeeper:
 
     @cached_property
     def _url(self) -> str | None:
-        """A score of a checkpoint joins the record that knows its fit: the nearest one above it, if there is one."""
+        """Where the record lies. A checkpoint's score joins the nearest record above it that knows its fit, if any."""
         trainer = self._trainer
         if self._stage != "fit" and self._fit is not None and trainer.ckpt_path is not None:
             files, path = fsspec.url_to_fs(str(trainer.ckpt_path))
@@ -99,7 +99,10 @@ class RecordKeeper:
 
 
 def _folder_of(trainer: Trainer) -> str | None:
-    """Never a `checkpoints` folder that Lightning has named, since scripts take that folder's only file."""
+    """The run's folder.
+
+    It is never a `checkpoints` that Lightning has named, since scripts take that one's only file.
+    """
     savers = savers_of(trainer)
     if given := [saver for saver in savers if id(saver) not in _WITHOUT_A_FOLDER]:
         return str(given[0].dirpath)

@@ -22,14 +22,14 @@ from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_a, patched
 
 PATIENCE_S = 20
-"""For the other ranks to meet the same error. A refusal or a failed evaluation reaches all at once."""
+"""How long to wait for the other ranks to meet the same error. A refusal or a failed evaluation reaches all at once."""
 
 
 class Rescue:
     """One error on its way out of a fit."""
 
     def __init__(self, error: Exception, trainer: Trainer, ranks: OneRank, prefix: str) -> None:
-        """Waits for the other ranks, since saving the usual way takes them all."""
+        """Wait for the other ranks, since saving the usual way takes them all."""
         self.error, self._trainer = error, trainer
         self._ours = next(each for each in trainer.callbacks if is_a(each, "RLEvalCallback") and each.prefix == prefix)
         self._savers = savers_of(trainer)
@@ -38,7 +38,7 @@ class Rescue:
             self.has_all_ranks = ranks.regroup(trainer.global_step, PATIENCE_S)
 
     def save(self, has_trainings_weights: bool) -> None:
-        """Adds to the error where the state is, or why it is nowhere."""
+        """Save a checkpoint, and add to the error's message where it is, or why there is none."""
         step = self._trainer.global_step
         try:
             said = f"Training's state at step {step} was saved to {self._write(has_trainings_weights)}."
@@ -72,7 +72,10 @@ class Rescue:
             return path
 
     def _write_alone(self) -> str:
-        """Under DDP each rank holds all of training's state, unless the optimizer is spread over them."""
+        """Save without the other ranks.
+
+        Under DDP each holds all of training's state, unless the optimizer is sharded.
+        """
         trainer = self._trainer
         if any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers):
             raise EvalError("The other ranks hold parts of the optimizer, and have not stopped with this one.")
@@ -101,7 +104,10 @@ def _exists(path: str) -> bool:
 
 
 def _has_diverged(module: torch.nn.Module, our_state: dict[str, Any]) -> bool:
-    """That is often why evaluations fail. Only weights need be finite, since a mask may hold infinity."""
+    """Whether the weights or the statistics are spoilt, which is often why evaluations fail.
+
+    Only the weights need be finite, since a buffer may be a mask that holds infinity.
+    """
     statistics = [*module.buffers(), our_state["normalizer"], our_state["policy_arrays"]]
     weights = filter(_is_dense, module.parameters())
     return _has_nan(statistics) or not all(each.isfinite().all() for each in weights)

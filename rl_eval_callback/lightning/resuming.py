@@ -26,7 +26,7 @@ from rl_eval_callback.policies.agent import Agent
 
 
 class Resuming:
-    """The module may make its objects in any hook up to `on_train_start`, so `give_back` follows each.
+    """Restores the learned data after each hook up to `on_train_start`, since any may make the module's objects.
 
     In a fit that resumes nothing, every method does nothing.
     """
@@ -40,7 +40,10 @@ class Resuming:
         """The resumed state, until its sample has been answered alike."""
 
     def begin(self, checkpoint: Mapping[str, Any]) -> None:
-        """Before the module's `on_load_checkpoint`, so that what that restores can be told."""
+        """Read our state.
+
+        This runs before the module's `on_load_checkpoint`, so that what that restores can be told.
+        """
         view = self._view
         if not (stored := checkpoint.get("callbacks", {}).get(state_key(view.config.prefix))):
             return
@@ -62,12 +65,12 @@ class Resuming:
             self._stored.unplaced[part] = left_out.unplaced
 
     def after_fit_start(self) -> None:
-        """The sample is asked now, since fetching the first batch may already move the statistics."""
+        """Restore, and ask the sample now, since fetching the first batch may already move the statistics."""
         self.give_back()
         self._ask_the_sample()
 
     def finish(self) -> None:
-        """When training starts."""
+        """Restore for the last time, when training starts, and warn of what is missing."""
         self.give_back()
         message = self._ask_the_sample() or what_is_left(self._left_out)
         self._resumptions.clear()
@@ -76,6 +79,7 @@ class Resuming:
             self._warn(f"The resume may not carry on from the policy that was saved. {message}{kept} ({NAME})")
 
     def _ask_the_sample(self) -> str | None:
+        """Return a message if the policy answers the stored sample otherwise. Once it agrees, it is not asked again."""
         if (state := self._unconfirmed) is None:
             return None
         try:

@@ -12,7 +12,7 @@ _WORTH_SAYING_S = 1.0
 
 @dataclass
 class Schedule:
-    """Due whenever the position, in steps or epochs, has crossed a multiple of the interval."""
+    """An evaluation is due whenever the position, in steps or epochs, has crossed a multiple of the interval."""
 
     interval: int
     unit: str
@@ -62,7 +62,10 @@ class TimeShare:
         self._said = False
 
     def add(self, waited: float, schedule: Schedule) -> str | None:
-        """Call it after each evaluation. The first is left out, since it also builds the envs."""
+        """Take in how long an evaluation took. Returns advice, once, if the share is too large.
+
+        The first evaluation is left out, since it also builds the envs.
+        """
         now, position = time.monotonic(), schedule.mark or 0
         if self._since is None:
             self._since = now, position

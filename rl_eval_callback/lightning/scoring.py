@@ -59,12 +59,16 @@ class Scoring:
         self.result, self._outputs = publisher.result, private.evaluation_outputs(trainer)
 
     def add_to_results(self) -> None:
-        """After Lightning has logged its own, since ours have reached the loggers already."""
+        """Add our metrics to what the loop returns.
+
+        Lightning has logged its own by now, so ours are not logged twice.
+        """
         assert self.result is not None
         for output in self._outputs:
             output.update({f"{self._config.prefix}/{name}": value for name, value in self.result.metrics.items()})
 
     def _recall(self, view: ModuleView) -> WeightsContext:
+        """What goes with the module's weights, where no checkpoint was loaded."""
         weights = view.weights_fingerprint()
         if self.known is not None and self.known.weights == weights:
             return self.known
@@ -72,6 +76,7 @@ class Scoring:
         return WeightsContext(weights, self._step(view), self.known and self.known.clips, None)
 
     def _rebuild(self, view: ModuleView, state: Mapping[str, Any]) -> WeightsContext:
+        """Restore the module from a checkpoint's state, and return what goes with its weights."""
         config, checks = self._config, Checks(self._config.settings.skip_checks)
         stored = state["normalizer"] if config.normalizer is not None else None
         statistics = stored and stored_statistics(stored)
@@ -88,7 +93,7 @@ class Scoring:
         return 0
 
     def _warn_of_blank_statistics(self) -> None:
-        """Right for a module that has yet to be trained, and wrong for one from `load_from_checkpoint`."""
+        """Warn if the named env has learned nothing. That is right before training, but not for loaded weights."""
         named = select("normalizer", self._config.normalizer, self._module)
         statistics = take_statistics(named) if is_env(named) else None
         if statistics is not None and statistics.samples < (batch_size(named) or 1) + 1:

@@ -52,7 +52,7 @@ class Session:
         self._resumed: Mapping[str, Any] | None = None
         self._is_checked = self._has_played = False
         self._rescue: Rescue | None = None
-        """Of an error that waits for the end of the validation loop."""
+        """The rescue from an error that has to wait for the end of the validation loop."""
         self.known: WeightsContext | None = None
         """What goes with the weights at the end."""
 
@@ -197,6 +197,7 @@ class Session:
         return self._counters.batches() > self._first_batch
 
     def _evaluate_if_due(self, log_step: int) -> None:
+        """Listen, collect finished evaluations, and start one if it is due. This runs after each batch and epoch."""
         assert self.backlog is not None
         self._checked_batches = self._counters.batches()
         if self.view.resumed_statistics is not None:
@@ -217,7 +218,7 @@ class Session:
             self._evaluate(counter, log_step, only_checks=not is_scheduled)
 
     def _meet(self, due: bool, counter: int, is_scheduled: bool, batches: int) -> tuple[bool, int, bool]:
-        """Rank 0 listens, and tells the others what it has heard, whether to evaluate, and when to meet again."""
+        """Let rank 0 listen, and tell the other ranks what it found, whether to evaluate, and when to meet again."""
         assert self.backlog is not None
         if due and (self.schedule.mark is None or not is_scheduled):
             due = self.view.is_initialised(before_first_batch=not batches)
@@ -232,6 +233,7 @@ class Session:
         return self._position(counter) >= self.config.start_after
 
     def _evaluate_if_moved(self) -> None:
+        """Evaluate once more at the end, unless the latest evaluation already had these weights and this data."""
         moved, counter = self._ranks.leaders(self.stored.has_moved(), self.view.counter())
         if moved and self._has_begun(counter) and not self.config.during_validation:
             self._evaluate(counter, self._last_log_step())
@@ -252,7 +254,7 @@ class Session:
         return int(self._epochs) if self.schedule.unit == "epochs" else counter
 
     def _last_log_step(self) -> int:
-        """Lightning logs at a count of its own, which has moved on by the end of an epoch."""
+        """The step at which Lightning logged the last batch. Its count has moved on by the end of an epoch."""
         return max(self._counters.logger_step() - 1, 0)
 
     def _warn_if_stuck(self) -> None:

@@ -1,4 +1,4 @@
-"""Hold the steps that training takes in its env against what we would have done in its place."""
+"""Compare the steps that training takes in its env with what we would have done in its place."""
 
 from collections import deque
 from collections.abc import Callable
@@ -23,16 +23,16 @@ from rl_eval_callback.support.trees import Tree
 
 _TRIALS_OF_A_LOOK = 32
 _LONGEST_WAIT_IN_DOUBT = 1024
-"""In env steps, for a policy that mostly explores to act again."""
+"""How many env steps to wait for a policy that mostly explores to act again."""
 
 
 class StepChecks:
-    """Runs `acts_as_training`, `clipping` and `loop_actions` on what the `Listener` hears of one env."""
+    """Runs `acts_as_training`, `clipping` and `loop_actions` on the steps that the `Listener` sees of one env."""
 
     def __init__(self, view: ModuleView, env: Env, is_audible: Callable[[], bool]) -> None:
         self._view, self._settings, self.env, self._is_audible = view, view.config.settings, env, is_audible
         self._heard = integration_of(env).heard(env)
-        """Translates for an env that does not speak Gymnasium."""
+        """A translator, for an env that does not have Gymnasium's API."""
         env = self._heard or env
         self._rows = batch_size(env)
         space: Any = row_action_space(env, self._rows) if self._rows else getattr(env, "action_space", None)
@@ -50,14 +50,14 @@ class StepChecks:
         self._before_update: Expected | None = None
         """What we made of the latest observation before training could update its statistics with it."""
         self._generators: list[Generator] | None = None
-        """Those that the module and its data hold, once this look has needed them."""
+        """The generators that the module and its data hold, once this look has needed them."""
         self._steps_since_acting = 0
         self.leaves_bounds = False
-        """Whether the latest evaluation's actions did."""
+        """Whether the latest evaluation's actions left the action space."""
         self.is_trying = False
         """Whether the policy is being called by us."""
         self.refusals: dict[str, str] = {}
-        """By the check's name."""
+        """The messages that have not been reported yet, by the check's name."""
         self.begin_look()
 
     @property
@@ -76,6 +76,7 @@ class StepChecks:
 
     @property
     def is_deaf(self) -> bool:
+        """Whether no first layer of the policy can be hooked."""
         return self._recorder is None or self._recorder.inputs.is_deaf
 
     @property
@@ -83,7 +84,7 @@ class StepChecks:
         return self._recorder is not None and not self._recorder.is_on
 
     def compared(self) -> dict[str, str | None]:
-        """For the observations and the actions, why they could not be held to training's; None if they were."""
+        """For the observations and the actions, why they could not be compared with training's; None if they were."""
         if self.is_deaf:
             return dict.fromkeys(("observations", "actions"), "we hear no first layer of the policy")
         actions = None if self._same_action and self._same_action.has_agreed else "we cannot take training's noise out"
@@ -98,7 +99,7 @@ class StepChecks:
         self._same_input.is_open, self._trials_left = True, _TRIALS_OF_A_LOOK
 
     def compare_actions_again(self) -> None:
-        """An untrained policy's actions are often too small to show a difference."""
+        """Start the comparison of actions anew. An untrained policy's are often too small to show a difference."""
         if self._same_action is not None:
             self._same_action.reopen()
         if self._stretching is not None and not self._stretching.is_open:
@@ -114,7 +115,7 @@ class StepChecks:
         self.stop_hearing()
 
     def stop_hearing(self) -> None:
-        """Until the next observation."""
+        """Unhook the layers until the next observation."""
         if self._recorder is not None:
             self._recorder.stop()
 
@@ -123,7 +124,7 @@ class StepChecks:
             self._recorder.inputs.other_steps += 1
 
     def on_observation(self, result: Any) -> None:
-        """`result` is what the env's `reset` or `step` returned."""
+        """Begin a step. `result` is what the env's `reset` or `step` returned."""
         result = self._heard.result(result) if self._heard else result
         has_info = isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], dict | list | tuple)
         is_step = has_info and len(result) >= 4
@@ -143,7 +144,7 @@ class StepChecks:
             self._recorder.stop()
 
     def on_action(self, action: Tree) -> bool:
-        """Says whether the policy is taken to have chosen it, and not a warm-up or a random exploration."""
+        """End a step. Returns whether the policy chose the action, and not a warm-up or a random exploration."""
         acts, ours, action = False, None, self._heard.action(action) if self._heard else action
         if self._recorder is not None:
             record = self._recorder.end_step(action)
@@ -160,7 +161,7 @@ class StepChecks:
         return acts
 
     def _held_generators(self) -> list[Generator]:
-        """An env's own are not among them."""
+        """The generators that the module and its data hold, without those of an env."""
         if self._generators is None:
             self._generators = Survey({"": (self._view.module, *self._view.data())}).generators
         return self._generators
@@ -173,7 +174,7 @@ class StepChecks:
         return recorder
 
     def _compare_with_ours(self, record: Record) -> Expected | None:
-        """Gives our answer, if any comparison has wanted it."""
+        """Run the open comparisons on one step. Returns our own answer, if any of them needed it."""
         ours, inputs, actions = None, self._same_input, self._same_action
         if self._trials_left > 0 and self._wants_our_answer():
             self._trials_left -= 1

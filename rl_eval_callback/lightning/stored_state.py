@@ -21,7 +21,7 @@ _NO_SAMPLE = {"sample": None, "opening": None}
 
 @dataclass(frozen=True)
 class LiveData:
-    """At the policy and the normalizer, at one moment. It holds their live values."""
+    """The data of the policy and the normalizer at one moment. It holds their live values, and no copies."""
 
     found: dict[Part, Found]
     env_statistics: dict[str, Any] | None
@@ -45,14 +45,16 @@ class Scored:
     weights: list[int]
     weights_at_a_glance: list[object]
     learned: dict[str, Any]
-    """Empty, unless the score may rank a checkpoint."""
+    """The encoded data. It is empty unless the score may rank a checkpoint."""
     sample: dict[str, Any] = field(default_factory=_NO_SAMPLE.copy)
-    """It arrives with the score."""
+    """The sample, the opening and the memory, which arrive with the score."""
 
 
 class StoredState:
+    """Makes the part of our checkpoint state that goes with the weights."""
+
     def __init__(self, view: ModuleView) -> None:
-        """Call it before the module's `setup`."""
+        """Note what the module holds at first. Call it before the module's `setup`."""
         self._view, self._batches = view, private.Counters(view.trainer).batches
         self.memory = frozenset[MemoryName]()
         self.unplaced: dict[Part, dict[str, Entry]] = {}
@@ -79,14 +81,14 @@ class StoredState:
         return self._scored
 
     def end_evaluation(self, scored: Scored | None, outcome: Outcome) -> None:
-        """`scored` is None for one that only checked the set-up."""
+        """Take in the sample and the memory. `scored` is None for an evaluation that only checked the set-up."""
         self.memory |= outcome.memory
         if scored is not None:
             sample, opening = stored_sample.written(outcome.sample), stored_sample.written_opening(outcome.opening)
             scored.sample = {"sample": sample, "opening": opening, "memory": sorted(self.memory)}
 
     def has_moved(self, live: LiveData | None = None) -> bool:
-        """Since the latest evaluation began: an optimizer step, a weight, or anything that would be stored."""
+        """Whether the step, a weight or any stored data has changed since the latest evaluation began."""
         scored = self._scored
         if scored is None or scored.global_step != self._view.trainer.global_step:
             return True

@@ -21,6 +21,7 @@ from rl_eval_callback.support.walking.kinds import ATOMS
 from rl_eval_callback.support.walking.structure import Structure
 
 _FOR_EVALUATION = re.compile(r"(^|[_.'])(eval\w*|test(ing)?|val(id\w*)?|video|render\w*)($|[_.'\[])")
+"""The paths of held envs that may be played before we have seen which env training steps. It decides no score."""
 
 
 _DEEPEST = 32
@@ -42,7 +43,7 @@ class Survey(Structure):
 
 
 def agent_of(config: Config, module: nn.Module, replacements: Replacements | None = None) -> Agent:
-    """`replacements` are averaged weights."""
+    """The policy and the normalizer that the settings select. `replacements` are averaged weights."""
     replacements = replacements or {}
     selectors = [each for each in (config.policy, config.normalizer) if each is not None]
     source = module_for(selectors, module, replacements)
@@ -53,14 +54,17 @@ def agent_of(config: Config, module: nn.Module, replacements: Replacements | Non
 
 
 def held_envs(*holders: object, through_code: bool = False) -> list[tuple[str, Env]]:
-    """With their paths, and without those that are only a layer of another."""
+    """The envs that these objects hold, with their paths, and without those that are only a layer of another."""
     found = Survey({"": holders}, through_code=through_code).envs
     inner = {id(layer) for _, env in found for layer in all_layers(env)[1:]}
     return [(path, env) for path, env in found if id(env) not in inner]
 
 
 def surveyed(agent: Agent, config: Config, module: nn.Module, *data: object) -> Training:
-    """`data` may hold envs too. Until listening tells which one training steps, we keep off all but an `eval_env`."""
+    """What the module and its `data` show of training before that starts.
+
+    Until we have seen which env training steps, any held env may be the one, unless it is named like `eval_env`.
+    """
     held, named = held_envs(module, *data), agent.training
     others = [env for _, env in held if env is not config.env]
     guarded = [env for path, env in held if not _FOR_EVALUATION.search(path)]
@@ -71,5 +75,6 @@ def surveyed(agent: Agent, config: Config, module: nn.Module, *data: object) -> 
 
 
 def unnamed_means(config: Config, module: nn.Module, *data: object) -> tuple[HeldMean, ...]:
+    """The held arrays that may be training's means, and that `normalizer` does not account for."""
     means = held_means(Survey({"module": module}, through_code=False), Survey({"data": data}, through_code=False))
     return tuple(each for each in means if each.of_actions or config.normalizer is None)

@@ -13,7 +13,7 @@ from rl_eval_callback.support.foreign import is_lightnings, overrides_hook
 
 
 def move_behind_other_callbacks(trainer: Trainer, callback: Any) -> None:
-    """Checkpoint callbacks stay last. The list is replaced because Lightning is iterating over it."""
+    """Move ours behind all but the checkpoint callbacks. The list is replaced, since Lightning iterates over it."""
     others = [each for each in trainer.callbacks if each is not callback]
     savers = [each for each in others if is_lightnings(each, "Checkpoint")]
     trainer.callbacks = [*(each for each in others if not is_lightnings(each, "Checkpoint")), callback, *savers]
@@ -47,12 +47,12 @@ class AfterHook:
             self._module.__dict__[self._hook] = self._before
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module that is made meanwhile gets the plain hook."""
+        """Give the plain hook to a copy of the module that is made meanwhile."""
         return getattr, (self._module, self._hook)
 
 
 class BeforeHook(AfterHook):
-    """Runs `action` first, with the hook's arguments."""
+    """Stands in for one call of a hook of the module, and runs `action` first, with the hook's arguments."""
 
     __slots__ = ()
 
@@ -63,7 +63,7 @@ class BeforeHook(AfterHook):
 
 
 def remove_stand_ins(module: Module, *hooks: str) -> None:
-    """By default, of all hooks."""
+    """Give the module these hooks back, or by default all."""
     for hook in hooks or list(vars(module)):
         while isinstance(stand_in := vars(module).get(hook), AfterHook):
             stand_in.remove()
@@ -78,5 +78,5 @@ def averagers(trainer: Trainer) -> list[Any]:
 
 
 def awaits_first_average(trainer: Trainer) -> bool:
-    """Until then, `WeightAveraging` holds the untrained weights, and swaps them in and saves them all the same."""
+    """Whether a `WeightAveraging` has no average yet. It then swaps in and saves the untrained weights."""
     return any(private.averaged_models(averager) == 0 for averager in averagers(trainer))

@@ -1,4 +1,4 @@
-"""The tasks of the envs that training steps, held against the evaluation env's."""
+"""Compare the tasks of the envs that training steps with the evaluation env's."""
 
 import copy
 from collections.abc import Mapping
@@ -43,10 +43,10 @@ class TrainingTasks:
         self._extras: list[InputWrapper] | None = None
         self.why_not_compared: str | None = None
         self.meant: list[str] = []
-        """Each difference between training's env and ours that is taken as meant."""
+        """Each difference between training's env and ours that is taken to be on purpose."""
 
     def add(self, env: Env, patches: ExitStack) -> None:
-        """Training has stepped it."""
+        """Take in an env that training has stepped."""
         if id(env) not in self._stepped:
             wrappers = self._wrappers_of(env)
             if wrappers.task not in self._stepped.values():
@@ -108,7 +108,10 @@ class TrainingTasks:
         return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
 
     def find_extra_wrappers(self, ours: Task) -> list[InputWrapper]:
-        """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
+        """The wrappers that only our env has and that may change something.
+
+        If their classes do not tell, an evaluation env is built and played, once.
+        """
         names = same_task.lacking(self._wrappers[0].task, ours)
         if self._extras is None:
             self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
@@ -120,7 +123,7 @@ class TrainingTasks:
         return self._extras
 
     def _source(self) -> EnvSource:
-        """In a suite, that of the first task, which is the one that we are told of."""
+        """The evaluation env's source. In a suite it is the first task's, which is the one that is compared."""
         return next(iter(Suite.of(self._view.config.env, self._settings).sources.values()))
 
     def _compare_tasks(self, ours: Task, checks: Checks) -> None:
@@ -131,7 +134,7 @@ class TrainingTasks:
             checks.report(same_task.other_task(ours, tasks, view.config.normalizer is not None, self._settings))
 
     def judge_unheard(self, ours: Task, checks: Checks) -> None:
-        """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
+        """Compare with the envs that the module holds, where training steps none, as when it learns offline."""
         view = self._view
         envs = [env for _, env in view.held_envs() if env is not view.config.env]
         self._wrappers = list(map(self._wrappers_of, envs))
@@ -150,7 +153,10 @@ class TrainingTasks:
             checks.report(finding)
 
     def judge_batch(self, before: Mapping[nn.Module, list[Array]], ours: Task, checks: Checks) -> None:
-        """`before` holds the statistics that training has applied to each layer's input."""
+        """Report statistics that training applies to a batch and we do not.
+
+        `before` has those of each layer's input.
+        """
         agent, finding, source = self._view.agent(), None, self._source()
         reach = agent.reach()
         if not any(statistics and layer in reach for layer, statistics in before.items()):
@@ -180,7 +186,7 @@ def _made_up_observation(env: Env) -> Tree:
 
 
 def _single(env: Env) -> Env:
-    """It or its first sub-env; None if neither is a single Gymnasium env in this process."""
+    """The env or its first sub-env; None if neither is a single Gymnasium env in this process."""
     first = next(iter(sub_envs(env)), env)
     return first if isinstance(first, gym.Env) and batch_size(first) is None else None
 

@@ -43,7 +43,7 @@ class WeightsContext(NamedTuple):
 
 
 class ModuleView:
-    """Only `agent` raises for a bad selector, so that the evaluation reports it, and on every rank."""
+    """Reads the module. Only `agent` raises for a bad selector, so that the evaluation reports it, on every rank."""
 
     def __init__(self, trainer: Trainer, module: Module, config: Config) -> None:
         self.trainer, self.module, self.config = trainer, module, config
@@ -54,12 +54,12 @@ class ModuleView:
         """Whether Lightning's validation loop has swapped averaged weights in."""
         self.takes_average = True
         self.resumed_statistics: EnvStatistics | None = None
-        """Those of the checkpoint that is resumed, until the training env has them back."""
+        """The statistics in the checkpoint that is resumed, until the training env has them back."""
 
     def restore_statistics(self, has_started: bool = False) -> None:
-        """Once the env that `normalizer` names exists, and unless it has already seen as much.
+        """Give the resumed statistics to the env that `normalizer` names, unless it has already seen as much.
 
-        Until training has started, the module may still replace that env.
+        Until training has started, that env may not exist yet or may be replaced, so the statistics are kept.
         """
         if (stored := self.resumed_statistics) is None:
             return
@@ -105,18 +105,18 @@ class ModuleView:
 
     @property
     def is_compiled(self) -> bool:
-        """Whether the training step itself is."""
+        """Whether the training step itself is compiled."""
         step = self.module.training_step
         return uncompiled(getattr(step, "__func__", step)) is not getattr(step, "__func__", step)
 
     def compiled_wrappers(self) -> list[nn.Module] | None:
-        """None if nothing in the module is compiled."""
+        """The module's `torch.compile` wrappers; None if nothing in it is compiled."""
         if not survey.Survey({"module": self.module}).compiled:
             return None
         return [each for each in self.module.modules() if uncompiled(each) is not each]
 
     def is_initialised(self, before_first_batch: bool) -> bool:
-        """Not while there are lazy parameters or, before the first batch, statistics that appear at first use."""
+        """Whether the policy has no lazy parameters and, before the first batch, no statistics that are still None."""
         with suppress(EvalError):
             reach = survey.agent_of(self.config, self.module).reach()
             if any(map(trees.is_lazy, reach.arrays())):
@@ -131,7 +131,7 @@ class ModuleView:
         )
 
     def env_statistics(self) -> EnvStatistics | None:
-        """As they are now, or as they will be once a resume has given them back."""
+        """The training env's statistics as they are now, or as they will be once a resume has given them back."""
         with suppress(EvalError):
             return self.resumed_statistics or take_statistics(select("normalizer", self.config.normalizer, self.module))
         return None
@@ -142,7 +142,7 @@ class ModuleView:
             self.config = replace(self.config, normalizer=statistics)
 
     def weights_fingerprint(self) -> list[int]:
-        """Summing bits as integers is exact and fast."""
+        """A checksum of each tensor. Summing its bits as integers is exact and fast."""
         return list(map(_bit_sum, self._weights()))
 
     def weights_at_a_glance(self) -> list[object]:
@@ -166,7 +166,7 @@ class ModuleView:
 
 
 def _has_blank_statistics(structure: Structure) -> bool:
-    """The names only put the first evaluation off by one batch."""
+    """Whether an attribute named like a mean or a variance is None. That only delays the first score by one batch."""
     return any(
         value is None and _STATISTIC.fullmatch(name)
         for _, owner in structure.objects

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def workspace(entity: str, project: str, prefix: str = "eval", group_by: str | None = None) -> Any:
-    """`group_by` names the config key that tells configurations apart. By default it is each run's W&B group."""
+    """Build the workspace. `group_by` is the config key that tells configurations apart; by default, W&B's group."""
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as workspaces
 
@@ -17,7 +17,7 @@ def workspace(entity: str, project: str, prefix: str = "eval", group_by: str | N
         return panels.LinePlot(title=title, x=f"{prefix}/step", y=[f"{prefix}/{name}" for name in names])
 
     def over_runs(title: str, name: str) -> Any:
-        """A line plot draws a band only across grouped runs."""
+        """A panel over grouped runs, which is the only kind in which W&B draws a band."""
         return panels.LinePlot(
             title=f"{title}: mean and range of each group's runs",
             x=f"{prefix}/step",

@@ -20,7 +20,7 @@ def film_name(episode: Episode) -> str:
 
 
 def join_tensorboards_hparams(loggers: Sequence[Any], settings: dict[str, Any], stack: ExitStack) -> None:
-    """Until `stack` closes, our settings go along with any hparams that a `TensorBoardLogger` is given.
+    """Until `stack` closes, add our settings to any hparams that a `TensorBoardLogger` is given.
 
     TensorBoard shows only the first set of a run, and Lightning logs the module's before training starts.
     """
@@ -45,7 +45,7 @@ class _WithSettings:
 
 
 def _try_to_log(logger: Any, settings: dict[str, Any]) -> bool:
-    """No logger may end a run over them."""
+    """Log these settings, and return whether the logger took them. No logger may end a run over them."""
     try:
         logger.log_hyperparams(dict(settings))
     except Exception:
@@ -54,7 +54,10 @@ def _try_to_log(logger: Any, settings: dict[str, Any]) -> bool:
 
 
 class Reports:
-    """For rank 0. It goes to the loggers directly, since `self.log` drops and repeats points."""
+    """Logs one callback's results on rank 0.
+
+    It calls the loggers directly, since `self.log` drops and repeats points.
+    """
 
     def __init__(
         self,

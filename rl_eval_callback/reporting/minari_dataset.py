@@ -35,7 +35,7 @@ def require_minari(folder: Path) -> None:
 def save_dataset(
     folder: Path, name: str, source: EnvSource, played: Iterable[tuple[Episode, Any]], description: str
 ) -> Path:
-    """Each episode comes with its trajectory. Gives the dataset's own folder, whose name is its id."""
+    """Save episodes, each with its trajectory. Returns the dataset's own folder, whose name is its id."""
     import minari
     from minari.dataset.minari_storage import MinariStorage
 
@@ -62,7 +62,7 @@ def save_dataset(
 
 
 def _new_version(folder: Path, name: str) -> Path:
-    """The first version that is free, so that no dataset is ever written over."""
+    """Make the folder of the first version that is free, so that no dataset is ever written over."""
     folder.mkdir(parents=True, exist_ok=True)
     stem, versions = re.sub(r"\W+", "-", name).strip("-") or "episodes", count()
     while True:
@@ -90,7 +90,7 @@ def _described(source: EnvSource, steps: Tree) -> tuple[gym.Space[Any], gym.Spac
 
 
 def _spec_of(env: Env) -> EnvSpec | None:
-    """None if it cannot be written down, as when it holds a function."""
+    """The env's spec; None if it cannot be written down, as when it holds a function."""
     with suppress(TypeError, ValueError):
         if isinstance(spec := env.spec, EnvSpec) and spec.to_json():
             return spec
@@ -114,7 +114,7 @@ def _space_for(values: Tree, declared: Any) -> gym.Space[Any]:
 
 
 def _buffer(steps: Tree, seed: int, source: EnvSource, observation_space: Any, action_space: Any) -> Any:
-    """Minari has an observation and an info for the reset too. That info is not recorded, so it is all zeros."""
+    """One episode in Minari's form. That has an info for the reset too, which we do not record and fill with zeros."""
     from minari.data_collector import EpisodeBuffer
 
     observations = trees.map_together(
@@ -133,7 +133,7 @@ def _buffer(steps: Tree, seed: int, source: EnvSource, observation_space: Any, a
 
 
 def _with_tuples(values: Tree, space: gym.Space[Any]) -> Tree:
-    """A TensorDict has the parts of a tuple under their positions."""
+    """The values with tuples where the space has them. A TensorDict holds a tuple's parts under their positions."""
     if isinstance(space, spaces.Tuple):
         return tuple(_with_tuples(values[str(position)], part) for position, part in enumerate(space))
     if isinstance(space, spaces.Dict):

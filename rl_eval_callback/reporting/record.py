@@ -17,7 +17,7 @@ FILE_NAME = "evaluations.jsonl"
 VERSION = 1
 
 _CANNOT_APPEND = {"gs", "gcs"}
-"""Asked to append, Google's storage overwrites the file."""
+"""The protocols of Google's storage, which overwrites a file when it is asked to append."""
 
 
 class Resumed(msgspec.Struct, frozen=True):
@@ -46,7 +46,7 @@ class Line(_Signed):
     """One score. Its episodes are most of the file and no report needs them, so reading skips them."""
 
     resumed: tuple[Resumed, ...]
-    """Oldest first. All are named, since a fit may be preempted before it has written a line."""
+    """The earlier fits, oldest first. All are named, since a fit may be preempted before it has written a line."""
     prefix: str
     stage: Literal["fit", "validate", "test"]
     step: int
@@ -55,7 +55,7 @@ class Line(_Signed):
     task: str
     monitored: Monitored | None
     metrics: dict[str, float | None]
-    """JSON has no NaN and no infinity, so those are None."""
+    """The metrics by name. JSON has no NaN and no infinity, so those are None."""
 
 
 _encode = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode  # The hook is for NumPy's numbers.
@@ -79,7 +79,7 @@ def append(url: str, line: Line, episodes: Sequence[Episode]) -> None:
 
 
 def read(url: str, tell: Callable[[str], None]) -> list[Line]:
-    """Every line that is whole and ours. `tell` hears of the others, and a file of nothing else is refused."""
+    """Read every line that is whole and ours. `tell` is told of the others, and a file of nothing else is refused."""
     lines: list[Line] = []
     faults: dict[str, list[int]] = {}
     for number, text in _numbered_lines(url):

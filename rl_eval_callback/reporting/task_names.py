@@ -16,12 +16,12 @@ _LONGEST = 300
 
 
 def task_of(env: Any, settings: Settings) -> str:
-    """Seeds and episode counts only sample a task, so they are no part of it."""
+    """The env and the settings that make the task, as text. Seeds and episode counts only sample a task."""
     return _in_words(_written(env, settings))
 
 
 def recorded_task_of(env: Any, settings: Settings, built: str) -> str:
-    """The same in every run of a script, and short enough for each line of the record.
+    """The task as the record holds it: short, and the same in every run of a script.
 
     It starts with the name of the env that was `built`, since one factory or lambda may build any env.
     """
@@ -45,7 +45,7 @@ def _written(env: Any, settings: Settings) -> dict[str, Any]:
 
 
 def _lasting(value: Any) -> Any:
-    """Without lambdas and methods. What they print depends on the class that holds them, and not on the task."""
+    """The value without lambdas and methods, whose text depends on the class that holds them and not on the task."""
     if type(value) is dict:
         return {key: _lasting(each) for key, each in value.items()}
     if isinstance(value, partial):

@@ -15,7 +15,7 @@ Show = Callable[[int, int], None]
 
 @contextmanager
 def progress_bar(episodes: int, label: str = "eval", beside: Any = None) -> Iterator[Show]:
-    """Appears once the evaluation has lasted a while: `beside` Lightning's bar, or else on a terminal only."""
+    """A bar that appears once the evaluation has lasted a while: `beside` Lightning's, or else only on a terminal."""
     appears = time.monotonic() + QUIET_S
     show: Show | None = None
 

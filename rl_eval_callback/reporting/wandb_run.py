@@ -44,12 +44,12 @@ class WandbReport:
         self._logger.log_metrics(row, step)  # In one call, since each call is a row.
 
     def log_best(self, summary: dict[str, float]) -> None:
-        """Plain numbers, which a sweep can rank by. The last score is W&B's own summary of `avg_reward`."""
+        """Put the best scores into the run's summary, as plain numbers that a sweep can rank by."""
         best = {self._stored(f"{self._prefix}/{name}"): value for name, value in summary.items()}
         self._logger.experiment.summary.update(best)
 
     def finish(self) -> None:
-        """The last evaluation always gets its table."""
+        """Log the last evaluation's table, if that was held back."""
         if self._unlogged_table is not None:
             step = self._unlogged_table[1]
             self._logger.log_metrics(self._take_table(), step)

@@ -28,13 +28,16 @@ def _current_gpu() -> int | None:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Made in the trainer's process, and opened in a worker."""
+    """The envs' sources with the process-wide state that they read.
+
+    It is made by the trainer, and opened in a worker.
+    """
 
     sources: Sources
     globals: Globals
     watched: Watched
     entries: Entries
-    """What is watched, as the trainer has it. A worker compares two blueprints by these."""
+    """The watched values as the trainer has them. A worker compares two blueprints by these."""
     registry: dict[str, bytes] = field(default_factory=dict)
     gpu: int | None = field(default_factory=_current_gpu)
     folder: str = field(default_factory=os.getcwd)
@@ -61,7 +64,7 @@ class Blueprint:
 
     @classmethod
     def opened(cls, pickled: bytes) -> Self:
-        """This process takes the trainer's folder, GPU and ids."""
+        """Unpickle a blueprint, and give this process the trainer's folder, GPU and registered ids."""
         blueprint: Self = pickling.loads(pickled)
         with suppress(OSError):  # Another node need not have it.
             os.chdir(blueprint.folder)

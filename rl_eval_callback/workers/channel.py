@@ -14,11 +14,11 @@ CLOSE_PATIENCE_S, START_PATIENCE_S, POLL_INTERVAL_S = 5, 120, 0.2
 
 
 class WorkerDied(Exception):
-    """Its message says how."""
+    """The worker's process is gone. The message says how."""
 
 
 class WorkerStuck(EvalError):
-    """Its owner has to stop it."""
+    """The worker has been silent for too long. Its owner has to stop it."""
 
 
 class Heartbeat(NamedTuple):
@@ -34,7 +34,7 @@ class Channel(Protocol):
     def send(self, message: bytes) -> None: ...
 
     def receive(self, timeout: float) -> bytes | None:
-        """None after a silence."""
+        """The next message; None if none has come in time."""
 
     def kill(self) -> None: ...
 
@@ -47,7 +47,7 @@ class Worker:
     """One worker, as the process that owns it sees it."""
 
     def __init__(self, channel: Channel, timeout: float, while_waiting: Callable[[], object]) -> None:
-        """It is stuck after `timeout` seconds of silence. `while_waiting` may raise, to give up."""
+        """The worker counts as stuck after `timeout` seconds of silence. `while_waiting` may raise, to give up."""
         self._channel, self._timeout, self._while_waiting = channel, timeout, while_waiting
         self._unanswered: deque[list[Any]] = deque()
         self.progress = Heartbeat()
@@ -57,7 +57,7 @@ class Worker:
         return not self._unanswered
 
     def ask(self, method: str, *arguments: object, may_import: bool = False) -> Reply:
-        """Call a method of its `Host`. Imports need our `sys.path`, take a while, and send no heartbeat."""
+        """Call a method of its `Host`. With `may_import` it gets our `sys.path`, and more time without a heartbeat."""
         answer: list[Any] = []
         self._unanswered.append(answer)
         with suppress(WorkerDied):  # Waiting for the reply will show it.
@@ -100,7 +100,7 @@ class Worker:
 
 
 def close_all(workers: Iterable[Worker]) -> None:
-    """Those that are idle may close their envs first."""
+    """Stop these workers. Those that are idle may close their envs first."""
     workers = list(workers)
     with suppress(Exception):  # The user may have shut Ray down already.
         for closed in [worker.ask_to_close() for worker in workers if worker.is_idle]:

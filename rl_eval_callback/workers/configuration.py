@@ -32,7 +32,7 @@ _ENV_METHODS = (
 
 
 def policy_globals(reach: Reach) -> Globals:
-    """Its data is pickled along with the policy, which may hold the same objects."""
+    """The globals that a policy reads. Their data is pickled along with the policy, which may hold the same objects."""
     values, code = {}, {}
     for variable, home, value in _at_home(reach.variables()):
         if function_in(value) is None and not isinstance(value, type):
@@ -48,7 +48,10 @@ def policy_globals(reach: Reach) -> Globals:
 
 
 def _is_state(variable: Variable, value: object) -> bool:
-    """An installed package's heavy globals are its machinery, which the worker's own import makes again."""
+    """Whether a variable's value must be sent.
+
+    A worker's own import makes an installed package's heavy globals again.
+    """
     if is_light(value) or is_config(value) or isinstance(value, nn.Module | torch.Tensor):
         return True
     if not is_users(variable.module):
@@ -77,10 +80,11 @@ class EnvConfiguration:
         return change
 
     def note_own_changes(self) -> None:
-        """After envs have played in this process."""
+        """Note what the envs have changed themselves, after they have played in this process."""
         self._watch.note_own(self._read())
 
     def current(self) -> Globals:
+        """The globals that the envs read, with their values now."""
         values = {
             home: value
             for variable, home, value in _at_home(self._variables)
@@ -92,7 +96,7 @@ class EnvConfiguration:
         return found
 
     def watched_in_worker(self) -> Watched:
-        """A variable is found there at its home, or in the class or the function with which it travels."""
+        """How a worker finds each watched variable: in its module, or in the class or function that is sent with it."""
         travellers = [each for each in self.reach.functions if _travels_whole(each)]
         getters: dict[Path, Callable[[], object]] = {}
         for root, (owner, name, _) in self._watched.items():
@@ -128,7 +132,7 @@ class EnvConfiguration:
 
 
 def _root_of(variable: Variable, among: list[Variable]) -> Path:
-    """The path of its entries. Closures of one function are told apart by their order."""
+    """The path under which a variable's entries go. Closures of one function are told apart by their order."""
     owner, name, _ = variable
     if (home := _home(variable)) is not None or isinstance(owner, dict):
         return (home,) if home is not None else (variable.module, name)
@@ -155,7 +159,7 @@ def _at_home(variables: Iterable[Variable]) -> Iterator[tuple[Variable, Home, ob
 
 
 def _home(variable: Variable) -> Home | None:
-    """None for what travels with the code: a closure, and all that the script defines."""
+    """Where a worker finds the variable; None if it is sent with the code, as a closure is and all of the script."""
     owner, name, _ = variable
     is_closure = isinstance(owner, FunctionType) and not (name == DEFAULTS and is_users(variable.module))
     if is_closure or isinstance(owner, EnumType) or variable.module == "__main__":
@@ -173,7 +177,7 @@ def _named_by_env_code(reach: Reach) -> set[str]:
 
 
 def _may_be_set_by_the_user(value: object) -> bool:
-    """In an installed package, whose caches and registries are best left as each process has made them."""
+    """Whether an installed package's global may be a setting. Its caches and registries stay each process's own."""
     if (function := function_in(value)) is not None:
         return is_users_function(function)
     if isinstance(value, list | tuple):
@@ -182,12 +186,12 @@ def _may_be_set_by_the_user(value: object) -> bool:
 
 
 def _is_worth_watching(variable: Variable) -> bool:
-    """An installed package's code and registries are too much to read again at each evaluation."""
+    """Whether to read it at each evaluation. An installed package's code and registries are too much for that."""
     return is_users(variable.module) or is_light(variable.read(), depth=2) or is_config(variable.read())
 
 
 def _texts_of(reach: Reach, sources: list[EnvSource]) -> set[str]:
-    """Among them are the ids that a factory makes."""
+    """All text that the factories hold or name, which includes the ids that they make."""
     tables = (holder.contents.copy() for holder in reach.holders if isinstance(holder.contents, dict | View))
     values = [each for table in tables for each in table.values()]
     for factory in (source.factory for source in sources):

@@ -14,11 +14,11 @@ from rl_eval_callback.support.walking.code import mentioned_in, texts_in
 _OF_EACH_PROCESS = re.compile(r"RANK|LOCALID|PROCID|NODEID|VISIBLE_DEVICES|_NUM_THREADS")
 _AT_IMPORT = dict(os.environ)
 _changed: set[str] = set()
-"""One that is changed back must reach the workers too."""
+"""The names that have ever differed since the import. One that is changed back must reach the workers too."""
 
 
 def collect_changed_variables() -> dict[str, str | None]:
-    """All of them, since code may compute the name that it reads."""
+    """Note which variables differ now, and return all that ever did, since code may compute the name that it reads."""
     _changed.update(name for name, _ in _AT_IMPORT.items() ^ dict(os.environ).items())
     return {name: os.environ.get(name) for name in sorted(_changed) if not _OF_EACH_PROCESS.search(name)}
 
@@ -33,7 +33,7 @@ def variables_named_in(functions: Iterable[FunctionType], values: Iterable[objec
 
 
 def set_variables(variables: Mapping[str, str | None], stack: ExitStack) -> None:
-    """Until the stack closes."""
+    """Set these variables until the stack closes. None removes one."""
     for name, text in variables.items():
         stack.callback(_set, name, os.environ.get(name))
         _set(name, text)

@@ -1,4 +1,4 @@
-"""What a worker would lose: it imports modules afresh, with the values and the code that their files give."""
+"""Send globals that were set at run time to a worker, which imports each module afresh and would lose them."""
 
 import inspect
 import pickle
@@ -29,9 +29,9 @@ class Setting(NamedTuple):
     """What a worker's own value is compared with."""
 
     entries: Entries
-    """Under its home. Empty if they cannot or need not be compared."""
+    """The digests of the value's parts, by path. Empty if they cannot or need not be compared."""
     code: int | None = None
-    """For a function of the user's, which is pickled only by its name."""
+    """The checksum of a function of the user's, which is pickled only by its name."""
     is_plain_config: bool = False
 
 
@@ -43,9 +43,9 @@ class Globals:
     """These take the place of the worker's own."""
     settings: dict[str, dict[Home, Setting]] = field(default_factory=dict)
     pickled: dict[str, bytes] = field(default_factory=dict)
-    """Both by module. Its values are unpickled only if one differs in the worker, since that may import things."""
+    """The values of the `settings`, by module. They are unpickled only if one differs, since that may import things."""
     variables: dict[str, str | None] = field(default_factory=dict)
-    """Of the environment."""
+    """The environment variables."""
     late_imports: set[str] = field(default_factory=set)
     """The modules that code may import only as it plays, when it would be too late to set anything."""
     reader: Reader = field(default_factory=Reader)
@@ -61,7 +61,7 @@ class Globals:
         self.pickled |= {module: _dumps_what_it_can(table) for module, table in to_pickle.items()}
 
     def apply(self, stack: ExitStack, imports: bool) -> None:
-        """All of it, until the stack closes. Modules that are not imported are left out, unless `imports`."""
+        """Apply everything until the stack closes. Modules that are not imported are left out, unless `imports`."""
         self.apply_to_process(stack)
         if imports:
             import_what_works(self.late_imports)
@@ -76,9 +76,10 @@ class Globals:
         return any(module in sys.modules for module in self.settings)
 
     def apply_to_modules(self, stack: ExitStack, own_entries: Callable[[], Collection[Path]]) -> bool:
-        """To those that are imported; the others are left for a later call. True if that changed any.
+        """Apply the values of the modules that are imported, and return whether that changed any.
 
-        `own_entries` gives those that this process keeps as it has them. It is called only if something differs.
+        The other modules are left for a later call. `own_entries` gives the entries that this process keeps as it has
+        them. It is called only if something differs.
         """
         replacements = {home: self.values.pop(home) for home in list(self.values) if home[0] in sys.modules}
         for module in self.settings.keys() & sys.modules.keys():
@@ -131,7 +132,7 @@ def import_what_works(modules: Iterable[str]) -> None:
 
 
 def _keep(path: Path, values: dict[Any, object]) -> None:
-    """Give the values, which are to replace this process's own, its entry at that path."""
+    """Copy this process's own entry at that path into the values that are about to replace it."""
     ours: Any = {path[0]: value_at(path[0])}  # type: ignore[arg-type]
     theirs: Any = values
     with suppress(LookupError, TypeError):  # One side lacks the table that would hold it.
@@ -185,7 +186,7 @@ def _setting(home: Home, value: object, reader: Reader) -> Setting:
 
 
 def _dumps_what_it_can(table: dict[Home, object]) -> bytes:
-    """What is left out matters only if the worker's own differs."""
+    """Pickle the values that can be pickled. One that is left out matters only if the worker's own differs."""
     with suppress(Exception):
         return pickling.dumps(table)
     kept = {}
@@ -197,7 +198,7 @@ def _dumps_what_it_can(table: dict[Home, object]) -> bytes:
 
 
 def function_in(value: Any) -> FunctionType | None:
-    """Also that of a static method or a property."""
+    """The plain function that the value is, or that is inside a method or a property; else None."""
     # By its type, since a module's or a proxy's `__getattr__` may raise anything.
     if issubclass(type(value), MethodType | staticmethod | classmethod):
         value = value.__func__

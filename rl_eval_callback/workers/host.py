@@ -30,7 +30,7 @@ class Host(Server, ABC):
 
     @abstractmethod
     def use(self, sources: Sources) -> None:
-        """Called once, when the providers are there."""
+        """Get ready to serve these sources. It is called once, when the providers have been made."""
 
     def load(self, pickled: bytes) -> None:
         """From now on, build envs from this blueprint."""
@@ -56,7 +56,7 @@ class Host(Server, ABC):
             self.use(sources)
 
     def can_build_again(self) -> bool:
-        """A simulator that allows one env in a process may hang when the next is built."""
+        """Whether this process can build more envs. A simulator that allows only one may hang at the next."""
         return not has_single_use_simulator()
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Host(Server, ABC):
                 stack.callback(provider.close)
 
     def _configure(self) -> bool:
-        """After a build, for the modules that could not be imported before it. True if that changed any."""
+        """Apply the settings of modules that only a build has made importable. Returns whether that changed any."""
         blueprint = self._blueprint
         assert blueprint is not None
         import_what_works(blueprint.globals.late_imports)
@@ -77,7 +77,10 @@ class Host(Server, ABC):
         return has_changed
 
     def _own_entries(self) -> set[Path]:
-        """Asked for only if one of this worker's globals differs from the trainer's."""
+        """The globals that the env writes itself.
+
+        A scout finds them, the first time that one differs from the trainer's.
+        """
         if self._scouted is None:
             self._scouted = scout.own_entries(self._pickled, self.heartbeat)
         return self._scouted

@@ -21,7 +21,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 
 class LocalChannel:
-    """Implements `Channel`. A bare pipe, since an executor's round trip takes longer than most env steps."""
+    """Implements `Channel` with a bare pipe, since an executor's round trip takes longer than most env steps."""
 
     def __init__(self, host: str, uses_torch: bool) -> None:
         """`host` is the import path of a `Server`."""
@@ -51,7 +51,10 @@ class LocalChannel:
 
 
 def _first_imported() -> str:
-    """Where torch and NumPy each bring an MKL, the first does torch's products, and their last bits differ."""
+    """Which of torch and NumPy this process imported first. A worker must keep that order.
+
+    Where each brings an MKL, the first one does torch's products, and the last bits of the two differ.
+    """
     packages = (name.partition(".")[0] for name in list(sys.modules))
     return next(name for name in packages if name in ("torch", "numpy"))
 

@@ -21,7 +21,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._with_annotations_as_text(value)
 
     def _with_annotations_as_text(self, function: Any) -> Any:
-        """From Python 3.14 annotations are evaluated when they are first read, and cloudpickle reads them."""
+        """Pickle a function with text for its annotations. From Python 3.14, reading them would evaluate them."""
         annotate = function.__annotate__
         if sys.version_info >= (3, 14):
             from annotationlib import Format, get_annotations

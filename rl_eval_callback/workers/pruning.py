@@ -14,7 +14,7 @@ from rl_eval_callback.support.walking.reach import Reach
 
 
 class LeftOut:
-    """Fails loudly if it is used after all."""
+    """Stands in for something that was not copied, and raises `EvalError` if it is used after all."""
 
     def __init__(self, name: str, length: int | None = None) -> None:
         self._left_out, self._length = name, length
@@ -72,7 +72,7 @@ def pruned(holder: Any, state: dict[str, Any], reach: Reach) -> dict[str, Any]:
 
 
 def without_training_hooks(state: dict[str, Any]) -> dict[str, Any]:
-    """Forward hooks are part of the computation, except those of `wandb.watch`."""
+    """A module's state with only its forward hooks, which are part of the computation, less those of `wandb.watch`."""
     state = dict(state)
     for name, hooks in state.items():
         if name in MODULE_INTERNALS and name.endswith("_hooks") and hooks:
@@ -82,7 +82,7 @@ def without_training_hooks(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def stand_in(outsider: Any, names: Set[str], depth: int = 2) -> Any:
-    """For an env or a Trainer: the small values that the policy's code names, such as a space or a counter."""
+    """A stand-in for an env or a Trainer, with the small values that the policy's code names, such as a space."""
     values = {}
     for name in names:
         try:

@@ -17,16 +17,16 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.workers.channel import WorkerDied
 
 _PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""The second keeps Ray on the loopback interface on every platform."""
+"""The environment of a Ray that we start. The second variable keeps it on the loopback interface everywhere."""
 
 
 _users: set[object] = set()
-"""Of a Ray that we started. The last of them stops it."""
+"""One token for each user of a Ray that we started. The last of them stops it."""
 
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """To the Ray that is connected or that RAY_ADDRESS names. Otherwise it starts one."""
+    """Use the Ray that is connected or that RAY_ADDRESS names, or else start a private one."""
     if find_spec("ray") is None:
         raise EvalError("`backend='ray'` needs Ray. Install this package's `[ray]` extra.")
     import ray
@@ -62,9 +62,10 @@ def _connect() -> None:
 
 
 class _Actor:
-    """It answers on its process's main thread, the only one that may set a signal handler, as Isaac Lab's app does.
+    """A `Host` as a Ray actor.
 
-    That thread cannot also stream heartbeats, so they go through Ray's key-value store.
+    It answers on its process's main thread, the only one that may set a signal handler, as Isaac Lab's app does. That
+    thread cannot also stream heartbeats, so they go through Ray's key-value store.
     """
 
     def __init__(self, host: str, key: bytes) -> None:
@@ -113,7 +114,7 @@ class RayChannel:
 
 
 def _running_ray() -> Any:
-    """Any call into a Ray that has been shut down would start another, with Ray's own defaults."""
+    """The `ray` module, if it still runs. A call after its shutdown would start another, with Ray's own defaults."""
     ray = sys.modules["ray"]
     if not ray.is_initialized():
         raise EvalError("Ray was shut down while our workers were on it. Close the evaluator before `ray.shutdown()`.")

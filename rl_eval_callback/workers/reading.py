@@ -18,11 +18,14 @@ class Namesake(str):
 
 @dataclass(frozen=True)
 class Reader:
-    """Of a table that also holds machinery, such as a lock or an env, it reads only what the code names."""
+    """Turns a value into entries.
+
+    Machinery is whatever is no data, such as a lock or an env. Of a table that holds any, only the `names` are read.
+    """
 
     names: Set[str] = frozenset()
     enters_machinery: bool = False
-    """Whether they count in any such object, a LightningModule too, and not only in a dict or a config."""
+    """Whether the names are read in any such object, a LightningModule too, and not only in a dict or a config."""
     namesakes: Set[str] = frozenset()
 
     def entries(self, value: object, root: Path = ()) -> Entries:
@@ -64,7 +67,7 @@ class Reader:
 
 
 def _is_code(value: object) -> bool:
-    """A function, a method or a partial: what it holds has no names of the user's."""
+    """Whether it is a function, a method or a partial. What those hold has no names of the user's."""
     return isinstance(value, FunctionType) or is_a(
         value, "partial", "method", "staticmethod", "classmethod", "property"
     )

@@ -28,12 +28,12 @@ _ENV_HOST = "rl_eval_callback.workers.env_host:EnvHost"
 
 
 def depends_on_policy(settings: Settings) -> bool:
-    """Otherwise the workers can be started at once."""
+    """Whether the kind of worker depends on the policy's device. Otherwise the workers can be started at once."""
     return bool(settings.workers) and settings.policy_in_workers is None and torch.accelerator.is_available()
 
 
 def open_runner(suite: Suite, settings: Settings, agent: Agent | None, stack: ExitStack) -> Runner:
-    """Close it before the stack."""
+    """Start the runner that the settings ask for. Close it before the stack."""
     configuration = EnvConfiguration(each for each in suite.sources.values() if each.owned)
     if not settings.workers:
         return WithoutWorkers(suite, configuration)

@@ -22,11 +22,11 @@ from rl_eval_callback.workers.serving import Server
 
 _STEPS = 4
 _PATIENCE_S = 3600
-"""Its worker sends a heartbeat only when it does, so the limit that counts is that worker's."""
+"""The scout's time limit. It is long, since its worker passes its heartbeats on, and that one's limit counts."""
 
 
 def own_entries(blueprint: bytes, heartbeat: Callable[[], object]) -> set[Path]:
-    """Empty if the scout fails. The worker's own build then shows the error."""
+    """Ask a new scout process. If it fails, the answer is empty, and the worker's own build shows the error."""
 
     def pass_on_progress() -> None:
         if scout.progress.finished:
@@ -45,7 +45,7 @@ def own_entries(blueprint: bytes, heartbeat: Callable[[], object]) -> set[Path]:
 
 class Scout(Server):
     def own_entries(self, pickled: bytes) -> set[Path]:
-        """Those that change as each task's env is built, reset and stepped."""
+        """The entries that change as each task's env is built, reset and stepped."""
         blueprint, stack, own = Blueprint.opened(pickled), ExitStack(), set[Path]()
         settings = blueprint.globals
         settings.apply_to_process(stack)

@@ -13,7 +13,7 @@ _IS_WORKER = "RL_EVAL_CALLBACK_WORKER"
 
 
 class Server:
-    """A request names one of its methods."""
+    """Answers requests, each of which names one of its methods."""
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
         """`send` carries a heartbeat to the owner, while a request is being answered."""
@@ -38,7 +38,7 @@ class Server:
         self._send(pickle.dumps(Heartbeat(finished, step)))
 
     def ping(self) -> None:
-        """Its answer says that the worker has started."""
+        """Do nothing. The answer says that the worker has started."""
 
 
 def refuse_workers_of_workers() -> None:
@@ -50,7 +50,7 @@ def refuse_workers_of_workers() -> None:
 
 
 def _picklable(value: Any) -> Any:
-    """With None in place of what is not."""
+    """The value with None in place of each part that cannot be pickled."""
     if isinstance(value, Mapping):
         return {key: _picklable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -66,6 +66,7 @@ def _reach_of(agent: Agent) -> tuple[Reach, tuple[nn.Module, ...]]:
 
 
 def _detached(agent: Agent) -> Agent:
+    """A private copy of the agent, which no other thread can change."""
     copy = Copier(_reach_of(agent)[0], agent.replacements, Needs())
     normalizer = agent.normalizer
     if isinstance(normalizer, CalledNormalizer):
@@ -83,6 +84,7 @@ def pruned_pickle(value: object, reach: Reach) -> bytes:
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Agent]:
+    """Unpickle a snapshot, with the globals that it reads applied for as long as it is used."""
     *parts, found = pickling.loads(payload, _SnapshotUnpickler)
     with ExitStack() as stack:
         found.apply(stack, imports=True)
@@ -90,6 +92,8 @@ def opened(payload: bytes) -> Iterator[Agent]:
 
 
 class _Pickler(pickling.Pickler):
+    """Pickles what the `reach` takes along, and leaves stand-ins for the rest."""
+
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._reach = reach
@@ -156,7 +160,7 @@ class _Pickler(pickling.Pickler):
 
 
 class _SnapshotPickler(_Pickler):
-    """Also puts averaged weights in, and lets the name of a GPU follow the weights to the worker's own."""
+    """A pickler that also puts averaged weights in, and turns the name of a GPU into the worker's own."""
 
     def __init__(self, file: io.BytesIO, reach: Reach, replacements: Replacements) -> None:
         super().__init__(file, reach)

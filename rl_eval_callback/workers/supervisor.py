@@ -9,13 +9,16 @@ from rl_eval_callback.workers.channel import Channel, Heartbeat, Reply, Worker, 
 
 
 class Supervisor:
-    """Its workers live and die together. The first death in an evaluation starts it over, and the second fails it."""
+    """A set of workers that live and die together.
+
+    The first death in an evaluation starts it over, and the second fails it. `rollout.retrying` makes the new attempt.
+    """
 
     def __init__(self, size: int, connect: Callable[[], Channel], timeout: float) -> None:
         """A worker is stuck after `timeout` seconds of silence."""
         self.size, self._connect, self._timeout = size, connect, timeout
         self.while_waiting: Callable[[], object] = lambda: None
-        """It may raise, to give up."""
+        """Called again and again during a wait. It may raise, to give up."""
         self._workers: list[Worker] = []
         self._starting: list[Reply] = []
         self._blueprint = b""
@@ -29,11 +32,11 @@ class Supervisor:
 
     @property
     def progress(self) -> Heartbeat:
-        """Of its first worker."""
+        """The latest heartbeat of its first worker."""
         return next((worker.progress for worker in self._workers), Heartbeat())
 
     def start(self) -> None:
-        """Without waiting, so that the workers do their imports while the caller goes on."""
+        """Start the workers without waiting, so that they do their imports while the caller goes on."""
         if not self._workers:
             self._workers = [Worker(self._connect(), self._timeout, self._on_waiting) for _ in range(self.size)]
             # Sending one anything large would block until it has done its imports.
@@ -52,7 +55,7 @@ class Supervisor:
         return lambda: self._wait(reply)
 
     def kill_unless_usable(self) -> None:
-        """After an error, which has closed the workers' envs."""
+        """After an error, which has closed the workers' envs, keep the workers only if they can build new ones."""
         with suppress(Exception):
             if all(worker.is_idle and worker.ask("can_build_again")() for worker in self._workers):
                 return

@@ -12,7 +12,7 @@ from rl_eval_callback.support.trees import Array
 
 
 def local_device(name: str) -> torch.device:
-    """Each rank uses its own GPU. A Ray node may have none."""
+    """The device that stands for this one here. Each rank uses its own GPU, and a Ray node may have none."""
     device = torch.device(name)
     if device.type != "cuda":
         return device
@@ -20,7 +20,7 @@ def local_device(name: str) -> torch.device:
 
 
 def reduce_tensor(tensor: torch.Tensor, copied: Container[object]) -> Any:
-    """Several times faster than torch's own."""
+    """Pickle a dense tensor. This is several times faster than torch's own way."""
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
         return NotImplemented
     base, shape = tensor._base, tuple(tensor.shape)

@@ -25,7 +25,7 @@ def torch_settings() -> tuple[Any, ...]:
 
 
 def apply_torch_settings(settings: tuple[Any, ...], stack: ExitStack) -> None:
-    """Until the stack closes."""
+    """Apply these settings until the stack closes."""
     if settings != (before := torch_settings()):
         stack.callback(_set, before)
         _set(settings)

@@ -14,10 +14,10 @@ ARGUMENTS, CLOSURE = "arguments", "closure"
 
 @dataclass(frozen=True)
 class Watched:
-    """It is pickled together with the sources, so in a worker it reads that worker's own values."""
+    """Reads the watched values. It is pickled with the sources, so in a worker it reads that worker's own."""
 
     getters: dict[Path, Callable[[], object]]
-    """By the path under which each value's entries go."""
+    """A function that gives each value, by the path under which its entries go."""
     reader: Reader
 
     def entries(self, sources: Iterable[EnvSource]) -> Entries:
@@ -44,7 +44,7 @@ class Change(Enum):
 
     NONE = auto()
     POSSIBLE = auto()
-    """It matters only if the env was handed the LightningModule, so the witness decides."""
+    """The change matters only if the env was handed the LightningModule, so its `Witness` decides."""
     CERTAIN = auto()
 
     @classmethod

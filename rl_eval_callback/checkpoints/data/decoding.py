@@ -16,11 +16,11 @@ _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in COLLECTIONS}
 
 
 class OwnFactory(Exception):
-    """A `defaultdict` can be filled only where the module has one with the right factory."""
+    """Raised for a `defaultdict` with the user's own factory, where the module has no such dict to fill."""
 
 
 class Decoder:
-    """Raises `ValueError`, `KeyError` or `TypeError` for what no `Encoder` has made."""
+    """Turns encoded data back into values. It raises `ValueError`, `KeyError` or `TypeError` for anything else."""
 
     def __init__(self, accelerator: torch.device | str = "cpu", protected: Iterable[int] = ()) -> None:
         """`accelerator` takes the tensors that lay on one. Objects whose identity is `protected` are not written."""
@@ -28,7 +28,7 @@ class Decoder:
         self._decoded: dict[int, tuple[Encoded, Any]] = {}
 
     def __call__(self, encoded: Encoded, current: Any = None) -> Any:
-        """`current` is the value to replace. It lends its class and its device, or is itself filled and returned."""
+        """Decode one value. `current`, which it replaces, lends its class and device, or is filled and returned."""
         if type(encoded) in PLAIN:
             return encoded
         # Where training kept one object, the module may have two. Each of those is then filled.
@@ -104,7 +104,7 @@ class Decoder:
         keys = self._items(encoded["keys"])
 
         def earlier(at: int, item: Encoded) -> Any:
-            """A table of tables gets its inner ones from its own factory."""
+            """The value that an item replaces. A table of tables gets new inner ones from its own factory."""
             is_new_table = isinstance(item, dict) and item["kind"] == "defaultdict" and keys[at] not in before
             return factory() if factory and is_new_table else before.get(keys[at])
 
@@ -115,7 +115,7 @@ class Decoder:
         return target
 
     def _items(self, encoded: Encoded, earlier: Callable[[int, Encoded], Any] = lambda *_: None) -> list[Any]:
-        """`earlier` gives the value that an item replaces."""
+        """Decode a container's items. `earlier` gives the value that each replaces."""
         if isinstance(encoded, list):
             return [self(item, earlier(at, item)) for at, item in enumerate(encoded)]
         if encoded["kind"] == "columns":

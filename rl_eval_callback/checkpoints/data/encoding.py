@@ -20,13 +20,13 @@ Encoded: TypeAlias = Any
 MAPPINGS = {each.__name__: each for each in (defaultdict, Counter, OrderedDict, dict)}
 FACTORIES = {each.__name__: each for each in (int, float, bool, list, dict, set)}
 OWN = "own"
-"""Any other factory, which no file can hold."""
+"""The name for any other factory, which no file can hold."""
 _AS_A_LIST = 64
-"""An array of up to so many values. Each tensor is an entry of the archive, and a Q-table would have thousands."""
+"""The most values of an array that is stored as a list. Each tensor is an entry of the archive, which is slow."""
 
 
 class Encoder:
-    """Makes copies. An object that is met twice is encoded once."""
+    """Turns data into tensors and builtins, which are copies. An object that is met twice is encoded once."""
 
     def __init__(self, original: Container[int] = (), replacements: Replacements | None = None) -> None:
         """`original` has the identities of the objects to mark `in_place`. `replacements` are averaged tensors."""
@@ -36,7 +36,7 @@ class Encoder:
         """The arrays and containers so far, by identity."""
 
     def __call__(self, value: Any) -> Encoded:
-        """For a value that `measure` accepts."""
+        """Encode a value that `measure` accepts."""
         if type(value) in PLAIN:
             return value
         if id(value) not in self.met:
@@ -59,7 +59,7 @@ class Encoder:
         return _collection(value) | {"items": self._items(items_of(value))}
 
     def _items(self, items: list[Any]) -> Encoded:
-        """A list; or, for many alike, their columns or one array."""
+        """Encode items as a list; or, if they are many and alike, as their columns or as one array."""
         if (columns := columns_of(items)) is not None:
             return {"kind": "columns", "columns": list(map(self._items, columns))}
         return list(map(self, items)) if (block := stacked(items)) is None else _array(block)

@@ -24,7 +24,7 @@ COLLECTIONS = (list, tuple, set, frozenset, deque)
 _OVERHEAD = 64
 """The bytes that each array or container counts for, beside its contents."""
 _GLANCE = 256
-"""Of a container that is over the limit, so many items make the digest."""
+"""How many items make the digest of a container that is over the limit."""
 _MANY_ALIKE = 64
 _DEEPEST = 32
 _DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
@@ -36,16 +36,16 @@ class NotData(Exception):
 
 class Measure(NamedTuple):
     digest: int
-    """The same in every process."""
+    """A checksum of the contents, which is the same in every process."""
     size: int
-    """In bytes."""
+    """The size in bytes."""
     numbers: int = 1
     """How many values it holds."""
     has_array: bool = False
 
 
 def measure(value: Any, is_excluded: Callable[[Any], bool] = lambda _: False, depth: int = 0) -> Measure:
-    """Raises `NotData`, also for an array that `is_excluded`."""
+    """Measure a value. Raises `NotData` if it is no data, or holds an array that `is_excluded`."""
     if type(value) in PLAIN:
         # A device belongs to the machine, and would be wrong on another.
         if type(value) is str and _DEVICE.fullmatch(value):
@@ -145,14 +145,14 @@ def _joined(parts: list[Measure]) -> Measure:
 
 
 def columns_of(items: list[Any]) -> list[list[Any]] | None:
-    """Of many tuples of one length, such as a Q-table's keys. Going through those one by one would take seconds."""
+    """The columns of many tuples of one length, such as a Q-table's keys; else None. One by one they take seconds."""
     if len(items) < _MANY_ALIKE or set(map(type, items)) != {tuple} or len(set(map(len, items))) > 1 or not items[0]:
         return None
     return list(map(list, zip(*items, strict=True)))
 
 
 def stacked(items: list[Any]) -> trees.Array | None:
-    """Of many small NumPy values of one shape and type, such as its rows."""
+    """One array of many small NumPy values of one shape and type, such as a Q-table's rows; else None."""
     if len(items) < _MANY_ALIKE or len(set(map(type, items))) > 1 or not isinstance(items[0], np.ndarray | np.number):
         return None
     is_alike = type(items[0]).__module__ == "numpy" and len(set(map(attrgetter("shape", "dtype"), items))) == 1

@@ -17,15 +17,15 @@ from rl_eval_callback.policies.copying.tensors import Replacements
 from rl_eval_callback.support.walking.holders import View
 
 Entry: TypeAlias = Mapping[str, Any]
-"""Of one place. `docs/checkpoints.md` gives its keys."""
+"""What a checkpoint holds of one place. `docs/checkpoints.md` gives its keys."""
 ABSENT_ENTRY: Entry = {"digest": None, "resumes": ALWAYS}
-"""For an attribute that the module did not have."""
+"""The entry for an attribute that the module did not have."""
 
 _untrained: WeakKeyDictionary[nn.Module, dict[Part, dict[str, Entry]]] = WeakKeyDictionary()
 
 
 def untrained(module: nn.Module | None, part: Part) -> dict[str, Entry]:
-    """What the module held before a fit or a restore in this process changed it. Add to it.
+    """The table of what the module held before a fit or a restore in this process changed it. Callers add to it.
 
     A second fit needs it to go on storing what the first has learned, and an early checkpoint to take that back.
     """
@@ -33,7 +33,10 @@ def untrained(module: nn.Module | None, part: Part) -> dict[str, Entry]:
 
 
 def entries_for(data: Mapping[str, Datum], encoder: Encoder) -> dict[str, dict[str, Any]]:
-    """The smallest get their `value` first, up to the limit. Of the others, and of hparams, only the digest."""
+    """Make an entry for each datum.
+
+    The smallest get their `value` first, up to the limit. The others, and hparams, get only their digest.
+    """
     entries = {path: dict[str, Any](digest=datum.measure.digest) for path, datum in data.items()}
     room = LIMIT
     for path, datum in sorted(data.items(), key=lambda item: (not item[1].place.is_read, item[1].measure.size)):
@@ -47,7 +50,7 @@ class Capture:
     """Follows the policy's or the normalizer's data through one fit."""
 
     def __init__(self, module: nn.Module, part: Part, at_first: Found) -> None:
-        """`at_first` is from before the module's `setup`."""
+        """`at_first` is the data from before the module's `setup`."""
         self._part, self._untrained = part, untrained(module, part)
         self._original: dict[int, object] = {}
         """The arrays and containers that it had before training. They are held, so that their identities stay."""
@@ -60,7 +63,7 @@ class Capture:
         self._initial = found.digests() | {path: each.get("initial", -1) for path, each in resumed.items()}
 
     def note_changes(self, found: Found) -> dict[str, Datum]:
-        """Since the fit began. It also notes what they were before."""
+        """Return the data that has changed since the fit began, and note in `untrained` what it was before."""
         changed = {
             path: datum for path, datum in found.data.items() if datum.measure.digest != self._first_digest(path)
         }
@@ -70,6 +73,7 @@ class Capture:
         return changed
 
     def entries(self, found: Found, replacements: Replacements) -> dict[str, Entry]:
+        """The entries that a checkpoint saved now holds of this part."""
         changed, initial = self.note_changes(found), self._initial or {}
         if self._part == "policy":
             kept, with_buffer = with_what_training_needs(changed, found.with_buffer)
@@ -97,7 +101,7 @@ class Capture:
 
 
 def _constants(found: Found) -> Iterator[tuple[str, Datum]]:
-    """A normalizer's numbers are stored even if they never change, since it may have been built from a dataset."""
+    """A normalizer's numbers, which are stored even if they never change, since they may come from a dataset."""
     for path, datum in found.data.items():
         is_global = isinstance(table := datum.place.table, View) and isinstance(table.source, dict)
         is_numeric = type(datum.value) not in (str, bool, type(None))

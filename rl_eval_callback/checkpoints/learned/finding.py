@@ -21,6 +21,8 @@ _DEEPEST = 8
 
 
 class Datum(NamedTuple):
+    """The value in one place, with its measure."""
+
     place: Place
     value: Any
     measure: Measure
@@ -38,9 +40,9 @@ class Found(NamedTuple):
 
 
 def data_of(target: Target, part: Part, memory: Collection[MemoryName] = ()) -> Found:
-    """What its code reads, and what lies beside that, such as the count that only an update reads.
+    """Find the data that a part's code reads, and what lies beside that, such as a count that only an update reads.
 
-    Nothing, while the part does not exist: the evaluation is the one to report a fault.
+    While the part does not exist, nothing is found. The evaluation is the one to report that.
     """
     try:
         places = target.places(part)
@@ -78,7 +80,7 @@ class _Finder:
         return found
 
     def _data_at(self, place: Place) -> Iterator[Datum]:
-        """Its whole value or, if that holds other things too, those of its entries that are data."""
+        """The place's whole value or, if that holds other things too, those of its entries that are data."""
         if self._memory and is_memory(place, self._memory):
             return
         value = place.read()
@@ -91,7 +93,10 @@ class _Finder:
                 yield from self._data_at(inner)
 
     def _is_left_to_lightning(self, array: Any) -> bool:
-        """A normalizer's statistics are stored in any case, so that one can be filled without its module."""
+        """Whether the state dict holds this array, so that we need not store it.
+
+        A normalizer's statistics are stored in any case, so that one can be filled without its module.
+        """
         if not isinstance(array, torch.Tensor):
             return False
         if id(array) not in self._in_state_dict:

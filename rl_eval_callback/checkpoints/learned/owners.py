@@ -16,7 +16,7 @@ from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_transpar
 from rl_eval_callback.support.walking.structure import MANY
 
 SMALL = 2**16
-"""In values. A larger frozen parameter is left to the state dict, and a larger array that is not read is no count."""
+"""A number of values. A larger frozen parameter is left to the state dict, and a larger unread array is a buffer."""
 _SHORT = 64
 
 
@@ -25,7 +25,7 @@ def is_training_module(owner: object) -> bool:
 
 
 def may_be_a_buffer(value: Any, is_trainings: bool = False) -> bool:
-    """For something that the policy does not read: whether it is large, or an object with a state of its own."""
+    """Whether a value that the policy does not read may be a replay buffer: it is large, or has its own state."""
     if isinstance(value, trees.ARRAYS):
         return (size_of(value) or 0) > (_SHORT if is_trainings else SMALL)
     if is_container(value):
@@ -47,7 +47,10 @@ def _of_lightning(cls: type) -> frozenset[str]:
 
 
 def settings_in(hparams: object) -> set[int]:
-    """An hparam with methods of its own, such as a normalizer that the constructor was given, is no setting."""
+    """The identities of the tables, arrays and configs that the hparams consist of.
+
+    An hparam with methods of its own, such as a normalizer that the constructor was given, is not among them.
+    """
     found: set[int] = set()
     waiting = [hparams]
     while waiting:

@@ -54,7 +54,7 @@ class Place(NamedTuple):
         return self.table.get(self.key, ABSENT)
 
     def write(self, value: Any) -> None:
-        """Not for a place that is a whole value, which can only be filled."""
+        """Set the value, or delete it with `ABSENT`. A place that is a whole value cannot be written, only filled."""
         if value is ABSENT:
             del self.table[self.key]
         elif isinstance(self.table, list) and self.read() is ABSENT:
@@ -87,10 +87,13 @@ class _ReachFromModule(Reach):
 
 
 class Places:
-    """Those of one policy or normalizer, as they are now."""
+    """The places of one policy or normalizer, as they are now."""
 
     def __init__(self, roots: Mapping[str, object], module: nn.Module | None, from_module: bool = False) -> None:
-        """`roots` are what is called. Paths start with their names, or `from_module` where that holds the object."""
+        """Walk from the `roots`, which are what is called.
+
+        A path starts with a root's name or, with `from_module`, at the module if that holds the object.
+        """
         self._reach = _ReachFromModule(roots, module if from_module else None)
         self._package = package_of(type(module))
         self.hparams = settings_in(getattr(module, "_hparams", None))
@@ -111,7 +114,7 @@ class Places:
         return value in self._reach
 
     def find(self, path: str) -> Place | None:
-        """Also a place that is empty so far, and one that is reached by another way to the same object."""
+        """The place with this path. It may be empty so far, or be reached by another way to the same object."""
         if path in self.outermost or not (match := _LAST_STEP.fullmatch(path)):
             return self.outermost.get(path)
         start, attribute, key = match.groups()
@@ -129,14 +132,17 @@ class Places:
 
     @cached_property
     def _read_names(self) -> set[str]:
-        """A text such as the "obs" of `batch["obs"]` names an attribute only for code that looks one up by text."""
+        """The attribute names that the code reads.
+
+        A text such as "obs" counts only if the code looks names up by text.
+        """
         names = self._reach.names
         if not names.isdisjoint(("getattr", "attrgetter", "get_buffer", "vars", "__dict__")):
             return names
         return names & set().union(*(names_in(function.__code__) for function in self._reach.functions))
 
     def _without_plain_weights(self, holders: list[Holder], module: nn.Module | None) -> list[Holder]:
-        """Of the module's own plain layers, only what a state dict lacks and the user's code names can be learned."""
+        """Drop the weights of torch's own layers, which the state dict holds. What the user's code adds is kept."""
         layers = {id(each) for each in (module.modules() if module is not None else ()) if _is_plain(each)}
 
         def is_needed(holder: Holder) -> bool:
@@ -189,7 +195,7 @@ class Places:
                 attributes[name] = self.outermost[place.path] = place._replace(is_writable=True, is_of_statistics=True)
 
     def _is_layers_own(self, owner: object, table: object, value: object) -> bool:
-        """A weight or a buffer that a library's code reads, by a name that we have not seen."""
+        """Whether it is a weight or a buffer that a library's code reads, by a name that we have not seen."""
         return isinstance(owner, nn.Module) and table is not vars(owner) and value in self._reach
 
     def _is_writable(self, holder: Holder) -> bool:
@@ -201,7 +207,7 @@ class Places:
         return not is_of_code and not (holder.is_attributes and id(holder.owner) in self.hparams)
 
     def _add_nameless(self, holders: list[Holder]) -> None:
-        """The arrays and containers in no attribute or variable, such as a partial's arguments."""
+        """Add the arrays and containers that are in no attribute or variable, such as a partial's arguments."""
         named = set(self.hparams)
         for place in self.outermost.values():
             self._note_contents(place.read(), named)
@@ -256,7 +262,7 @@ def _with_distinct_paths(holders: list[Holder]) -> Iterator[Holder]:
 
 
 def _ends(items: Any) -> list[Any]:
-    """Of a long container the walk has seen only these."""
+    """The first and the last item, which are all that the walk has seen of a long container."""
     return [next(iter(items)), *([items[-1]] if hasattr(items, "__getitem__") else [])]
 
 

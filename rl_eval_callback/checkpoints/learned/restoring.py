@@ -27,13 +27,13 @@ class LeftOut(NamedTuple):
     """The entries that the module did not get, by the reason."""
 
     unplaced: dict[str, Entry]
-    """It has no place for them."""
+    """The module has no place for these."""
     too_large: dict[str, Entry]
     """The checkpoint has only their digest, and the module holds something else."""
     hparams: dict[str, Entry]
-    """They are hparams, which we never write, and the module has others."""
+    """These are hparams, which we never write, and the module has other values."""
     made_by_a_call: dict[str, Entry]
-    """They lie in an object that the policy makes as it runs, so they seldom matter."""
+    """These lie in an object that the policy makes as it runs, so they seldom matter."""
 
     @classmethod
     def nothing(cls) -> "LeftOut":
@@ -45,7 +45,7 @@ class LeftOut(NamedTuple):
 
 
 def put_back(target: Target, part: Part, entries: Mapping[str, Entry], memory: Collection[MemoryName] = ()) -> LeftOut:
-    """Also takes back what the module has learned in this process, and the checkpoint had not learned yet."""
+    """Write the entries into the module. What the module has learned since, in this process, is taken back."""
     writer = _Writer(target, part, memory)
     earlier = writer.write(_earlier_values(target, part, entries))
     left_out = writer.write(entries)
@@ -64,7 +64,7 @@ class Resumption:
         first: Mapping[str, Entry],
         memory: Collection[MemoryName],
     ) -> None:
-        """Call it before the module's `on_load_checkpoint`. `first` is what the module held before its `setup`."""
+        """Note what the module holds before its `on_load_checkpoint`. `first` is what it held before its `setup`."""
         self._new_writer = partial(_Writer, target, part, memory)
         self.of_a_buffer = {path: each for path, each in entries.items() if each["resumes"] == WITH_ITS_BUFFER}
         entries = {path: each for path, each in entries.items() if each["resumes"] in (ALWAYS, UNLESS_SET)}
@@ -74,7 +74,7 @@ class Resumption:
         self._has_loaded = False
 
     def give_back(self) -> LeftOut:
-        """Call it after each hook. A value that the hook has set is left alone, unless a new fit starts with it."""
+        """Write the entries, after a hook. A value that the hook has set stays, unless a new fit starts with it."""
         writer = self._new_writer()
         for path, digest in self._digests(writer).items():
             # Of an object that the hook has made, the settings are the hook's, and the rest is blank.
@@ -100,6 +100,8 @@ def _earlier_values(target: Target, part: Part, entries: Mapping[str, Entry]) ->
 
 
 class _Writer:
+    """Writes entries into the places that one part has at this moment."""
+
     def __init__(self, target: Target, part: Part, memory: Collection[MemoryName]) -> None:
         self._target, self._part, self._memory = target, part, memory if part == "policy" else ()
         self._places = cache(partial(_places_if_any, target, part))
@@ -164,7 +166,7 @@ class _Writer:
         return True
 
     def _is_view_of_weights(self, value: object) -> bool:
-        """A new module's attribute may share a weight's memory, as under `spectral_norm`, where training's did not."""
+        """Whether the value shares a weight's memory. A new module's attribute may, as under `spectral_norm`."""
         if not isinstance(value, torch.Tensor) or not (address := address_of(value)):
             return False
         sharing = [each for each in state_tensors(self._target.module) if size_of(each) and address_of(each) == address]
@@ -179,7 +181,7 @@ class _Writer:
 
 
 def _may_be_replaced(current: Any) -> bool:
-    """Only data is, so that a stranger's checkpoint cannot take away a submodule or a function."""
+    """Whether the value is data. A stranger's checkpoint must not take away a submodule or a function."""
     return current is ABSENT or isinstance(current, torch.Tensor) or _digest(current) is not None
 
 

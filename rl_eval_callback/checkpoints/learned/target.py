@@ -25,13 +25,13 @@ class Target:
     module: nn.Module | None
     policy: Any = None
     normalizer: Any = None
-    """These two are selectors."""
+    """This and `policy` are the settings that select the two parts."""
     replacements: Replacements = field(default_factory=dict)
     """Averaged tensors, which are scored in place of the module's own."""
     accelerator: torch.device | str = "cpu"
 
     def selected(self, part: Part) -> Any:
-        """Raises `EvalError` if it does not exist yet."""
+        """The policy or the normalizer itself. Raises `EvalError` if it does not exist yet."""
         if part == "policy" and self.policy is None:
             return self.module
         selector = getattr(self, part)
@@ -39,7 +39,10 @@ class Target:
             return select(part, selector, self.module)
 
     def places(self, part: Part, from_module: bool = True) -> Places | None:
-        """None for a normalizer that is not called. Its paths start at itself, since it may have no module."""
+        """A part's places; None for a normalizer that is not called.
+
+        A normalizer's paths start at the normalizer, since it may be restored without a module.
+        """
         selected = self.selected(part)
         if part == "policy":
             roots = {"policy": Agent.of(selected).entry_points()} | (self._makers() if from_module else {})
@@ -48,7 +51,7 @@ class Target:
         return Places({part: normalizer.live}, self.module) if isinstance(normalizer, CalledNormalizer) else None
 
     def _makers(self) -> dict[str, object]:
-        """A selector that makes a new object each time takes the values for it from the module."""
+        """More roots for the walk: the selectors that make a new object each time, from values of the module."""
         functions = (part for part in PARTS if is_function_of_module(getattr(self, part)))
         makers = [getattr(self, part) for part in functions if self.selected(part) != self.selected(part)]
         return {"selector": (self.module, *makers)} if makers else {}

@@ -23,7 +23,7 @@ _FRAMEWORKS = ("builtins", "torch", "lightning", "pytorch_lightning", "lightning
 
 
 class _Statement(NamedTuple):
-    """An attribute is named without its object, and a local variable after its function."""
+    """The names that one statement assigns and uses. An attribute is named without its object."""
 
     assigned: frozenset[str]
     used: frozenset[str]
@@ -53,7 +53,7 @@ def _is_more_than(numbers: int, value: object) -> bool:
 
 @lru_cache(maxsize=256)
 def _used_with(statistics: frozenset[str], buffers: frozenset[str], classes: tuple[type, ...]) -> frozenset[str]:
-    """What accumulates and goes into the statistics, or stands in a statement with them; but not through a buffer."""
+    """The attributes that accumulate, and go into the statistics or stand beside them, but not through a buffer."""
     statements = [each for cls in classes for each in _statements(cls) if buffers.isdisjoint(each.assigned | each.used)]
     beside = {name for each in statements if not statistics.isdisjoint(each.used) for name in each.used}
     inputs = _inputs(statistics, statements) | beside

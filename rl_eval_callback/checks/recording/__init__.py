@@ -22,11 +22,11 @@ class Expected(NamedTuple):
     inputs: Mapping[nn.Module, Array]
     """What each module is given, up to the first that has weights. Empty if that cannot be compared."""
     action: Array | None
-    """None if it does not follow from that observation alone."""
+    """Our action; None if it does not follow from that observation alone."""
     outputs: Mapping[nn.Module, torch.Tensor] = {}
     """What each layer gave last."""
     last_layers: frozenset[nn.Module] = frozenset()
-    """Those that the action is computed from, if that was asked for and could be followed."""
+    """The layers that the action is computed from, if that was asked for and could be followed."""
 
 
 class Record(NamedTuple):
@@ -34,15 +34,15 @@ class Record(NamedTuple):
 
     action: Tree
     calls: list[Call]
-    """Of the policy's first layers, with as many values as one step has."""
+    """The calls of the policy's first layers that have as many values as one step has."""
     acting_calls: list[Call]
-    """Those that may have led to the action."""
+    """The calls among those that may have led to the action."""
     exits: list[Exit]
     """The tensors that may have become the action."""
 
 
 class Recorder(BetweenLayers[Noiseless]):
-    """Of one step at a time. It hears only calls with as many values as in `ours`, and so no minibatch."""
+    """Records one of training's steps at a time. It keeps only calls of the same size as ours, and so no minibatch."""
 
     def __init__(
         self, ours: Expected, module: nn.Module, compiled: list[nn.Module] | None, is_training: Callable[[], bool]
@@ -50,14 +50,18 @@ class Recorder(BetweenLayers[Noiseless]):
         super().__init__(is_training)
         self.inputs = FirstInputs(ours.inputs, module, compiled)
         self.can_follow = bool(ours.inputs) and compiled is None
-        """Under a mode, compiled code would be compiled again."""
+        """Whether torch calls can be followed. Under a function mode, compiled code would be compiled again."""
         self.is_on = False
         self._output_sizes = {layer: output.numel() for layer, output in ours.outputs.items()}
         self._action_size = 0 if ours.action is None else ours.action.size
         self._follows = False
 
     def begin_step(self, follows_outputs: bool, follows_observation: bool) -> None:
-        """Unless it follows the observation, it begins at the first layer, which spares an update that comes before."""
+        """Start recording, after training's env has given an observation.
+
+        Torch calls are followed from the observation on, or only from the layers' outputs on. The second is cheaper,
+        since it skips an update that comes before the action.
+        """
         self.stop()
         if self.inputs.is_deaf:
             return
@@ -69,6 +73,7 @@ class Recorder(BetweenLayers[Noiseless]):
             self._hooks.enter_context(wrapper.register_forward_pre_hook(_Hook(self._before_compiled)))
 
     def end_step(self, action: Tree) -> Record:
+        """Stop following, when training sends its action, and return the record of the step."""
         follower, self._follows = self.follower, False
         self.forget()
         if follower is not None and isinstance(action, torch.Tensor):
@@ -76,12 +81,12 @@ class Recorder(BetweenLayers[Noiseless]):
         return Record(action, list(self.inputs.heard), self.inputs.acting_calls(), follower.exits if follower else [])
 
     def end_batch(self) -> None:
-        """Only the way from an observation may go on into the next."""
+        """Stop following at the end of a training batch, unless an observation is being followed into the next."""
         if self.follower is not None and not self.follower.hears_every_draw:
             self.forget()
 
     def stop(self) -> None:
-        """Until the next step begins, nothing is hooked."""
+        """Remove all hooks until the next step begins."""
         self.close()
         self.inputs.clear()
         self.is_on = False
@@ -97,7 +102,7 @@ class Recorder(BetweenLayers[Noiseless]):
                 self.follower.start_from(layer, values)
 
     def _without_noise(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """None if that is not known."""
+        """The tensor as it would be without training's noise; None if that is not known."""
         if self.follower is None or not self.follower.hears_every_draw:
             return tensor
         quiet = self.follower.quiet_of(tensor)
@@ -113,7 +118,7 @@ class Recorder(BetweenLayers[Noiseless]):
 
 
 class _Hook:
-    """A copy or a pickle of the module that is made meanwhile gets a hook that does nothing."""
+    """A forward hook that does nothing in a copy or a pickle of its module."""
 
     def __init__(self, listen: Callable[..., None] | None = None) -> None:
         self._listen = listen

@@ -25,7 +25,7 @@ class Statistics(Follower):
         super().__init__()
         self.applied: Any = WeakIdKeyDictionary()
         self._passing: Any = WeakIdKeyDictionary()
-        """What comes of a draw or of a batch's own rows, and so is no fixed statistic."""
+        """The tensors that come from a random draw or from a batch's own rows, and so are no fixed statistics."""
 
     def follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         generators, result = torch_fingerprint(), function(*args, **kwargs)
@@ -54,7 +54,7 @@ class Statistics(Follower):
 
 
 class BatchRecorder(BetweenLayers[Statistics]):
-    """Of one training batch."""
+    """Records which statistics one training batch meets on its way to each layer."""
 
     def __init__(self, is_training: Callable[[], bool]) -> None:
         super().__init__(is_training)

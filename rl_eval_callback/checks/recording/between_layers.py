@@ -1,4 +1,4 @@
-"""Hear the torch calls that training makes between its layers, without changing what any of them gives."""
+"""Observe the torch calls that training makes between its layers, without changing what any of them returns."""
 
 import os
 import threading
@@ -14,6 +14,8 @@ from rl_eval_callback.support.walking.kinds import is_plain_layer
 
 
 class Follower(TorchFunctionMode):
+    """A torch function mode that passes each call to `follow`, except while compiling or while it is not wanted."""
+
     is_in_call = False
     is_wanted: Callable[[], bool] = staticmethod(lambda: True)
 
@@ -35,7 +37,7 @@ F = TypeVar("F", bound=Follower)
 
 
 class BetweenLayers(Generic[F]):
-    """Keeps a `Follower` on outside torch's layers. Under any mode, attention would leave its fused kernel."""
+    """Keeps a `Follower` on outside torch's layers, and off inside, where attention would leave its fused kernel."""
 
     def __init__(self, is_training: Callable[[], bool]) -> None:
         self._is_training, self._hooks = is_training, ExitStack()
@@ -45,6 +47,7 @@ class BetweenLayers(Generic[F]):
         """The outermost layer that is being called."""
 
     def begin(self, follower: F | None) -> None:
+        """Hook all modules, and switch this follower on."""
         self.close()
         # Not on the layers themselves, where copies of the module would take them along.
         hooks = nn.modules.module
@@ -54,6 +57,7 @@ class BetweenLayers(Generic[F]):
         self._switch(on=True)
 
     def forget(self) -> None:
+        """Switch the follower off and drop it. The hooks stay."""
         self._switch(on=False)
         self.follower = self._running = None
 
@@ -62,7 +66,7 @@ class BetweenLayers(Generic[F]):
         self._hooks.close()
 
     def on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        """Of any module. The next two hear only torch's own layers, and not their parts."""
+        """Called before any module runs. The next two are called only for torch's own layers, and not their parts."""
 
     def on_input(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
         pass
@@ -90,16 +94,20 @@ class BetweenLayers(Generic[F]):
         self._switch(on=True)
 
     def _is_wanted(self) -> bool:
-        """A `DataLoader`'s worker that is forked meanwhile inherits the mode."""
+        """Whether training runs, and in this process. A `DataLoader`'s worker that is forked inherits the mode."""
         return os.getpid() == self._process and self._is_training() and not is_capturing()
 
     def _hears(self) -> bool:
+        """Whether a call is from our thread, and neither being compiled nor made by the follower itself."""
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return False
         return not (self.follower and self.follower.is_in_call)
 
     def _switch(self, on: bool) -> None:
-        """Ours goes beneath the user's modes, which may end first. That of `set_default_device` must stay lowest."""
+        """Put the follower on torch's stack of modes, or take it off.
+
+        It goes beneath the user's modes, which may end first. The mode of `set_default_device` must stay lowest.
+        """
         if self.follower is None:
             return
         self.follower.is_wanted = self._is_wanted
@@ -114,12 +122,12 @@ class BetweenLayers(Generic[F]):
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether it is one of torch's own that has weights."""
+    """Whether the module is one of torch's own layers, and has weights."""
     cls: type = type(module)
     is_whole = is_plain_layer(cls) and not isinstance(module, nn.Sequential)
     return is_whole and next(module.parameters(), None) is not None
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured, a tensor has no values yet, and reading one ends the run."""
+    """Whether a CUDA graph is being captured. A tensor then has no values yet, and reading one ends the run."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -7,14 +7,16 @@ import torch
 from torch.distributions import Dirichlet
 
 MEAN_AND_MODE = ("mean", "mode")
-"""Either may stand for a distribution. They differ for a Beta."""
+"""The two values that may stand for a distribution. They differ for a Beta."""
 
 _ROUNDING = 1e-6
 
 
 class Centre(NamedTuple):
+    """How to compute one kind of random draw without its noise."""
+
     calls: tuple[Callable[..., torch.Tensor], ...]
-    """They take the draw's arguments, and give its mean and its mode. They raise if there is no single one."""
+    """Two functions of the draw's arguments, for its mean and for its mode. They raise if there is no single one."""
     follows_input: bool
     """Whether the values of its first argument count, and not only its shape."""
 

@@ -20,7 +20,10 @@ class Call(NamedTuple):
 
     layer: nn.Module
     given: list[torch.Tensor]
-    """Without the noise that training has added; empty if that is not known. They are read once the action is sent."""
+    """The input without training's noise; empty if that is not known.
+
+    It stays on its device until the action is sent.
+    """
     updates: int
     """How many optimizer steps had been taken."""
     is_to_a_copy: bool
@@ -56,10 +59,11 @@ class FirstInputs:
         self._states: list[tuple[Generator, bytes]] = []
         self.optimizer_steps = 0
         self.other_steps = 0
-        """Those that other envs have taken since the observation."""
+        """How many steps other envs have taken since the observation."""
 
     @property
     def is_deaf(self) -> bool:
+        """Whether no first layer of the policy can be hooked."""
         return self._innermost is None
 
     def clear(self) -> None:
@@ -67,12 +71,15 @@ class FirstInputs:
         self.other_steps, self._states = 0, []
 
     def watch(self, held: Sequence[Generator]) -> None:
-        """From now until `clear`: Python's and NumPy's generators, global or `held`. Torch's draws are replayed."""
+        """Until `clear`, notice draws from Python's and NumPy's generators, global or `held`. Torch's are replayed."""
         generators = [random, np.random, *(each for each in held if not isinstance(each, torch.Generator))]
         self._states = [(each, generator_state(each)) for each in generators]
 
     def acting_calls(self) -> list[Call]:
-        """Minibatches have another number of rows or are followed by an update, and a warm-up makes no call."""
+        """The calls that may have chosen the action.
+
+        A minibatch has another number of rows or is followed by an update, and a warm-up step makes no call.
+        """
         calls = [each for each in self.heard if each.layer is self._innermost]
         calls = [each for each in calls if not each.is_to_a_copy] or calls
         if len(calls) <= self.other_steps:  # All may have been for other envs.
@@ -85,7 +92,7 @@ class FirstInputs:
         arguments: tuple[Any, ...],
         without_noise: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
-        """It is kept only if it is of a first layer, with as many values as one step has."""
+        """Keep this call, if it is of a first layer and has as many values as one step has."""
         if module not in self._sizes:
             return
         leaves = [leaf for _, leaf in trees.leaves(arguments[:1]) if isinstance(leaf, torch.Tensor)]
@@ -98,7 +105,7 @@ class FirstInputs:
 
     @property
     def _updates(self) -> int:
-        """Lightning counts only the steps of the optimizers that it has wrapped."""
+        """The number of updates so far. Lightning counts only the steps of the optimizers that it has wrapped."""
         return int(self._module.global_step) + self.optimizer_steps
 
 
@@ -111,7 +118,7 @@ def _is_copy(candidate: nn.Module, layer: nn.Module) -> bool:
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:
-    """Inside `vmap` or `torch.func.grad`, a tensor has no values to read."""
+    """Whether the tensor has no values to read, as inside `vmap` or `torch.func.grad`."""
     try:
         tensor.data_ptr()
     except RuntimeError:

@@ -24,7 +24,7 @@ from rl_eval_callback.support.generators import torch_fingerprint
 _LEAVES_TORCH = frozenset({"numpy", "__array__", "item", "tolist", "__int__", "__float__", "__index__"})
 _PRODUCTS = frozenset({"mul", "multiply", "rmul", "imul"})
 _SCALINGS = _PRODUCTS | {"div", "truediv", "itruediv", "clamp", "clip", "min", "max", "minimum", "maximum"}
-"""Another tensor that is used in these ways is a scale or a bound. One that is added may be an earlier draw."""
+"""The operations in which another tensor is a scale or a bound. One that is added may be an earlier draw."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +38,9 @@ class Quiet:
     """One tensor without the noise."""
 
     values: tuple[torch.Tensor, ...]
-    """With each draw at its distribution's mean, and at its mode."""
+    """Its values with each draw at its distribution's mean, and then at its mode."""
     sources: frozenset[LayerOutput] = frozenset()
-    """Those that it is computed from."""
+    """The layer outputs that it is computed from."""
     constants: int = 0
     """A digest of all else that went into it."""
     changes: tuple[str, ...] = ()
@@ -52,24 +52,24 @@ class Quiet:
 
 
 _NOISE = Quiet(())
-"""Where a tensor comes from that no layer has led to."""
+"""The origin of a tensor that no layer has led to."""
 
 
 class Exit(NamedTuple):
-    """A tensor that has left torch."""
+    """A tensor that has left torch, as by `numpy()` or `item()`."""
 
     values: torch.Tensor
     quiet: Quiet | None
 
 
 class Noiseless(Follower):
-    """It never changes what a call gives, and never moves a generator."""
+    """Keeps a `Quiet` for each tensor that follows a layer. It never changes a result, and never moves a generator."""
 
     def __init__(self, action_size: int, hears_every_draw: bool = False) -> None:
-        """Unless `hears_every_draw`, one without a centre is heard only if it is given a tensor that is followed."""
+        """Unless `hears_every_draw`, a draw without a centre is noticed only if it is given a followed tensor."""
         super().__init__()
         self.exits: list[Exit] = []
-        """Those with as many values as an action."""
+        """The exits that have as many values as an action."""
         self.hears_every_draw = hears_every_draw
         self._action_size = action_size
         self._known: Any = WeakIdKeyDictionary()
@@ -170,7 +170,7 @@ def _without_noise(
 
 
 def _named(made: Quiet, before: Quiet, operation: str, operands: list[Any]) -> Quiet:
-    """With this call among its `changes`, if it is one."""
+    """Add this call to the `changes` of `made`, if it has changed the values."""
     old, new = before.values[0], made.values[0]
     if old.numel() != new.numel() or torch.allclose(old.flatten().to(new), new.flatten()):
         return made

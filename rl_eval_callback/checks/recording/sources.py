@@ -20,7 +20,7 @@ class _FromEveryLayer(BetweenLayers[Noiseless]):
 
 
 def last_layers(act: Callable[[], Tree], action_size: int) -> set[nn.Module]:
-    """Those whose outputs make up the action that `act` gives. Empty if that cannot be followed."""
+    """The layers whose outputs make up the action that `act` returns. Empty if that cannot be followed."""
     with closing(_FromEveryLayer(lambda: True)) as recorder:
         recorder.begin(follower := Noiseless(action_size))
         action = act()

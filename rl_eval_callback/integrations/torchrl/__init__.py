@@ -67,5 +67,5 @@ class TorchRL(Integration):
         return [TensorDictActor(policy, deterministic)] if is_a(policy, "TensorDictModuleBase") else []
 
     def actor_group(self, keys: list[str]) -> str | None:
-        """Its envs put even a plain observation under a key."""
+        """The key "observation", if it is the only one. TorchRL's envs put even a plain observation under a key."""
         return "observation" if set(keys) - _BOOKKEEPING == {"observation"} else None

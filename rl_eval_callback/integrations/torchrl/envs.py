@@ -101,7 +101,7 @@ class TorchRLAdapter(BatchAdapter):
 
 
 def space_of(spec: Any, shape: tuple[int, ...]) -> Any:
-    """None for the specs whose actions are passed on as the policy gives them."""
+    """The Gymnasium space for an action spec; None where actions are passed on as the policy gives them."""
     name = type(spec).__name__
     if name == "OneHot" and len(shape) == 1:
         return spaces.Discrete(shape[0])

@@ -9,7 +9,7 @@ from rl_eval_callback.support.trees import Tree
 
 
 class HeardTorchRLEnv:
-    """Looks like a vector env's wrapper. It has one action and at most one batch axis, and is never stepped."""
+    """Makes a TorchRL env with one action and at most one batch axis look like a vector env. It is never stepped."""
 
     def __init__(self, env: Env) -> None:
         self.env, self.num_envs = env, env.batch_size.numel()
@@ -19,7 +19,7 @@ class HeardTorchRLEnv:
         self.single_action_space = space_of(spec, spec.shape[len(env.batch_size) :])
 
     def result(self, tensordict: Any) -> tuple[Any, ...]:
-        """From what `reset` or `step` has returned."""
+        """Translate what `reset` or `step` has returned."""
         after = tensordict.get("next", None)
         entries = (tensordict if after is None else after).to_dict()
         observations = {key: entries[key] for key in self._observation_keys if key in entries}
@@ -28,6 +28,6 @@ class HeardTorchRLEnv:
         return (observations, {}) if after is None else (observations, entries.get("reward"), entries.get("done"), {})
 
     def action(self, tensordict: Any) -> Tree:
-        """From what `step` is given."""
+        """Translate what `step` is given."""
         action = tensordict.get(self._action_key)
         return action.max(-1).indices if self._is_one_hot else action

@@ -61,7 +61,10 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FrozenTransforms(EnvStatistics):
-    """Call it on a dict of observations or, if the transforms read one key, on that key's array or tensor."""
+    """A frozen copy of TorchRL's normalizing transforms.
+
+    Call it on a dict of observations or, if the transforms read one key, on that key's array or tensor.
+    """
 
     stages: tuple[Stage, ...]
     followed_by: tuple[str, ...] = ()

@@ -57,7 +57,7 @@ class TensorDictActor(Convention):
 
 
 def _interaction(deterministic: bool) -> Callable[[], Any]:
-    """`eval()` does not stop these modules from exploring; only this context does."""
+    """The context that makes these modules deterministic or sampling. `eval()` does not stop them from exploring."""
     from tensordict.nn import InteractionType, set_interaction_type
 
     # Where it can, it leaves alone a collector that explores in another thread.

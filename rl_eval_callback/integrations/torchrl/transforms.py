@@ -22,7 +22,7 @@ def is_reward(key: Any) -> bool:
 
 
 def transforms_of(holder: Any) -> list[Any]:
-    """Those of an env, a `Compose` or a lone transform, in the order in which they see an observation."""
+    """The transforms of an env, a `Compose` or a lone transform, in the order in which they see an observation."""
     if is_a(holder, "TransformedEnv"):
         return [*transforms_of(holder.base_env), *transforms_of(holder.transform)]
     if not is_a(holder, "Transform") or not hasattr(holder, "in_keys_inv"):  # Other libraries use the name too.
@@ -35,13 +35,16 @@ def normalizes_observations(transform: Any) -> bool:
 
 
 def name_of(transform: Any) -> str:
-    """An ObservationNorm's holds its statistics, so that two envs' can be compared."""
+    """A transform's name.
+
+    That of an ObservationNorm has a digest of its statistics, so that two envs can be compared.
+    """
     is_known = is_a(transform, "ObservationNorm") and transform.initialized
     return _with_statistics(dict(transform.named_buffers())) if is_known else type(transform).__name__
 
 
 def hidden_normalizers(env: Any) -> list[str]:
-    """The names of those in the sub-envs. Their statistics show only once training has started them."""
+    """The names of the normalizers in the sub-envs. Their statistics show only once training has started them."""
     names, base = hidden_names(env) & NORMALIZERS, base_of(env)
     is_mixed = is_a(base, "BatchedEnvBase") and "EnvMetaData" in repr(base)  # Several factories leave no account.
     if not ("ObservationNorm" in names or is_mixed) or base.is_closed:
