@@ -13,7 +13,7 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.plan import row_of
-from rl_eval_callback.policies.trials import Answer, Trials
+from rl_eval_callback.policies.trials import Answer, Trials, unmasked_sizes
 from rl_eval_callback.policies.trying import Lessons, try_out
 from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.rollout.sample import Answers, Opening, Questions, Sample, step_for
@@ -30,7 +30,6 @@ _OUTLIERS = 1 / 16
 """The share of the answers in which a network may amplify its rounding further, as at a threshold."""
 _NEAR_TIES = 1 / 4
 """The share of the choices that may fall otherwise where their scores differ by rounding."""
-_MASKED = 1e4
 
 
 class _Noiseless(TorchFunctionMode):
@@ -157,6 +156,6 @@ def _compared(then: Answers, now: Answers) -> str | None:
 def _rows_beyond(one: Array, other: Array, tolerance: float) -> Array:
     """Which rows differ by more than the tolerance. A value near zero gets the slack of the typical value."""
     one, other = one.astype(np.float64), other.astype(np.float64)
-    sizes = np.abs(one[np.abs(one) < _MASKED])
+    sizes = unmasked_sizes(one)
     slack = tolerance * float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
     return ~np.all(np.isclose(other, one, tolerance, slack + 1e-7, equal_nan=True), axis=1)

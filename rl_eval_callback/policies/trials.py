@@ -171,13 +171,18 @@ def agree(one: Tree, other: Tree, tolerance: float = 1e-5) -> bool:
         return False
     if (ours == theirs).all():
         return True
-    sizes = np.abs(ours[np.abs(ours) < _MASKED])
+    sizes = unmasked_sizes(ours)
     slack = tolerance * max(float(sizes.mean()) / 4 if sizes.size else 0, 0.1)
     return np.allclose(ours, theirs, tolerance, slack, equal_nan=True)
 
 
 _MASKED = 1e4
 """A score from this size on is taken for a mask's, and says nothing of the others' rounding."""
+
+
+def unmasked_sizes(values: Array) -> Array:
+    """The absolute values, without the scores of masked actions."""
+    return np.abs(values[np.abs(values) < _MASKED])
 
 
 def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[Array], Array]:
