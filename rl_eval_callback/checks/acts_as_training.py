@@ -149,7 +149,7 @@ class SameInput:
             return None
         if call.follows_a_draw:
             self.may_be_noisy = True
-            if not self._noise.rules_out(call.values, values):
+            if not self._noise.add(call.values, values):
                 if not self._noise.is_open:
                     self._accept()
                 return None

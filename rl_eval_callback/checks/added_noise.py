@@ -22,8 +22,8 @@ class AddedNoise:
         self._differences: list[Array] = []
         self._guesses: list[list[Array]] = []
 
-    def rules_out(self, theirs: Array, ours: Array) -> bool:
-        """Takes one more step, and says whether noise can no longer be all."""
+    def add(self, theirs: Array, ours: Array) -> bool:
+        """Take in one more step, and return whether the difference is now known to be more than noise."""
         kept = np.linspace(0, ours.size - 1, min(ours.size, _MOST_VALUES)).astype(int)
         is_finite = np.isfinite(theirs[kept]) & np.isfinite(ours[kept])
         theirs, ours = (np.where(is_finite, each[kept], 0) for each in (theirs, ours))

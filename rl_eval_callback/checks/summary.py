@@ -10,8 +10,8 @@ def what_was_compared(reasons: Mapping[str, str | None], skipped: Collection[str
     by_reason: dict[str | None, list[str]] = {}
     for part, reason in reasons.items():
         by_reason.setdefault("`skip_checks` says so" if _CHECKS[part] in skipped else reason, []).append(part)
-    sentences = [f"Evaluation held to training: {', '.join(by_reason.pop(None, ['nothing']))}."]
+    sentences = [f"Compared with training: {', '.join(by_reason.pop(None, ['nothing']))}."]
     sentences += [f"Not compared: {', '.join(parts)}, since {reason}." for reason, parts in by_reason.items()]
     if meant:
-        sentences.append(f"Taken as meant: {'; '.join(meant)}.")
+        sentences.append(f"Assumed to be on purpose: {'; '.join(meant)}.")
     return " ".join(sentences)

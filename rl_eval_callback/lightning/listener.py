@@ -159,7 +159,7 @@ class Listener:
         if self._has_summed_up:
             return
         self._has_summed_up = True
-        unheard = "we hear no env that training steps"
+        unheard = "we did not see training step an env"
         reasons: dict[str, str | None] = dict.fromkeys(("observations", "actions", "env"), unheard)
         if self._steps is not None:
             reasons = self._steps.compared() | {"env": self._tasks.why_not_compared}

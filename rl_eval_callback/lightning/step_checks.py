@@ -86,7 +86,7 @@ class StepChecks:
     def compared(self) -> dict[str, str | None]:
         """For the observations and the actions, why they could not be compared with training's; None if they were."""
         if self.is_deaf:
-            return dict.fromkeys(("observations", "actions"), "we hear no first layer of the policy")
+            return dict.fromkeys(("observations", "actions"), "we cannot hook the policy's first layer")
         actions = None if self._same_action and self._same_action.has_agreed else "we cannot take training's noise out"
         if self._same_action is None:
             actions = "the policy is compiled, samples, remembers, plans chunks or takes a mask"

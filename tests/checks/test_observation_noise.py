@@ -95,7 +95,7 @@ def steps_to_a_refusal(change, seed, shape, memory):
     obs, steps = generator.normal(size=shape), 0
     while test.is_open:
         obs, steps = memory * obs + np.sqrt(1 - memory**2) * generator.normal(size=shape), steps + 1
-        if test.rules_out(change(generator, obs).ravel(), obs.ravel()):
+        if test.add(change(generator, obs).ravel(), obs.ravel()):
             return steps
     return None
 
@@ -142,7 +142,7 @@ def steps_to_a_refusal_in(name, change, seed):
     while test.is_open:
         obs, _, has_ended, *_ = env.step(env.action_space.sample())
         obs, steps = env.reset()[0] if has_ended else obs, steps + 1
-        if test.rules_out(change(obs), obs):
+        if test.add(change(obs), obs):
             return steps
     return None
 

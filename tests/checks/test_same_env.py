@@ -38,7 +38,7 @@ def summary(caplog):
         caplog.clear()
         with caplog.at_level(logging.INFO):
             fit(Steps(training), callback(ours, policy="net", max_episode_steps=3), max_steps=20)
-        return said(caplog)[0].removeprefix("Evaluation held to training: observations, actions")
+        return said(caplog)[0].removeprefix("Compared with training: observations, actions")
 
     return train
 
@@ -56,7 +56,7 @@ def test_an_attribute_that_changes_no_replay_is_no_difference(summary):
 
 def test_what_a_factory_does_otherwise_is_taken_as_meant(summary):
     line = summary(pendulum(m=0.2), pendulum)
-    assert line == ", env. Taken as meant: `PendulumEnv.m` is 0.2 in training and 1.0 here."
+    assert line == ", env. Assumed to be on purpose: `PendulumEnv.m` is 0.2 in training and 1.0 here."
 
 
 def test_a_wrappers_own_argument_and_a_time_limit_are_told(summary):
@@ -69,9 +69,9 @@ def test_a_wrappers_own_argument_and_a_time_limit_are_told(summary):
             return [self.env.step(action) for _ in range(self.skip)][-1]
 
     line = summary(Repeats(pendulum(), 8), lambda: Repeats(pendulum(), 1))
-    assert line == ", env. Taken as meant: `Repeats.skip` is 8 in training and 1 here."
+    assert line == ", env. Assumed to be on purpose: `Repeats.skip` is 8 in training and 1 here."
     line = summary(gym.make("Pendulum-v1", max_episode_steps=5), "Pendulum-v1")
-    assert line == ", env. Taken as meant: the time limit is 5 in training and 200 here."
+    assert line == ", env. Assumed to be on purpose: the time limit is 5 in training and 200 here."
 
 
 CONFIG = {"gain": 1.0}
@@ -110,7 +110,9 @@ def test_an_entry_of_a_config_is_named_and_the_users_own_is_not_written(summary)
 
 @pytest.mark.filterwarnings("ignore:The env ignores", "ignore:.*same observations")
 def test_a_constructors_seed_and_its_chance_are_not_refused(summary):
-    assert "Taken as meant: `Configured.own_seed` is 3" in summary(gym.make("Configured-v0", seed=3), "Configured-v0")
+    assert "Assumed to be on purpose: `Configured.own_seed` is 3" in summary(
+        gym.make("Configured-v0", seed=3), "Configured-v0"
+    )
     assert summary(gym.make("Lucky-v0"), "Lucky-v0") == ", env."
 
 

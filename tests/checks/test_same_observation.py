@@ -124,7 +124,7 @@ def test_noise_and_a_critics_statistics_are_not_missed(prepare):
 
 
 def said(caplog):
-    return [each.getMessage() for each in caplog.records if "held to training" in each.getMessage()]
+    return [each.getMessage() for each in caplog.records if "Compared with training" in each.getMessage()]
 
 
 @pytest.mark.parametrize(
@@ -146,13 +146,13 @@ def said(caplog):
 def test_one_line_says_what_was_compared(caplog, explore, settings, line):
     with caplog.at_level(logging.INFO):
         train(Loop(explore, plain), batches=50, clip_actions=False, **settings)
-    assert said(caplog) == [f"Evaluation held to training: {line}"]
+    assert said(caplog) == [f"Compared with training: {line}"]
 
 
 def test_it_says_so_when_no_env_was_heard(caplog):
     with caplog.at_level(logging.INFO):
         score(Clones(Clones.whiten), policy="act")
     assert said(caplog) == [
-        "Evaluation held to training: nothing. "
-        "Not compared: observations, actions, env, since we hear no env that training steps."
+        "Compared with training: nothing. "
+        "Not compared: observations, actions, env, since we did not see training step an env."
     ]
