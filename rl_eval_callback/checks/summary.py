@@ -1,4 +1,4 @@
-"""One line on what the evaluation was held to."""
+"""The line that tells the user what was compared with training, and what was not."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -6,12 +6,12 @@ _CHECKS = {"observations": "acts_as_training", "actions": "loop_actions", "env":
 
 
 def what_was_compared(reasons: Mapping[str, str | None], skipped: Collection[str], meant: Sequence[str]) -> str:
-    """`reasons` says why each part could not be compared; None if it was."""
+    """`reasons` has, for each part, why it could not be compared; or None if it was."""
     by_reason: dict[str | None, list[str]] = {}
     for part, reason in reasons.items():
         by_reason.setdefault("`skip_checks` says so" if _CHECKS[part] in skipped else reason, []).append(part)
-    sentences = [f"Evaluation held to training: {', '.join(by_reason.pop(None, ['nothing']))}."]
+    sentences = [f"Compared with training: {', '.join(by_reason.pop(None, ['nothing']))}."]
     sentences += [f"Not compared: {', '.join(parts)}, since {reason}." for reason, parts in by_reason.items()]
     if meant:
-        sentences.append(f"Taken as meant: {'; '.join(meant)}.")
+        sentences.append(f"Assumed to be on purpose: {'; '.join(meant)}.")
     return " ".join(sentences)

@@ -11,7 +11,7 @@ import fsspec
 from rl_eval_callback.cli import json_lines, outputs, tables
 from rl_eval_callback.cli.fits import Curve, curves_of
 from rl_eval_callback.cli.ranking import Metric, lacking
-from rl_eval_callback.cli.runs import Run, Tell, grouped, labelled, ranking_metric
+from rl_eval_callback.cli.runs import Run, Tell, chosen_prefix, grouped, labelled, ranking_metric
 from rl_eval_callback.cli.summaries import BEST, FINAL, HELD_OUT, summaries_of
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting import record
@@ -25,7 +25,7 @@ def run(options: Namespace, tell: Tell) -> int:
         for url in _records_under(path):
             groups.setdefault(url, label or path.rstrip("/") or path)
     records, failures = read_records(groups, tell)
-    prefix = _chosen_prefix(records, options.prefix, tell) if records else "eval"
+    prefix = _prefix_to_report(records, options.prefix, tell) if records else "eval"
     name = options.metric and Metric.named(options.metric, prefix).name
     runs = []
     for curve in curves_under(records, prefix, tell):
@@ -50,7 +50,10 @@ def run(options: Namespace, tell: Tell) -> int:
 
 
 def find_records(path: str, walked: Sequence[Path] = ()) -> list[str]:
-    """In this folder and below it, each spelt as the folder is. Links are followed, unless they lead back."""
+    """The records in this folder and below it, each spelt as the folder is.
+
+    Links are followed, unless they lead back.
+    """
     files, root = fsspec.url_to_fs(path)
     found, walked = [], [*walked, Path(root).resolve()]
     for each, details in files.find(root, detail=True).items():
@@ -76,7 +79,7 @@ def read_records(urls: Iterable[str], tell: Tell) -> tuple[dict[str, list[record
 
 
 def curves_under(records: Mapping[str, Sequence[record.Line]], prefix: str, tell: Tell) -> list[Curve]:
-    """Of the callback with this prefix."""
+    """The curves of the callback with this prefix."""
     ours = {url: [line for line in lines if line.prefix == prefix] for url, lines in records.items()}
     for of_task in grouped(chain(*ours.values()), lambda line: line.task).values():
         _count_silence_as_failure(of_task)
@@ -84,7 +87,10 @@ def curves_under(records: Mapping[str, Sequence[record.Line]], prefix: str, tell
 
 
 def _count_silence_as_failure(lines: Sequence[record.Line]) -> None:
-    """Many envs speak of success only when it happens. Leaving out the runs that never met it would flatter a path."""
+    """Give a success rate of zero to the lines of a task that have none, if another line has one.
+
+    Many envs report success only when it happens. Leaving out the runs that never met it would flatter a path.
+    """
     names = set[str]().union(*(line.metrics for line in lines))
     for name in names:
         if Metric(name).is_rate and "success" in name.rpartition("/")[2]:
@@ -112,9 +118,9 @@ def _records_under(path: str) -> list[str]:
     raise EvalError(f"{path} holds no record of evaluations, {record.FILE_NAME}. {advice}")
 
 
-def _chosen_prefix(records: Mapping[str, Sequence[record.Line]], flag: str | None, tell: Tell) -> str:
+def _prefix_to_report(records: Mapping[str, Sequence[record.Line]], flag: str | None, tell: Tell) -> str:
     prefixes = list(dict.fromkeys(line.prefix for lines in records.values() for line in lines))
-    prefix, names = flag or (prefixes[0] if len(prefixes) == 1 else "eval"), ", ".join(map(repr, prefixes))
+    prefix, names = chosen_prefix(flag, prefixes), ", ".join(map(repr, prefixes))
     if prefix not in prefixes:
         raise EvalError(f"The records hold scores for {names}. Choose one with `--prefix`.")
     if len(prefixes) > 1 and not flag:

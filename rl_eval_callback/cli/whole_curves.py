@@ -11,7 +11,7 @@ from rl_eval_callback.checkpoints.formats import stored_states
 from rl_eval_callback.checkpoints.trust import is_same_path
 from rl_eval_callback.cli.loading import Loader
 from rl_eval_callback.cli.report import curves_under, find_records, read_records
-from rl_eval_callback.cli.runs import Run, Tell
+from rl_eval_callback.cli.runs import Run, Tell, chosen_prefix
 from rl_eval_callback.envs.target import is_target
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.reporting.record import FILE_NAME
@@ -20,7 +20,7 @@ _LEAVE_THE_SCORE_ALONE = {"num_workers", "policy_in_workers", "backend", "worker
 
 
 def whole_curves(runs: Sequence[Run], paths: Iterable[str], loader: Loader, tell: Tell) -> list[Run]:
-    """Each run with the scores of its record. One without a record, or played in another way, stays as it is."""
+    """Give each run the scores of its record. One without a record, or played in another way, stays as it is."""
     folders = [Path(path).resolve() for path in paths]
     urls = [url for folder in folders if folder.is_dir() for url in find_records(str(folder))]
     above = (folder / FILE_NAME for run in runs for folder in run.scores[-1].path.resolve().parents[:2])
@@ -42,11 +42,11 @@ def whole_curves(runs: Sequence[Run], paths: Iterable[str], loader: Loader, tell
 
 
 def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[str, Any] | None:
-    """Our state in the run's last checkpoint."""
+    """Our state in the run's last checkpoint; None if it has none, or if a flag changes what is played."""
     with suppress(EvalError, KeyError):  # It opens only with `--trust-all`, or was saved without the callback.
         checkpoint = checkpoint_files.read(run.scores[-1].path, "")
         states = stored_states(checkpoint)
-        state = states[loader.prefix or (next(iter(states)) if len(states) == 1 else "eval")]
+        state = states[chosen_prefix(loader.prefix, states)]
         flags = [name for name, value in loader.flags.items() if _changes(name, value, state["settings"])]
         if any(name in checkpoint.get("hyper_parameters", ()) for name in loader.arguments):
             flags.append("module_kwargs")
@@ -58,8 +58,8 @@ def _state_if_played_as_stored(run: Run, loader: Loader, tell: Tell) -> Mapping[
 
 
 def _changes(name: str, flag: Any, stored: Mapping[str, Any]) -> bool:
-    """Not if the flag repeats what is stored, or names what could not be stored, as it then must."""
+    """Whether a flag changes a stored setting. It does not if it repeats that, or names what could not be stored."""
     was = stored[name]["_target_"] if is_target(stored.get(name)) else stored.get(name)
-    if name in _LEAVE_THE_SCORE_ALONE or name in stored["unstored"] or str(was).startswith("__main__:"):
+    if name in _LEAVE_THE_SCORE_ALONE or stored_settings.is_unnamed(stored, name):
         return False
     return not is_same_path(was, flag) if isinstance(flag, str) else bool(was != stored_settings.written(name, flag))

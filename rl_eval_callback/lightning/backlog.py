@@ -1,8 +1,9 @@
-"""The evaluations that have been started, seen through in order. Without `background` there is at most one."""
+"""The evaluations that have been started, which are finished in order. Without `background` there is at most one."""
 
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -22,7 +23,7 @@ from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.support.generators import kept_generators
 
-LONGEST = 2
+MOST_PENDING = 2
 GRACE_S = 20
 """How long pending evaluations may take after SIGTERM. SLURM and Kubernetes kill after 30 s by default."""
 
@@ -36,7 +37,7 @@ class Backlog:
         publisher: Publisher,
         stored: StoredState | None = None,
     ) -> None:
-        """Outside a fit, nothing is `stored`."""
+        """Outside a fit, `stored` is None."""
         self._stored = stored
         self._view, self._trainer, self._config = view, view.trainer, view.config
         self._dispatcher, self._ranks = dispatcher, ranks
@@ -47,7 +48,10 @@ class Backlog:
     def add(
         self, counter: int, log_step: int, clips: bool | None, only_checks: bool = False, opening: Opening | None = None
     ) -> None:
-        """Call `make_room` first. From inside the validation loop, call `settle` once that has ended."""
+        """Start an evaluation of the current weights and, unless it is for the background, finish it.
+
+        Call `make_room` first. From inside the validation loop, call `settle` once that loop has ended.
+        """
         trainer, view = self._trainer, self._view
         job = Job(
             checks_refuse=self._is_first,
@@ -64,6 +68,7 @@ class Backlog:
             is_ranked = self.publisher.has_savers and not only_checks
             if self._stored is not None and not only_checks:
                 taken.scored = self._stored.begin_evaluation(is_ranked)
+                past.dump = partial(self._stored.dump_checkpoint, taken.scored)
             if is_ranked and (view.in_validation or timing.awaits_first_average(trainer)):
                 past.hold_weights(view.scored_state_dict())
             self._queue.append((self._dispatcher.start(view.agent, self._ranks, job), taken))
@@ -73,20 +78,21 @@ class Backlog:
             self.drain()
 
     def settle(self) -> None:
-        """Checkpoints wait until here, when training has its own weights back."""
+        """Let checkpoints be saved after a validation loop, now that training has its own weights back."""
         with kept_generators():
             if self._queue and self.publisher.has_savers:
                 self._queue[-1][1].trainer.stage()
             self.publisher.conclude()
 
     def make_room(self) -> None:
-        self.drain(leaving=LONGEST - 1)
+        self.drain(leaving=MOST_PENDING - 1)
 
     def drain(self, leaving: int = 0) -> None:
         while len(self._queue) > leaving:
             self._advance()
 
     def poll(self) -> None:
+        """Finish the evaluations that are ready on all ranks, without waiting for others."""
         while self._queue and self._ranks.everywhere(self._queue[0][0].ready()):
             self._advance()
 
@@ -132,7 +138,7 @@ class Backlog:
             self.publisher.publish(result, taken)
 
     def _advance(self) -> None:
-        """One stage of the oldest evaluation."""
+        """Take the oldest evaluation through its next stage, and publish it if that was the last."""
         trainer, settings, (evaluation, taken) = self._trainer, self._config.settings, self._queue[0]
         bar = trainer.progress_bar_callback
 

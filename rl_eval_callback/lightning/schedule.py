@@ -12,7 +12,7 @@ _WORTH_SAYING_S = 1.0
 
 @dataclass
 class Schedule:
-    """Due whenever the position, in steps or epochs, has crossed a multiple of the interval."""
+    """An evaluation is due whenever the position, in steps or epochs, has crossed a multiple of the interval."""
 
     interval: int
     unit: str
@@ -27,12 +27,13 @@ class Schedule:
             return cls(config.every_n_epochs, "epochs", mark)
         return cls(config.every_n_steps or 1, "steps", mark)
 
-    def due(self, position: int) -> bool:
-        if self.mark is None:
-            return True
-        if position < self.mark:  # The counter started again, as many do on resume.
+    def note_position(self, position: int) -> None:
+        """Move the mark back if the counter has started again, as many do on resume."""
+        if self.mark is not None and position < self.mark:
             self.mark = position
-        return position // self.interval > self.mark // self.interval
+
+    def due(self, position: int) -> bool:
+        return self.mark is None or position // self.interval > self.mark // self.interval
 
     def __str__(self) -> str:
         return f"every {self.interval:,} {self.unit}" if self.interval > 1 else f"every {self.unit[:-1]}"
@@ -60,8 +61,11 @@ class TimeShare:
         self._count = 0
         self._said = False
 
-    def advice(self, waited: float, schedule: Schedule) -> str | None:
-        """Call it after each evaluation. The first is left out, since it also builds the envs."""
+    def add(self, waited: float, schedule: Schedule) -> str | None:
+        """Take in how long an evaluation took. Returns advice, once, if the share is too large.
+
+        The first evaluation is left out, since it also builds the envs.
+        """
         now, position = time.monotonic(), schedule.mark or 0
         if self._since is None:
             self._since = now, position
