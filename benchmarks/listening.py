@@ -77,7 +77,7 @@ class Acts(Idle):
 
 
 def between_looks(session, rounds):
-    """Seconds for the one test that `Session._evaluate_if_due` makes of the listener. It takes turns with an empty statement."""
+    """Seconds for the one test that each batch makes of the listener. It takes turns with an empty statement."""
     test = "self._checked_batches - self._first_batch >= self._listener.due"
     timers = [timeit.Timer(each, timer=time.process_time, globals={"self": session}) for each in (test, "pass")]
     ours, empty = map(min, zip(*([timer.timeit(10**5) for timer in timers] for _ in range(rounds)), strict=True))

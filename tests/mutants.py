@@ -43,7 +43,7 @@ MUTANTS = [
         (5, "envs/starts/audit.py", "sorted(positions - self._harmless)", "()", "sequences"),
         (5, "envs/starts/witness.py", "if differs else None", "if False else None", "witness"),
         (5, "envs/starts/witness.py", "(name := self.inputs.changed()) is not None", "False", "witness"),
-        (5, "rollout/plan.py", "if whole_rounds:", "if False:", "workers -k rounds"),
+        (5, "rollout/jobs.py", "if whole_rounds:", "if False:", "workers -k rounds"),
         (6, "policies/plan.py", "if self.pinned:", "if False:", "names"),
         (6, "policies/normalizing.py", "if not shared and", "if True or", "normalizers"),
         (6, "checks/memory.py", "if evidence.moved_statistics:", "if False:", "normalizers"),
@@ -71,7 +71,13 @@ MUTANTS = [
         (8, "lightning/monitors.py", "private.switch_off_ranking(saver, stack)", "pass", "monitors"),
         (8, "lightning/monitors.py", "if self._staged is None else", "if True else", "monitors -k top_k"),
         (5, "rollout/loop.py", "envs.seed + envs.identify(position)[1]", "row", "episode_noise -k same_for_any"),
-        (5, "rollout/sampling.py", "if must_serve_all and before", "if False and before", "episode_noise -k late"),
+        (
+            5,
+            "rollout/sampling.py",
+            "if before != generator_fingerprint",
+            "if False and generator_fingerprint",
+            "episode_noise -k late",
+        ),
         (
             8,
             "checkpoints/rebuilding.py",

@@ -1,8 +1,8 @@
 """Our state in a Lightning checkpoint, and the functions that give it to a deployed policy.
 
 `learned` captures what a fit has changed beside the weights, and `data` encodes it. `rebuilding` restores a module, and
-compares its answers with a stored sample. That sample is taken where the episodes are played (`rollout/sample.py`), and
-`lightning/stored_state.py` pairs it with the weights that earned the score.
+compares its answers with a stored sample. That sample is taken where the episodes are played
+(`rollout/checkpoint_sample.py`), and `lightning/stored_state.py` pairs it with the weights that earned the score.
 """
 
 import os

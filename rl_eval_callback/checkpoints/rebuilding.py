@@ -18,7 +18,7 @@ from rl_eval_callback.checks.same_as_scored import NAME
 from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.memory_names import MemoryName
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
 
 _OF_THE_ENV = ("env", "env_kwargs", "tasks", "reset_options")
 

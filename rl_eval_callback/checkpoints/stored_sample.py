@@ -14,7 +14,7 @@ from rl_eval_callback.checkpoints.data.measuring import NotData, measure
 from rl_eval_callback.policies.action_spaces import Space
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.trying import Stage
-from rl_eval_callback.rollout.sample import Answers, Opening, Questions, Sample
+from rl_eval_callback.rollout.checkpoint_sample import Answers, Opening, Questions, Sample
 
 
 def written(sample: Sample | None) -> Any:

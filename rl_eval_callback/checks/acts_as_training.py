@@ -72,7 +72,7 @@ def expected_for(
         ours = expected_of(trials, settings)
         if not follows or ours.action is None:
             return ours
-        layers = last_layers(lambda: trials.fresh().actions.values, ours.action.size)
+        layers = last_layers(lambda: trials.call_fresh().actions.values, ours.action.size)
         return ours._replace(last_layers=frozenset(map(trials.copy.original_of, layers)))
 
 
@@ -80,9 +80,9 @@ def expected_of(trials: Trials, settings: Settings) -> Expected:
     """Collect the first layer's input, the layers' outputs and the action for the trials' own observation."""
     plan, first = trials.plan, trials.first
     with _layer_outputs(trials) as outputs:
-        inputs = _first_inputs(trials, trials.fresh)
+        inputs = _first_inputs(trials, trials.call_fresh)
     if plan.remembers or plan.draws:  # Comparable only if neither memory nor noise reaches that layer.
-        trials.fresh(trials.observing(disturbed(3)))
+        trials.call_fresh(trials.observing(disturbed(3)))
         again = _first_inputs(trials, lambda: trials.call(seed=1, reset=False))
         inputs = inputs if agree(list(inputs.values()), list(again.values())) else {}
     steady = plan.reader.deterministic and not plan.remembers and not plan.convention.takes_mask

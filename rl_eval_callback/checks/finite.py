@@ -10,7 +10,7 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, may_be_non_finite
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.tracing import Choice
-from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.policies.trials import Trials, probe_dependence
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.support import trees
@@ -60,7 +60,7 @@ def with_observations_checked(
 def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
     """Whether a non-finite observation reaches the policy's choice. A policy that cleans it first is right."""
     with trials.copy.trace() as trace:
-        trials.aside(step)
+        trials.call_aside(step)
     if _computes_in_numpy(trials) or not trace.choices:
         return bool(np.isnan(trees.flat_values(step.observation)).any())
     return hides_nan(trace.choices)
@@ -79,7 +79,7 @@ def _acts_on_nan(trials: Trials, array: Array) -> bool:
         return bool(nan.all())
 
     def matters(values: Array) -> bool:
-        return follows(trials.copy, lambda: trials.call().actions.values, array, np.where(nan, values, array))
+        return probe_dependence(trials.copy, lambda: trials.call().actions.values, array, np.where(nan, values, array))
 
     if not nan.all():
         return matters(-np.inf)  # A table may mark illegal actions with NaN, and pass over them.

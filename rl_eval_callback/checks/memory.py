@@ -46,7 +46,7 @@ def unblanked_memory(evidence: Evidence) -> Finding | None:
 
 def changed_from_outside(played: Evidence, afterwards: Evidence) -> Finding | None:
     """Find a policy that `on_step` has changed. `afterwards` is from a new copy, made after the episodes."""
-    if played.trials.fresh().is_like(afterwards.trials.first):
+    if played.trials.call_fresh().is_like(afterwards.trials.first):
         return None
     return Finding(
         "memory",

@@ -39,7 +39,7 @@ class AllPolicyChecks:
     def of_memory(self, evidence: Evidence) -> Finding | None:
         return memory.moving_statistics(evidence) or memory.unblanked_memory(evidence)
 
-    answers = staticmethod(same_as_scored.first_answers)
+    ask = staticmethod(same_as_scored.first_answers)
     of_later_observations = staticmethod(row_mixing.later_row_mixing)
     of_on_step = staticmethod(memory.changed_from_outside)
-    of_clipping = staticmethod(clipping.clipping_matters)
+    check_clipping = staticmethod(clipping.clipping_matters)

@@ -111,7 +111,7 @@ def _probes(count: int) -> list[Probe]:
 
 def _answer(trials: Trials, step: Step) -> Answer:
     """The policy's answer, after several steps if it has a memory, since rows that it mixes there show only later."""
-    answer = trials.fresh(step)
+    answer = trials.call_fresh(step)
     for time in range(1, _STEPS_WITH_MEMORY if trials.plan.remembers else 1):
         answer = trials.call(replace(step, time=step.time + time), reset=False)
     return answer
@@ -135,8 +135,8 @@ def _alike_across_sizes(one: Answer, other: Answer) -> bool:
     """
     actions = len(list(trees.leaves(one.actions.values)))
     ours, theirs = (each.actions_and_scores(0, centred=True) for each in (one, other))
-    has_scores = len(ours) == len(theirs) > actions
-    return agree(*(each[actions:] if has_scores else each[:actions] for each in (ours, theirs)), 3e-2)
+    compared = slice(actions, None) if len(ours) == len(theirs) > actions else slice(actions)
+    return agree(ours[compared], theirs[compared], 3e-2)
 
 
 def _is_right_alone(trials: Trials) -> bool:

@@ -15,8 +15,8 @@ from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.plan import row_of
 from rl_eval_callback.policies.trials import Answer, Trials, unmasked_sizes
 from rl_eval_callback.policies.trying import Lessons, try_out
+from rl_eval_callback.rollout.checkpoint_sample import Answers, Opening, Questions, Sample, step_for
 from rl_eval_callback.rollout.retrying import until_settled
-from rl_eval_callback.rollout.sample import Answers, Opening, Questions, Sample, step_for
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import seed_generators, torch_fingerprint
 from rl_eval_callback.support.trees import Array
@@ -113,7 +113,7 @@ def _answers(trials: Trials, questions: Questions, size: int) -> Answers:
     with _Noiseless() as mode:
         for first in range(0, count, size):
             step = step_for(questions, [row % count for row in range(first, first + size)])
-            parts.append(_by_row(trials.fresh(row_of(step, 0) if trials.plan.reader.unbatched else step), size))
+            parts.append(_by_row(trials.call_fresh(row_of(step, 0) if trials.plan.reader.unbatched else step), size))
             has_drawn |= torch_fingerprint() != undrawn
     actions = [np.concatenate(leaves)[:count] for leaves in zip(*(each for each, _ in parts), strict=True)]
     shapes = {None if scores is None else scores.shape for _, scores in parts}

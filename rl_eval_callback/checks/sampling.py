@@ -19,7 +19,7 @@ def sampling(evidence: Evidence) -> Finding | None:
     trials = evidence.trials
     if not (trials.plan.draws and trials.plan.reader.deterministic):
         return None
-    return None if agree(trials.first.actions, trials.fresh(seed=1).actions) else _samples(trials.plan)
+    return None if agree(trials.first.actions, trials.call_fresh(seed=1).actions) else _samples(trials.plan)
 
 
 def with_second_draws(act: Act, trials: Trials, report: Callable[[Finding | None], None]) -> Act:
@@ -30,7 +30,7 @@ def with_second_draws(act: Act, trials: Trials, report: Callable[[Finding | None
     calls = count(1)
 
     def checked(step: Step) -> Actions:
-        redrawn = trials.aside(step, partial(trials.copy.seed, next(calls)))
+        redrawn = trials.call_aside(step, partial(trials.copy.seed, next(calls)))
         actions = act(step)
         report(None if agree(redrawn, actions) else _samples(trials.plan))
         return actions

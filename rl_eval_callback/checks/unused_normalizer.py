@@ -18,7 +18,7 @@ from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.policies.tracing import hearing_modules
-from rl_eval_callback.policies.trials import Trials, agree, follows
+from rl_eval_callback.policies.trials import Trials, agree, probe_dependence
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import has_library_class, is_a
@@ -108,7 +108,7 @@ def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
         are_processors.extend(False for _ in module.parameters(recurse=False))
 
     with hearing_calls(on_call), hearing_modules(on_module):
-        trials.fresh()
+        trials.call_fresh()
     return any(are_processors[-1:] if of_actions else are_processors[:1])
 
 
@@ -124,7 +124,7 @@ def _is_applied(trials: Trials, held: HeldMean, means: Sequence[HeldMean]) -> bo
     if any(map(copy.is_live, candidates)) or (mean is held.array and is_named):
         return True
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    return any(follows(copy, lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
+    return any(probe_dependence(copy, lambda: trials.call_fresh().actions_and_scores(), array) for array in candidates)
 
 
 def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
@@ -141,7 +141,7 @@ def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
             gets_it.append(_is_among(observed, trees.flat_values(given)))
 
     with hearing_modules(note):
-        actions = trees.flat_values(trials.fresh().actions.floats)
+        actions = trees.flat_values(trials.call_fresh().actions.floats)
     if not gets_it:
         return not _is_among(actions, observed)
     if not of_actions:

@@ -24,7 +24,7 @@ from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
 from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support.foreign import is_env, overrides_hook
 

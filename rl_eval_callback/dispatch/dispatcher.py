@@ -11,9 +11,9 @@ from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.checkpoint_sample import Opening
+from rl_eval_callback.rollout.jobs import Job, Noise
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
-from rl_eval_callback.rollout.plan import Job, Noise
-from rl_eval_callback.rollout.sample import Opening
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.rollout.video import require_encoder
 from rl_eval_callback.settings import Settings, usable_cores

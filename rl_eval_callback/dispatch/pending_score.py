@@ -9,10 +9,10 @@ from rl_eval_callback.checks.same_as_scored import other_opening
 from rl_eval_callback.errors import Checks, EvalError, Failure, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.results import EvalResult
+from rl_eval_callback.rollout.jobs import Job, Noise, Shard
 from rl_eval_callback.rollout.metrics import summarize
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
-from rl_eval_callback.rollout.plan import Job, Noise, Shard
 from rl_eval_callback.rollout.video import NoRenderer, most_informative
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.settings.selectors import function_named

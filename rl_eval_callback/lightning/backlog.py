@@ -19,8 +19,8 @@ from rl_eval_callback.lightning.stored_state import StoredState
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.reporting.terminal import progress_bar
 from rl_eval_callback.results import EvalResult
-from rl_eval_callback.rollout.plan import Job
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.support.generators import kept_generators
 
 MOST_PENDING = 2

@@ -74,7 +74,7 @@ def _choose_between(working: list[tuple[Way, Trials]]) -> Chosen:
 
 
 def _probe_sampling(trials: Trials) -> bool:
-    answers = (trials.fresh(seed=seed).actions.values for seed in _SEEDS)
+    answers = (trials.call_fresh(seed=seed).actions.values for seed in _SEEDS)
     return trials.plan.draws and not all(agree(trials.first.actions.values, each) for each in answers)
 
 
@@ -144,7 +144,7 @@ def _attempt(trials: Trials, convention: Convention, inputs: Inputs) -> Trials:
 
     def answered(inputs: Inputs) -> Trials:
         answer = (own := given(inputs)).first
-        return own.revised(answer, reading=answer.reading, draws=own.has_drawn())
+        return own.revised(answer, reading=answer.reading, draws=answer.has_drawn)
 
     normalizer = trials.plan.normalizer
     if isinstance(normalizer, CalledNormalizer) and not probe_self_normalizing(given(inputs), normalizer):

@@ -173,7 +173,7 @@ def _probe_state(trials: Trials, rows: int, salt: int) -> tuple[dict[Place, Arra
         return tensor if isinstance(leaf, torch.Tensor) else tensor.numpy()
 
     step = trials.observing(invent, trials.of_rows(rows))
-    trials.fresh(step)
+    trials.call_fresh(step)
     trials.plan.reset()
     observed = [trees.flat_values(leaf[row]) for _, leaf in trees.leaves(step.observation) for row in range(rows)]
     return {place: _numbers_in(place.read()) for place in trials.journal.note_changes()}, observed

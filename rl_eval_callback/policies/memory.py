@@ -49,7 +49,7 @@ def probe_logs(trials: Trials) -> list[Place]:
     plan, places = trials.plan, list(filter(trials.copy.may_be_users_log, trials.state()))
     if not places or not plan.remembers:
         return places
-    trials.fresh()
+    trials.call_fresh()
     before = [place.read() for place in places]
     if plan.resets or isinstance(plan.convention, ExplicitActor):
         plan.reset()

@@ -40,7 +40,7 @@ def probe_memory_names(trials: Trials, leaks: bool) -> frozenset[MemoryName]:
             if not leaks:
                 drifting = list(filter(_is_number, _run_for_changes(trials, trials.state(), trials.plan.reset)))
                 found = [place for place in found if place not in drifting]
-        trials.fresh()
+        trials.call_fresh()
         other = trials.observing(disturbed(2))
         rewritten = _run_for_changes(trials, trials.state(), lambda: trials.call(other, reset=False))
         # Reading a learned table may add the rows that it lacks.

@@ -9,7 +9,7 @@ from torch import nn
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.normalizers.called import CalledNormalizer
 from rl_eval_callback.policies.journal.records import size_of
-from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.policies.trials import Trials, probe_dependence
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import uncompiled
@@ -25,7 +25,7 @@ def probe_self_normalizing(trials: Trials, normalizer: CalledNormalizer) -> bool
     works = False
     # The policy may need the normalizer's output to run at all.
     with _recording_calls(normalizer) as calls, suppress(Exception):
-        works = bool(trials.fresh())
+        works = bool(trials.call_fresh())
     if calls or not works:
         return bool(calls)
     observation = trials.plan.convention.inputs.selected(trials.step.observation)
@@ -49,7 +49,8 @@ def probe_self_normalizing(trials: Trials, normalizer: CalledNormalizer) -> bool
     try:
         trials.journal.rewind()
         return any(
-            follows(trials.copy, normalized, each.contents) and follows(trials.copy, answered, each.contents)
+            probe_dependence(trials.copy, normalized, each.contents)
+            and probe_dependence(trials.copy, answered, each.contents)
             for each in arrays
         )
     except Exception:

@@ -23,7 +23,7 @@ def probe_misreading(trials: Trials, failures: list[Exception]) -> bool:
         return False
     if convention.state_name is not None and not is_required(convention.parameters[convention.state_name]):
         try:
-            trials.fresh()
+            trials.call_fresh()
             trials.call(reset=False)
         except Exception as error:  # What it returned last is no state.
             failures.append(error)
@@ -42,12 +42,12 @@ def _probe_action_mask(trials: Trials) -> bool:
     """Try whether `mask` is an action mask: allowing all changes nothing, and forbidding the choice changes it."""
     step, space = trials.step, trials.plan.space
     mask = torch.ones_like(torch.as_tensor(step.mask))
-    unmasked = trials.fresh(replace(step, mask=None))
-    if not unmasked.is_like(trials.fresh(replace(step, mask=mask))):
+    unmasked = trials.call_fresh(replace(step, mask=None))
+    if not unmasked.is_like(trials.call_fresh(replace(step, mask=mask))):
         return False
     if isinstance(space, spaces.Discrete) and space.n > 1 and trials.plan.reader.deterministic:
         chosen = torch.as_tensor(unmasked.actions.values).reshape(-1, 1).to(mask.device) - int(space.start)
-        masked = trials.fresh(
+        masked = trials.call_fresh(
             replace(step, mask=mask.reshape(len(chosen), -1).scatter(1, chosen, 0).reshape(mask.shape))
         )
         if (masked.actions.values == unmasked.actions.values).any() and not masked.is_like(unmasked):
@@ -80,7 +80,7 @@ def _probe_state_parameter(trials: Trials, convention: BySignature) -> bool:
         if parameter.default is None and name != convention.mask_name:
             given = convention.keywords | {name: trials.first.output[-1]}
             with suppress(Exception), patched(convention, "keywords", given):
-                if not trials.fresh().is_like(trials.first):
+                if not trials.call_fresh().is_like(trials.first):
                     return True
     return False
 

@@ -126,7 +126,7 @@ class Resets:
             trials.copy.start_from_here()
             trials = choose_way(trials).trials
             for key in working:
-                blanked = run_reset(resets[key], trials.fresh().changes)
+                blanked = run_reset(resets[key], trials.call_fresh().changes)
                 if _probe_blanked(trials, resets[key].owner, blanked):
                     self.needed.add(key)
 

@@ -36,6 +36,8 @@ class Answer:
     changes: list[Place]
     """The places in the copy that differ from training's state afterwards."""
     rows: int | None
+    has_drawn: bool
+    """Whether the call took random numbers."""
 
     def actions_and_scores(self, row: int | slice = slice(None), centred: bool = False) -> list[Array]:
         """The actions, and the floats that they were chosen by, which show a change that an argmax would hide.
@@ -83,7 +85,7 @@ class Trials:
     @cached_property
     def first(self) -> Answer:
         """To the first observations, from a blank start."""
-        return self.fresh()
+        return self.call_fresh()
 
     def revised(self, first: Answer | None = None, **changes: Any) -> "Trials":
         """The trials of a plan with these changes. `first` is its first answer, if that is known."""
@@ -92,7 +94,7 @@ class Trials:
             trials.first = first
         return trials
 
-    def fresh(self, step: Step | None = None, seed: int = 0) -> Answer:
+    def call_fresh(self, step: Step | None = None, seed: int = 0) -> Answer:
         """As at the start of a round."""
         self.journal.rewind()
         return self.call(step, seed)
@@ -102,6 +104,7 @@ class Trials:
         step, plan = step or self.step, self.plan
         rows = None if plan.reader.unbatched else len(step.time)
         self.copy.seed(seed)
+        undrawn = generator_fingerprint(self.copy.generators)
         own = replace(step, observation=trees.copied(step.observation))
         try:
             with self.copy.trace() as trace:
@@ -113,9 +116,10 @@ class Trials:
                 actions = reading.read(output)
         finally:
             changes = self.journal.note_changes()
-        return Answer(output, reading, trees.copied(actions), trace, own_choices, changes, rows)
+        has_drawn = generator_fingerprint(self.copy.generators) != undrawn
+        return Answer(output, reading, trees.copied(actions), trace, own_choices, changes, rows, has_drawn)
 
-    def aside(self, step: Step, prepare: Callable[[], object] = tuple) -> Actions:
+    def call_aside(self, step: Step, prepare: Callable[[], object] = tuple) -> Actions:
         """A call in mid-episode, which leaves the policy's state and the generators as they are."""
         plan, state = self.plan, self.plan.convention.state
         values = {place: place.read() for place in self.journal.written}
@@ -134,12 +138,6 @@ class Trials:
     def state(self) -> list[Place]:
         """What the calls so far have changed, other than statistics."""
         return [place for place in self.journal.written if place not in self.plan.pinned]
-
-    def has_drawn(self) -> bool:
-        """Whether the last call, which started from seed 0, took random numbers."""
-        after = generator_fingerprint(self.copy.generators)
-        self.copy.seed(0)
-        return after != generator_fingerprint(self.copy.generators)
 
     def observing(self, change: Callable[[Array], Array], step: Step | None = None) -> Step:
         """The step with each array of its observations changed."""
@@ -199,7 +197,7 @@ def disturbed(factor: float, rows: list[int] | EllipsisType = ...) -> Callable[[
     return disturb
 
 
-def follows(copy: PrivateCopy, respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
+def probe_dependence(copy: PrivateCopy, respond: Callable[[], Tree], array: Array, values: Array = np.nan) -> bool:
     """Whether the response changes while an array of the copy holds these values. NaN shows through zero weights."""
     target = array.data if isinstance(array, torch.Tensor) else array
     before, kept = respond(), trees.copy_leaf(target)

@@ -95,7 +95,7 @@ def _try_out(
         resets.needed.update(more)
         leaks = memory.probe_memory(trials := resets.given_to(trials))
     unblanked = names_of(trials.state()) if leaks else resets.probe_behind_faults()
-    return Evidence(_in_its_eval_mode(trials), resets, rival, names_of(hasty) or None, memory=unblanked)
+    return Evidence(_try_own_eval_mode(trials), resets, rival, names_of(hasty) or None, memory=unblanked)
 
 
 def _choose(trials: Trials, resets: Resets) -> Chosen:
@@ -111,7 +111,7 @@ def _choose(trials: Trials, resets: Resets) -> Chosen:
         raise EvalError(" ".join([str(error), *(f"{fault}." for fault in resets.faults)])) from error.__cause__
 
 
-def _in_its_eval_mode(trials: Trials) -> Trials:
+def _try_own_eval_mode(trials: Trials) -> Trials:
     """An agent that is no module may have a `training` flag of its own. It is switched off if that ends the draws."""
     plan, owner, journal = trials.plan, trials.copy.agent.owner, trials.journal
     has_flag = not isinstance(owner, nn.Module) and getattr(owner, "__dict__", {}).get("training") is True
@@ -120,7 +120,7 @@ def _in_its_eval_mode(trials: Trials) -> Trials:
     journal.rewind()
     vars(owner)["training"] = False
     flag, answer = journal.note_changes(), trials.call()
-    if trials.has_drawn():
+    if answer.has_drawn:
         return trials
     journal.keep(flag)
     return trials.revised(answer, draws=False)

@@ -122,7 +122,7 @@ class EpisodeFunctions(Observer):
     def _start_over_if_asked(self) -> None:
         """Raise `StartOver` if a stand-in was read. The function may have caught the stand-in's own."""
         if not self._read.isdisjoint(self._tracks.left_out):
-            raise StartOver
+            raise StartOver("An episode function reads a value that was not recorded.")
 
 
 def _tensordict(values: dict[Path, torch.Tensor]) -> Any:

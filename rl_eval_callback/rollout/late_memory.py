@@ -33,7 +33,7 @@ class LateMemory:
 
     def look(self, act: Act, step: Step) -> Actions:
         """Act, and see whether a policy without the earlier calls would have done the same."""
-        blank = self._trials.aside(step, self._copy.journal.rewind)
+        blank = self._trials.call_aside(step, self._copy.journal.rewind)
         actions, calls = act(step), self.next_look
         if agree(blank, actions):
             self.next_look += min(_CALLS_BETWEEN_LOOKS, calls) if memory.counts_calls(self._trials.state()) else calls
@@ -47,7 +47,7 @@ class LateMemory:
         if not self._trials.plan.resets:
             self._copy.logs.update(filter(self._copy.may_be_users_log, places))
         if not self._in_rounds:
-            self._start_over_with(self._blanking([place for place in places if not place.is_new_entry]))
+            self._start_over_with(self._probe_resets([place for place in places if not place.is_new_entry]))
             self.next_look = calls + 1 if self._looks else 0
 
     def finish(self) -> None:
@@ -72,7 +72,7 @@ class LateMemory:
             self._start_over_with(self._evidence.resets.probe_spares(self._copy, state))
         self._judge(replace(self._evidence, hasty_statistics=None, memory=names_of(state)))
 
-    def _blanking(self, places: list[Place]) -> list[Key]:
+    def _probe_resets(self, places: list[Place]) -> list[Key]:
         """Run the spare resets, and give those that blank any of these places. The policy's state is then put back."""
         journal = self._copy.journal
         with kept_generators(self._copy.generators):
@@ -88,7 +88,7 @@ class LateMemory:
     def _start_over_with(self, resets: list[Key]) -> None:
         if resets:
             self._evidence.resets.needed.update(resets)
-            raise StartOver
+            raise StartOver("The policy has a memory that its `reset()` has to blank.")
 
     def _judge_statistics(self, places: list[Place]) -> None:
         moved = [each for each in places if freezing.is_normalizers(self._trials, each)]

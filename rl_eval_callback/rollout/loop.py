@@ -40,6 +40,7 @@ def play_round(
             starting, waiting = waiting, {}
             actor.pause()
             envs.reset(starting, step)
+            step.playing |= starting
             limits.start(starting, step)
             for row, position in starting.items():
                 step.seed[row] = envs.seed + envs.identify(position)[1]
@@ -88,7 +89,6 @@ class TimeLimits:
         self._steps_to_next = envs.cap
 
     def start(self, episodes: dict[int, int], step: Step) -> None:
-        step.playing |= episodes
         if not self._envs.independent:
             return
         for row in episodes:

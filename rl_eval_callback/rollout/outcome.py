@@ -9,8 +9,8 @@ from rl_eval_callback.envs.task import Task
 from rl_eval_callback.errors import Failure
 from rl_eval_callback.policies.memory_names import MemoryName
 from rl_eval_callback.results import Episode
-from rl_eval_callback.rollout.plan import Noise
-from rl_eval_callback.rollout.sample import Opening, Sample
+from rl_eval_callback.rollout.checkpoint_sample import Opening, Sample
+from rl_eval_callback.rollout.jobs import Noise
 from rl_eval_callback.rollout.trajectories import Trajectory
 
 

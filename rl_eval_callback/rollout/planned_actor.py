@@ -16,11 +16,11 @@ from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.memory_names import MemoryName, probe_memory_names
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
+from rl_eval_callback.rollout.checkpoint_sample import Sample, Sampler
 from rl_eval_callback.rollout.global_draws import GlobalDraws
+from rl_eval_callback.rollout.jobs import Job, Shard
 from rl_eval_callback.rollout.late_memory import LateMemory
-from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
-from rl_eval_callback.rollout.sample import Sample, Sampler
 from rl_eval_callback.rollout.sampling import may_part_rows, served, with_episode_noise, without_other_draws
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
 from rl_eval_callback.rollout.speed.comparing import on_threads
@@ -141,16 +141,16 @@ class PlannedActor:
                 afterwards = self._try_out(stack)
                 self._judges.checks.report(self._judges.policy_checks.of_on_step(self._evidence, afterwards))
 
-    def memory(self) -> frozenset[MemoryName]:
+    def probe_memory_names(self) -> frozenset[MemoryName]:
         """Name the policy's memory, by trial calls. Call it after `finish`."""
         assert self._evidence is not None
         return probe_memory_names(
             self._plain_trials, self._evidence.memory is not None or not self._judges.checks.wants("memory")
         )
 
-    def sample(self, sampler: Sampler) -> Sample | None:
+    def take_sample(self, sampler: Sampler) -> Sample | None:
         questions = sampler.questions(with_info=isinstance(self._plan.convention, ExplicitActor))
-        answers = self._judges.policy_checks.answers(self._plain_trials, questions)
+        answers = self._judges.policy_checks.ask(self._plain_trials, questions)
         return answers and Sample(self._stage._replace(env=None), questions, answers)
 
     def describe_policy(self) -> str:
@@ -214,7 +214,7 @@ class PlannedActor:
             self._trials = with_episode_noise(self._trials, self._noise, self._stack)
         evidence = self._evidence = replace(evidence, trials=with_shortcuts(self._trials))
         self._trials, self._plan = evidence.trials, evidence.trials.plan
-        call = self._call = self._quickest_call()
+        call = self._call = self._make_quickest_call()
         self._stack.callback(vars(call).clear)
         self._checked_act = policy_checks.during_play(lambda step: call.act(step), evidence, checks, self._locate)
         self._late_memory = LateMemory(
@@ -248,7 +248,7 @@ class PlannedActor:
     def _has_state(self) -> bool:
         return self.in_rounds or bool(self._trials.state()) or self._plan.may_sample
 
-    def _quickest_call(self) -> QuickestCall:
+    def _make_quickest_call(self) -> QuickestCall:
         plan, has_state, is_stateless = self._plan, self._has_state(), self.is_stateless
         call = QuickestCall(self._trials, self._experience.measurements, self._isolation.threads)
         is_on_cpu = all(getattr(each, "is_cpu", True) for each in plan.copy.structure.arrays())
@@ -256,9 +256,9 @@ class PlannedActor:
             return call
         if not has_state:
             # An idle row of a batched env is stepped on, and its actions may move the others' generator.
-            call.without_state(drops_rows=is_stateless and self._envs.independent)
+            call.try_batching(drops_rows=is_stateless and self._envs.independent)
         elif plan.remembers and self._envs.can_build:
-            call.with_memory()
+            call.try_threads()
         return call
 
     def _locate(self, step: Step) -> str:

@@ -15,13 +15,14 @@ from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overloo
 from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.trying import Stage
+from rl_eval_callback.rollout.checkpoint_sample import Sampler
 from rl_eval_callback.rollout.double_buffering import DoubleBuffering, take_turns
 from rl_eval_callback.rollout.episode_functions import EpisodeFunctions, copy_of_functions
 from rl_eval_callback.rollout.info_values import InfoValues, keys_of_every_step
+from rl_eval_callback.rollout.jobs import Job, Noise, runs_of
 from rl_eval_callback.rollout.later_observations import LaterObservations
 from rl_eval_callback.rollout.loop import play
 from rl_eval_callback.rollout.observers import (
-    Hearing,
     Observer,
     OnProgress,
     OnStep,
@@ -29,15 +30,13 @@ from rl_eval_callback.rollout.observers import (
     Progress,
     Repetition,
     Scores,
-    StepHook,
 )
+from rl_eval_callback.rollout.on_step import StepHook, StepRelay
 from rl_eval_callback.rollout.outcome import Outcome, SetupSummary, merge
-from rl_eval_callback.rollout.plan import Job, Noise, plan
 from rl_eval_callback.rollout.planned_actor import Experience, Judges, PlannedActor
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, Request
 from rl_eval_callback.rollout.retrying import until_settled
-from rl_eval_callback.rollout.sample import Sampler
 from rl_eval_callback.rollout.sampling import OtherNoise, may_part_rows
 from rl_eval_callback.rollout.shared_batch import CannotShare
 from rl_eval_callback.rollout.tracks import Path, Tracks
@@ -58,7 +57,7 @@ class Attempt(NamedTuple):
     job: Job
     checks: Checks
     isolation: Isolation
-    hearing: Hearing | None
+    relay: StepRelay | None
     progress: Progress | None
     number: int
     is_recheck: bool = False
@@ -75,7 +74,7 @@ class Observers:
         self.all: list[Observer] = [self.scores, self._values, self._repetition, *filter(None, [self._bounds])]
         self.trajectories: Trajectories | None = None
 
-    def outcome(self) -> Outcome:
+    def finish(self) -> Outcome:
         self._values.refuse_misspelt()
         return Outcome(
             self.scores.episodes,
@@ -107,7 +106,7 @@ class Player:
             checks.heartbeat = progress.heartbeat
         with Isolation(agent.module, agent.replacements) as isolation, blamed_on("The evaluation"):
             attempt = Attempt(
-                agent, job, checks, isolation, Hearing(on_step) if on_step else None, progress, next(_NUMBERS)
+                agent, job, checks, isolation, StepRelay(on_step) if on_step else None, progress, next(_NUMBERS)
             )
             try:
                 outcome = self._settle(attempt)
@@ -147,8 +146,8 @@ class Player:
         cap = settings.step_cap(envs.step_limit)
         envs.cap = min(cap, _STEPS_OF_A_CHECK) if job.only_checks else cap
         envs.wants_masks = agent.may_take_mask or bool(settings.epsilon)
-        if attempt.hearing is not None:
-            attempt.hearing.begin_try(waits=envs.can_build)
+        if attempt.relay is not None:
+            attempt.relay.begin_try(waits=envs.can_build)
         is_sampled = (job.is_stored or job.opening) and not (first or job.replay or job.only_checks)
         sampler = Sampler(envs) if is_sampled and checks.wants("same_as_scored") else None
         later = LaterObservations()
@@ -157,11 +156,11 @@ class Player:
             return outcome
         actor.finish(later.batches)
         self._provider.finish(outcome.steps, checks)
-        if attempt.hearing is not None:
-            attempt.hearing.tell_what_waits()
+        if attempt.relay is not None:
+            attempt.relay.tell_what_waits()
             actor.after_on_step()
         if job.is_stored:
-            outcome.memory, outcome.sample = actor.memory(), actor.sample(sampler) if sampler else None
+            outcome.memory, outcome.sample = actor.probe_memory_names(), actor.take_sample(sampler) if sampler else None
         outcome.is_divisible = actor.plays_episodes_apart
         outcome.opening = sampler.opening if sampler and envs.is_seeded else None
         outcome.replayable = {each.task for each in outcome.episodes.values()} if envs.replayable else set()
@@ -173,33 +172,33 @@ class Player:
         self, envs: EnvBatch, actor: PlannedActor, attempt: Attempt, samplers: list[Observer], stack: ExitStack
     ) -> Outcome:
         settings, job = self._settings, attempt.job
-        recorder = None if attempt.is_recheck else self._recorder(envs, attempt)
+        recorder = None if attempt.is_recheck else self._make_recorder(envs, attempt)
         envs.films = recorder is not None
         if recorder:
             stack.callback(recorder.close)
         is_scored_alone = not recorder and not job.replay and not job.only_checks
         loops = self._buffering.loops if is_scored_alone else 1
-        observers = [self._observers(envs, attempt, recorder, stack) for _ in range(loops)]
+        observers = [self._make_observers(envs, attempt, recorder, stack) for _ in range(loops)]
         observers[0].all += samplers
         if attempt.progress:
             attempt.progress.finished = ChainMap(*(each.scores.episodes for each in observers))
         started = time.perf_counter()
         is_own = settings.deterministic or (job.noise is Noise.BY_EPISODE and may_part_rows(envs))
-        for run in plan(settings.num_episodes, envs.rows, job, whole_rounds=not (envs.independent and is_own)):
+        for run in runs_of(settings.num_episodes, envs.rows, job, whole_rounds=not (envs.independent and is_own)):
             take_turns([play(envs, actor, each.all, run[at::loops], settings) for at, each in enumerate(observers)])
         if is_scored_alone:
             steps = sum(each.scores.steps for each in observers)
             self._buffering.record(envs, actor.is_stateless, time.perf_counter() - started, steps)
         self._renderer_works |= bool(recorder and recorder.renderer_works)
-        return replace(merge([each.outcome() for each in observers]), videos=recorder.videos if recorder else {})
+        return replace(merge([each.finish() for each in observers]), videos=recorder.videos if recorder else {})
 
-    def _observers(
+    def _make_observers(
         self, envs: EnvBatch, attempt: Attempt, recorder: VideoRecorder | None, stack: ExitStack
     ) -> Observers:
         observers, job = Observers(envs, self._settings, attempt.agent), attempt.job
         if (attempt.agent.has_functions or self._settings.trajectories) and not job.replay and not job.only_checks:
             self._add_tracks(observers, envs, attempt, stack)
-        hook = StepHook(envs, attempt.hearing.hear) if attempt.hearing else None
+        hook = StepHook(envs, attempt.relay.pass_on) if attempt.relay else None
         observers.all += filter(None, (recorder, hook, attempt.progress))
         return observers
 
@@ -215,7 +214,7 @@ class Player:
             observers.trajectories = Trajectories(envs, tracks, episodes, attempt.checks)
             observers.all.append(observers.trajectories)
 
-    def _recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
+    def _make_recorder(self, envs: EnvBatch, attempt: Attempt) -> VideoRecorder | None:
         lengths = attempt.job.replay
         if not lengths and self._settings.num_videos and (attempt.job.only_checks or not envs.replayable):
             length = min(filter(None, (envs.step_limit, self._settings.max_episode_steps)), default=MAX_FRAMES - 1)
@@ -231,14 +230,14 @@ class Player:
             return
         worst = outcome.most_out_of_bounds(_EPISODES_TO_TRY_CLIPPED)
 
-        def repeats(clips: bool) -> bool:
+        def replay_matches(clips: bool) -> bool:
             job = replace(attempt.job, replay={at: each.length for at, each in worst.items()}, clips=clips)
-            again = self._settle(attempt._replace(job=job, hearing=None, is_recheck=True)).episodes
+            again = self._settle(attempt._replace(job=job, relay=None, is_recheck=True)).episodes
             return all(
                 math.isclose(each.reward, again[at].reward, rel_tol=1e-5, abs_tol=1e-9) for at, each in worst.items()
             )
 
-        verdict = self._policy_checks.of_clipping(repeats, self._envs.is_seeded)
+        verdict = self._policy_checks.check_clipping(replay_matches, self._envs.is_seeded)
         if isinstance(verdict, str):
             attempt.checks.note(verdict)
         else:

@@ -9,7 +9,7 @@ from rl_eval_callback.errors import Checks, Finding
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
-from rl_eval_callback.rollout.sample import Answers, Questions
+from rl_eval_callback.rollout.checkpoint_sample import Answers, Questions
 from rl_eval_callback.support.trees import Tree
 
 
@@ -28,7 +28,7 @@ class PolicyChecks(Protocol):
 
     def of_on_step(self, played: Evidence, afterwards: Evidence) -> Finding | None: ...
 
-    def of_clipping(self, repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None: ...
+    def check_clipping(self, repeats: Callable[[bool], bool], is_seeded: bool) -> Finding | str | None: ...
 
-    def answers(self, trials: Trials, questions: Questions) -> Answers | None:
+    def ask(self, trials: Trials, questions: Questions) -> Answers | None:
         """Call the policy on the questions. A checkpoint keeps the answers, to compare a rebuilt policy with."""

@@ -117,7 +117,7 @@ class LocalProvider:
         envs, is_new = self.build(checks, request.training.cores), self._task is None
         envs.choose_rows(request.in_rounds)
         task = self._task = self._task or evaluation_task(envs.env, self._source)
-        install = _installer(request.normalizer, envs.env)
+        install = _probe_installing(request.normalizer, envs.env)
         self._env_checks.before_play(envs.env, task, request, install is not None, checks)
         first = request.first_episode if envs.independent else 0
         # An env may read its files only at its first reset.
@@ -152,7 +152,7 @@ class LocalProvider:
     def _examine(self, request: Request, checks: Checks) -> None:
         """Close the kept envs if they are stale."""
         if self._envs is not None and self._witness is not None and self._task is not None:
-            install = _installer(request.normalizer, self._envs.env) or _as_it_is
+            install = _probe_installing(request.normalizer, self._envs.env) or _as_it_is
             if (changed := self._witness.examine(self._envs, install, checks)) is not None:
                 self._close_stale(changed)
         if self._unfollowed is not None:
@@ -169,7 +169,7 @@ class LocalProvider:
             self.close()
 
 
-def _installer(normalizer: Normalizer | None, env: Env) -> Prepare | None:
+def _probe_installing(normalizer: Normalizer | None, env: Env) -> Prepare | None:
     """Try to install the normalizer's statistics in the env. Gives the function that does so, if that works."""
     with ExitStack() as trial:
         return normalizer.install if normalizer is not None and normalizer.install(env, trial) else None

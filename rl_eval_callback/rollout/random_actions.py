@@ -39,13 +39,13 @@ class RandomActions:
     def __call__(self, step: Step) -> Actions:
         # Without the rest of a chunk, or workers would play it as it is.
         values, floats, _ = self._act(step)
-        if rows := self._random_rows(step):
+        if rows := self._draw_rows(step):
             masks = None if isinstance(self._envs.action_space, spaces.Box) else self._envs.masks(step)
             samples = [self._sample(step, row, masks) for row in rows]
-            values = trees.map_together(lambda leaf, new: _with_rows(leaf, rows, new), values, trees.stack(samples))
+            values = trees.map_together(lambda leaf, new: _replace_rows(leaf, rows, new), values, trees.stack(samples))
         return Actions(values, floats)
 
-    def _random_rows(self, step: Step) -> list[int]:
+    def _draw_rows(self, step: Step) -> list[int]:
         phase = step.time % _STEPS_DRAWN_AT_ONCE
         for row in _playing(phase == 0, step):
             if step.time[row] == 0:
@@ -76,7 +76,7 @@ def _playing(chosen: Array, step: Step) -> list[int]:
     return [row for row in chosen.nonzero()[0].tolist() if row in step.playing]
 
 
-def _with_rows(leaf: Array, rows: list[int], values: Array) -> Array:
+def _replace_rows(leaf: Array, rows: list[int], values: Array) -> Array:
     """A copy of the array with these rows replaced. The policy may keep the one that it returned."""
     leaf, values = trees.copy_leaf(leaf), values.reshape(len(rows), *leaf.shape[1:])
     leaf[rows] = torch.as_tensor(values).to(leaf) if isinstance(leaf, torch.Tensor) else values

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, EnvBatch
-from rl_eval_callback.policies.noise.learning import episode_noise
+from rl_eval_callback.policies.noise.learning import probe_episode_noise
 from rl_eval_callback.policies.noise.serving import replaced
 from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.policies.windows import Act
-from rl_eval_callback.rollout.plan import Noise
+from rl_eval_callback.rollout.jobs import Noise
 from rl_eval_callback.support.generators import generator_fingerprint
 
 
@@ -31,7 +31,7 @@ def with_episode_noise(trials: Trials, expected: Noise | None, stack: ExitStack)
         return trials
     with ExitStack() as own:
         own.enter_context(replaced)
-        noise = episode_noise(trials)
+        noise = probe_episode_noise(trials)
         if expected is (Noise.BY_EPISODE if noise is None else Noise.BY_ROUND):
             raise OtherNoise(Noise.ONLY_BY_ROUND if noise is None else Noise.BY_EPISODE)
         if noise is None:

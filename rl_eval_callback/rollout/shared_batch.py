@@ -123,13 +123,13 @@ class SharedBatch(JoinedEnvs):
 
     def masks(self, step: Step) -> Array | None:
         masks: dict[int, Array] = {}
-        for member, own in self._playing(step):
+        for member, own in self._update_members(step):
             if (mask := self._parts[member].masks(own)) is not None:
                 masks |= zip(member.rows, mask, strict=True)
         return stacked_masks([masks.get(row) for row in range(self.rows)])
 
     def send(self, actions: Actions, step: Step) -> bool:
-        self._sent = [(member, own, _rows_of(actions, member.rows)) for member, own in self._playing(step)]
+        self._sent = [(member, own, _actions_of(actions, member.rows)) for member, own in self._update_members(step)]
         for member, own, part in self._sent:
             self._parts[member].send(part, own)
         return False
@@ -154,7 +154,7 @@ class SharedBatch(JoinedEnvs):
         with named_task(member.name):
             return getattr(self._parts[member], method)(row - member.rows.start)
 
-    def _playing(self, step: Step) -> Iterator[tuple[SharingTask, Step]]:
+    def _update_members(self, step: Step) -> Iterator[tuple[SharingTask, Step]]:
         for member in self._started:
             own = self._steps[member]
             own.playing, own.time = _own_rows(member, step.playing), step.time[member.rows.start : member.rows.stop]
@@ -184,6 +184,6 @@ def _own_rows(member: SharingTask, rows: Iterable[int]) -> dict[int, int]:
     return {row - member.rows.start: row - member.rows.start for row in rows if row in member.rows}
 
 
-def _rows_of(actions: Actions, rows: range) -> Actions:
+def _actions_of(actions: Actions, rows: range) -> Actions:
     values, floats = trees.take(actions[:2], slice(rows.start, rows.stop))
-    return Actions(values, floats, tuple(_rows_of(each._replace(ahead=()), rows) for each in actions.ahead))
+    return Actions(values, floats, tuple(_actions_of(each._replace(ahead=()), rows) for each in actions.ahead))

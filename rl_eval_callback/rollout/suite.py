@@ -14,9 +14,9 @@ from typing import Self
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError, named_task
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.jobs import Job, Shard
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
-from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.providers import EnvProvider, LocalProvider

@@ -62,12 +62,12 @@ class VideoWriter:
         """Add a frame. The first is held back until the film's speed is known."""
         frame = np.array(frame[..., :3], dtype=np.uint8, order="C")
         if self.frames:
-            self._opened().send(frame)
+            self._open().send(frame)
         else:
             self._first_frame = frame
         self.frames += 1
 
-    def _opened(self) -> Any:
+    def _open(self) -> Any:
         if self._writer is None:
             import imageio_ffmpeg
 
@@ -84,7 +84,7 @@ class VideoWriter:
 
     def finish(self) -> bytes:
         with self._stack:
-            self._opened().close()
+            self._open().close()
             video = self._path.read_bytes()
         if b"moov" not in video:  # The index, which is written last.
             raise OSError("the encoder did not finish the file")

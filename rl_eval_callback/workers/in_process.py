@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from rl_eval_callback.checks.of_envs import checked_provider
 from rl_eval_callback.checks.of_policies import AllPolicyChecks
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.providers import EnvProvider
 from rl_eval_callback.rollout.suite import Suite, SuitePlayer
 from rl_eval_callback.settings import Settings

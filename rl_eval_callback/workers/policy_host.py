@@ -1,7 +1,7 @@
 """A worker that plays whole episodes, with its own copy of the policy."""
 
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.suite import Suite
 from rl_eval_callback.workers.blueprint import Sources
 from rl_eval_callback.workers.host import Host

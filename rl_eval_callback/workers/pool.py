@@ -8,9 +8,9 @@ from typing import cast
 
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.observers import PROGRESS_INTERVAL_S, OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome, merge
-from rl_eval_callback.rollout.plan import Job
 from rl_eval_callback.rollout.retrying import until_settled
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.workers.channel import Channel, Heartbeat, Worker, close_all

@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.observers import OnProgress, OnStep
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.rollout.plan import Job
 
 Payload = Agent | bytes
 """The live agent, or a snapshot of it."""

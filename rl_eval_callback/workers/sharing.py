@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from rl_eval_callback.rollout.jobs import Shard
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.rollout.plan import Shard
 from rl_eval_callback.support.trees import Array
 
 _LEAST_GAIN = 1.07

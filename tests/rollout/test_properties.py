@@ -13,8 +13,8 @@ from rl_eval_callback.checks.of_policies import AllPolicyChecks
 from rl_eval_callback.envs import batched
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.policies.agent import Agent
+from rl_eval_callback.rollout.jobs import Job, Shard
 from rl_eval_callback.rollout.outcome import merge
-from rl_eval_callback.rollout.plan import Job, Shard
 from rl_eval_callback.rollout.player import Player
 from rl_eval_callback.settings import Settings
 from tests.fakes import MODES, Corridor, Opaque, TensorCorridor, sync, zeros

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rl_eval_callback import Episode, Evaluator, evaluate
+from rl_eval_callback.rollout.jobs import Shard
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.rollout.plan import Shard
 from rl_eval_callback.workers import sharing
 from rl_eval_callback.workers.sharing import Shares
 from tests.fakes import SEED, mlp

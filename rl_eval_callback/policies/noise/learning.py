@@ -32,31 +32,31 @@ class _Guessing(EpisodeNoise):
         return self.layouts[-1]
 
 
-def episode_noise(trials: Trials) -> EpisodeNoise | None:
+def probe_episode_noise(trials: Trials) -> EpisodeNoise | None:
     """None if some draw has no row axis or comes from elsewhere. Torch's functions must have been `replaced`."""
     if not trials.plan.draws:
         return EpisodeNoise(None if trials.plan.reader.unbatched else [])
     with suppress(Exception):  # It may be tied to the batch's size.
         if trials.plan.reader.unbatched:
-            _answer(trials, noise := EpisodeNoise(None), replace(trials.step, seed=0))
+            _call_with(trials, noise := EpisodeNoise(None), replace(trials.step, seed=0))
             return noise
         rows = [row % len(trials.step.time) for row in range(_ROWS)]
         step, guessing = replace(row_of(trials.step, rows), seed=np.arange(_ROWS)), _Guessing()
-        before = _answer(trials, guessing, step)
-        after = _answer(trials, noise := EpisodeNoise(guessing.layouts), row_of(step, _ROWS_AGAIN))
+        before = _call_with(trials, guessing, step)
+        after = _call_with(trials, noise := EpisodeNoise(guessing.layouts), row_of(step, _ROWS_AGAIN))
         pairs = ((before.actions_and_scores(row), after.actions_and_scores(at)) for at, row in enumerate(_ROWS_AGAIN))
         return noise if all(agree(*pair, _tolerance(before)) for pair in pairs) else None
     return None
 
 
-def _answer(trials: Trials, noise: EpisodeNoise, step: Step) -> Answer:
+def _call_with(trials: Trials, noise: EpisodeNoise, step: Step) -> Answer:
     """Raises `Unserved` if a generator has moved."""
     trials = trials.revised(noise=noise)
     trials.journal.rewind()
     for time in range(_STEPS_WITH_MEMORY if trials.plan.remembers else 1):
         with noise:
             answer = trials.call(replace(step, time=step.time + time), reset=time == 0)
-        if trials.has_drawn():
+        if answer.has_drawn:
             raise Unserved
     return answer
 

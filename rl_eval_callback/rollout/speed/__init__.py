@@ -40,7 +40,7 @@ class QuickestCall:
         self._seconds: list[float] = []
         self.act: Act = self._plan.act
 
-    def without_state(self, drops_rows: bool) -> None:
+    def try_batching(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
         known = self._measurements.timings
         if known is None or known.seconds[known.whole] < WORTH_BATCHING_S:
@@ -48,7 +48,7 @@ class QuickestCall:
         if known.architecture == self._architecture():  # There is no need to time it again.
             self._batch()
 
-    def with_memory(self) -> None:
+    def try_threads(self) -> None:
         """Try threads for a policy with memory. That may raise `StartOver` later, so the envs must be rebuildable."""
         if self._threads == 1:
             return
@@ -61,7 +61,7 @@ class QuickestCall:
         self.act = self._plan.act
 
     def _time_for_batching(self, step: Step) -> Actions:
-        actions = self._timed(step)
+        actions = self._act_and_time(step)
         if self._seconds[-1] < WORTH_BATCHING_S:
             self.give_up()
         elif len(self._seconds) == _CALLS_BEFORE_BATCHING:
@@ -83,13 +83,13 @@ class QuickestCall:
         return architecture_of(self._trials), self._drops_rows, self._threads
 
     def _time_for_threads(self, step: Step) -> Actions:
-        actions = self._timed(step)
+        actions = self._act_and_time(step)
         if len(self._seconds) == _CALLS_BEFORE_THREADS:
             self._measurements.is_costly_with_memory = sum(self._seconds) > _CALLS_BEFORE_THREADS * WORTH_THREADS_S
             self.give_up()
         return actions
 
-    def _timed(self, step: Step) -> Actions:
+    def _act_and_time(self, step: Step) -> Actions:
         started = time.perf_counter()
         actions = self._plan.act(step)
         self._seconds.append(time.perf_counter() - started)

@@ -66,7 +66,7 @@ class Batcher:
             self._choose(step, live)
         split, started = self._pieces.split, time.perf_counter()
         with on_threads(split.threads):
-            actions = self._plan.act(step) if split.rows == self._rows else self._in_pieces(step, self._pieces)
+            actions = self._plan.act(step) if split.rows == self._rows else self._act_in_pieces(step, self._pieces)
         self._seconds.append((time.perf_counter() - started) / len(self._pieces.rows))
         return actions
 
@@ -85,7 +85,7 @@ class Batcher:
             positions[live] = range(len(live))
             self._pieces = Pieces(live, split, list(_pieces(live, split.rows)), positions)
 
-    def _in_pieces(self, step: Step, pieces: Pieces) -> Actions:
+    def _act_in_pieces(self, step: Step, pieces: Pieces) -> Actions:
         values, floats = [], []
         for rows in pieces.rows:
             output = self._plan.call(_input_of(step, rows))
@@ -105,22 +105,24 @@ class Batcher:
 
     def _try(self, split: Split, step: Step) -> bool:
         """Call the policy on made-up observations, and say whether the split gives the whole batch's bits."""
-        # It may be tied to the batch's size, or not bear made-up observations.
+        # It may be tied to the batch's size, or fail on made-up observations.
         with suppress(Exception), kept_generators(self._plan.copy.generators):
             if self._expected is None:
                 own = _input_of(step, list(range(self._rows)))  # A copy, since the loop writes over its arrays.
-                self._made_up, self._expected = replace(own, observation=trees.map_leaves(shaken, own.observation)), []
-                self._expected = self._digests(self._made_up)
+                self._made_up = replace(own, observation=trees.map_leaves(shaken, own.observation))
+                self._expected = []  # It stays so if the call fails.
+                self._expected = self._call_for_digests(self._made_up)
             # Turned by one, so that rows change their place in the batch.
             order = [*range(1, self._rows), 0] if split.rows < self._rows else list(range(self._rows))
             with on_threads(split.threads):
-                return bool(self._expected) and all(
-                    same_bits([each[rows] for each in self._expected], self._digests(_input_of(self._made_up, rows)))
-                    for rows in _pieces(order, split.rows)
-                )
+                return all(self._compare_piece(self._expected, rows) for rows in _pieces(order, split.rows))
         return False
 
-    def _digests(self, step: Step) -> list[Array]:
+    def _compare_piece(self, expected: list[Array], rows: list[int]) -> bool:
+        of_these_rows = [each[rows] for each in expected]
+        return bool(expected) and same_bits(of_these_rows, self._call_for_digests(_input_of(self._made_up, rows)))
+
+    def _call_for_digests(self, step: Step) -> list[Array]:
         """For each row, a digest of what each layer gives, and of what the actions are made from.
 
         None is given if the values are too few, or NaN, since those could agree by chance.

@@ -14,11 +14,11 @@ from torch import nn
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support import trees
 
-Stage = Callable[[Any], Any]
+Layer = Callable[[Any], Any]
 
 _MOST_WEIGHTS = 100_000
 """The most weights in chains that are unrolled. Larger ones gain less than the call that checks them costs."""
-_IN_PLACE: dict[type, Stage] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+_IN_PLACE: dict[type, Layer] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def with_shortcuts(trials: Trials) -> Trials:
@@ -47,7 +47,7 @@ def _unroll_chains(trials: Trials) -> None:
         vars(chain)["forward"] = partial(_run, _steps(chain))
     keep_forwards()
     with suppress(Exception):
-        if trees.same(trials.first.actions, trials.fresh().actions):
+        if trees.same(trials.first.actions, trials.call_fresh().actions):
             return
     for chain in chains:
         del vars(chain)["forward"]
@@ -64,8 +64,8 @@ def _skip_module_call(caller: object, name: str) -> None:
         setattr(caller, name, module.forward)
 
 
-def _steps(chain: nn.Sequential) -> list[Stage]:
-    steps: list[Stage] = []
+def _steps(chain: nn.Sequential) -> list[Layer]:
+    steps: list[Layer] = []
     after_linear = False
     for layer in chain:
         cls = None if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer) else type(layer)
@@ -82,7 +82,7 @@ def _linear(parameters: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
     return nn.functional.linear(values, parameters["weight"], parameters["bias"])
 
 
-def _run(steps: list[Stage], input: Any) -> Any:
+def _run(steps: list[Layer], input: Any) -> Any:
     for step in steps:
         input = step(input)
     return input

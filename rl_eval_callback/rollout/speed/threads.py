@@ -53,7 +53,7 @@ class Threaded:
             actions = self._trials.plan.act(step)
         if not shapes <= self._known.alike:
             self._known.alike = set()
-            raise StartOver
+            raise StartOver("The policy has met a shape at which threads were not compared.")
         return actions
 
     def _compare(self) -> Shapes:

@@ -104,7 +104,7 @@ class Timings:
         timed = sorted((each.rows, time) for each, time in self.seconds.items() if each.threads == split.threads)
         if not (points := [each for each in timed if each[1] < math.inf]):
             # Threads may change the bits of some sizes only, but each failure lowers the hope.
-            return self._hoped_for(Split(split.rows, 1)) / split.threads ** (1 / (1 + len(timed)))
+            return self._hoped_for(Split(split.rows, 1)) / math.pow(split.threads, 1 / (1 + len(timed)))
         rows, seconds = zip((0, 0.0), *points, strict=True)
         hoped = float(np.interp(split.rows, rows, seconds)) * max(split.rows / rows[-1], 1)
         return hoped * _HOPE_FOR_THE_CACHE if split.rows == _FITS_THE_CACHE else hoped

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from fractions import Fraction
 
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def round_of(index: int, episodes: int, rows: int) -> range:
     return range(first, min(first + rows, episodes))
 
 
-def plan(episodes: int, rows: int, job: Job, whole_rounds: bool) -> list[range]:
+def runs_of(episodes: int, rows: int, job: Job, whole_rounds: bool) -> list[range]:
     """The runs of episodes to play. `whole_rounds` is for rows that share a generator, the env's or the policy's."""
     if job.only_checks:
         return [range(1)]

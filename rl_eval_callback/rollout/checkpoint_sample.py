@@ -79,7 +79,7 @@ class Sampler(Observer):
 
     def observe(self, step: Step) -> None:
         if self._rows:  # The mask is asked for only as the policy acts.
-            self._kept[-1] = self._kept[-1]._replace(mask=_rows_of(step.mask, self._rows))
+            self._kept[-1] = self._kept[-1]._replace(mask=_copy_rows(step.mask, self._rows))
             self._rows = []
         if self._is_opening:
             self.opening.actions.append(trees.flat_values(trees.take(step.action, 0)).tolist())
@@ -99,12 +99,12 @@ class Sampler(Observer):
             self._room = min(max(_MOST_BYTES // max(size, 1), 1), _MOST_OBSERVATIONS)
         rows = self._rows = list(step.playing)[: min(_ROWS_OF_A_STEP, self._room)]
         info = [trees.copied(step.info[row]) for row in rows] if isinstance(step.info, list) else None
-        self._kept.append(Questions(_rows_of(step.observation, rows), None, [step.task[row] for row in rows], info))
+        self._kept.append(Questions(_copy_rows(step.observation, rows), None, [step.task[row] for row in rows], info))
         self._room -= len(rows)
         self._next = self._time + max(self._time * len(rows) // _ROWS_OF_A_STEP, 1)
 
 
-def _rows_of(batch: Tree, rows: list[int]) -> Tree:
+def _copy_rows(batch: Tree, rows: list[int]) -> Tree:
     """A copy of these rows, on the CPU."""
     return trees.map_leaves(
         lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, trees.take(batch, rows)
