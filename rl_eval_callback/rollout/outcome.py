@@ -46,12 +46,20 @@ class Outcome:
     videos: dict[int, bytes] = field(default_factory=dict)
     trajectories: dict[int, Trajectory] = field(default_factory=dict)
     duration_s: float = 0.0
+    seconds_by_task: defaultdict[str | None, float] = field(default_factory=lambda: defaultdict(float))
+    """The time that went into each task, summed over all players."""
     noise_needed: set[Noise] = field(default_factory=set)
     """The kinds of noise with which the episodes have to be played again. Usually there are none."""
     memory: frozenset[MemoryName] = frozenset()
     sample: Sample | None = None
     opening: Opening | None = None
     """`memory`, `sample` and `opening` are kept for a checkpoint."""
+
+    def note_duration(self, seconds: float) -> None:
+        """Take note of one player's time. Tasks that shared its batch share the time by their steps."""
+        self.duration_s, steps = seconds, sum(each.length for each in self.episodes.values())
+        for episode in self.episodes.values():
+            self.seconds_by_task[episode.task] += seconds * episode.length / steps
 
     def out_of_bounds_rate(self) -> float:
         tasks = defaultdict(list)
@@ -95,5 +103,7 @@ def merge(parts: Sequence[Outcome | Failure]) -> Outcome:
         merged.noise_needed |= part.noise_needed
         merged.memory |= part.memory
         merged.sample, merged.opening = merged.sample or part.sample, merged.opening or part.opening
+        for task, seconds in part.seconds_by_task.items():
+            merged.seconds_by_task[task] += seconds
         merged.duration_s = max(merged.duration_s, part.duration_s)
     return merged

@@ -123,7 +123,8 @@ class Player:
             except BaseException:
                 self._provider.abandon()
                 raise
-        outcome.notes, outcome.duration_s = checks.notes, time.perf_counter() - started
+        outcome.notes = checks.notes
+        outcome.note_duration(time.perf_counter() - started)
         return outcome
 
     def _settle(self, attempt: Attempt) -> Outcome:

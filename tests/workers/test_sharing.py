@@ -10,46 +10,48 @@ import pytest
 from rl_eval_callback import Episode, Evaluator, evaluate
 from rl_eval_callback.rollout.jobs import Shard
 from rl_eval_callback.rollout.outcome import Outcome
-from rl_eval_callback.workers import sharing
 from rl_eval_callback.workers.sharing import Shares
 from tests.fakes import SEED, mlp
 
 
-def play(shares, lengths, seconds_a_step, shard=None, **outcome):
-    """Tell the shares of one evaluation, and give how many episodes each worker had."""
-    parts = [part.of(len(lengths)) for part in shares.of(shard or Shard())]
-    shares.learn(
-        [
-            Outcome(
-                {at: Episode(at, at, 0.0, lengths[at], "terminated") for at in part},
-                duration_s=sum(lengths[at] * seconds_a_step[at] for at in part),
-                **outcome,
-            )
-            for part in parts
-        ]
-    )
+def play(shares, lengths, seconds_a_step, shard=None, tasks=None, times=1, **outcome):
+    """Tell the shares of some evaluations, and give how many episodes each worker had in the last."""
+    for _ in range(times):
+        parts = [part.of(len(lengths)) for part in shares.of(shard or Shard())]
+        outcomes = [Outcome(**outcome) for _ in parts]
+        for part, own in zip(parts, outcomes, strict=True):
+            for at in part:
+                own.episodes[at] = Episode(at, at, 0.0, lengths[at], "terminated", task=tasks and tasks[at])
+                own.seconds_by_task[own.episodes[at].task] += lengths[at] * seconds_a_step[at]
+        shares.learn(outcomes)
     return list(map(len, parts))
 
 
+UNEVEN = [30, 30, 10, 10, 10, 10, 10, 10]
+
+
 def test_the_worker_with_the_long_episodes_gets_fewer():
-    shares, lengths = Shares(2, 8), [30, 30, 10, 10, 10, 10, 10, 10]
-    assert [play(shares, lengths, [1] * 8) for _ in range(4)] == [[4, 4], [2, 6], [2, 6], [2, 6]]
+    shares = Shares(2, 8)
+    assert play(shares, UNEVEN, [1] * 8) == [4, 4]
+    assert play(shares, UNEVEN, [1] * 8, times=10) == [2, 6]
 
 
 def test_the_worker_with_the_slow_task_gets_fewer():
-    shares = Shares(2, 12)
-    assert [play(shares, [10] * 12, [3] * 6 + [1] * 6) for _ in range(4)] == [[6, 6], [4, 8], [4, 8], [4, 8]]
+    assert play(Shares(2, 12), [10] * 12, [3] * 6 + [1] * 6, tasks="aaaaaabbbbbb", times=10) == [4, 8]
+
+
+def test_a_slow_core_moves_nothing_within_a_task():
+    assert play(Shares(2, 12), [10] * 12, [3] * 6 + [1] * 6, times=10) == [6, 6]
 
 
 def test_a_small_gain_moves_nothing():
-    shares = Shares(2, 100)
-    assert [play(shares, [11] * 50 + [10] * 50, [1] * 100) for _ in range(2)] == [[50, 50]] * 2
+    assert play(Shares(2, 100), [11] * 50 + [10] * 50, [1] * 100, times=10) == [50, 50]
 
 
 def test_episodes_that_are_played_in_rounds_are_shared_equally_again():
-    shares, lengths = Shares(2, 8), [30, 30, 10, 10, 10, 10, 10, 10]
-    play(shares, lengths, [1] * 8)
-    assert [play(shares, lengths, [1] * 8, is_divisible=False) for _ in range(2)] == [[2, 6], [4, 4]]
+    shares = Shares(2, 8)
+    play(shares, UNEVEN, [1] * 8, times=10)
+    assert [play(shares, UNEVEN, [1] * 8, is_divisible=False) for _ in range(2)] == [[2, 6], [4, 4]]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -59,13 +61,13 @@ def test_the_workers_of_all_ranks_cover_each_episode_and_each_round_once(seed):
     lengths, covered = (generator.integers(1, 6, episodes) ** 4).tolist(), []
     for rank in range(ranks):
         shares, shard = Shares(workers, episodes), Shard(Fraction(rank, ranks), Fraction(rank + 1, ranks))
-        play(shares, lengths, [1] * episodes, shard)
+        play(shares, lengths, [1] * episodes, shard, times=6)
         covered += shares.of(shard)
     for count in (episodes, 3, 7):
         assert [each for part in covered for each in part.of(count)] == list(range(count))
 
 
-class FirstAreLong(gym.Env):
+class FirstIsLong(gym.Env):
     """Reports the process that plays it. With `draws`, it draws from NumPy after the steps that are watched for it."""
 
     observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
@@ -75,7 +77,7 @@ class FirstAreLong(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.left = 150 if seed - SEED < 2 else 5
+        self.left = 150 if seed == SEED else 5
         return self.np_random.normal(size=1).astype(np.float32), {}
 
     def step(self, action):
@@ -85,14 +87,11 @@ class FirstAreLong(gym.Env):
 
 
 @pytest.mark.parametrize(("draws", "with_the_first"), [(False, 1), (True, 4)])
-def test_real_workers_take_over_episodes_only_where_no_bit_can_change(monkeypatch, draws, with_the_first):
-    monkeypatch.setattr(
-        sharing, "_seconds_of_each", lambda part: [part.episodes[at].length for at in sorted(part.episodes)]
-    )
+def test_real_workers_take_over_episodes_only_where_no_bit_can_change(draws, with_the_first):
     policy, settings = mlp(1, 1), {"num_episodes": 8, "env_kwargs": {"draws": draws}, "info_keys": "process"}
-    with Evaluator(FirstAreLong, num_workers=2, **settings) as evaluator:
-        first, second = evaluator.evaluate(policy), evaluator.evaluate(policy)
-    processes = [each.info["process"] for each in second.episodes]
+    with Evaluator(FirstIsLong, num_workers=2, **settings) as evaluator:
+        first, *_, last = (evaluator.evaluate(policy) for _ in range(12))
+    processes = [each.info["process"] for each in last.episodes]
     assert processes.count(processes[0]) == with_the_first
-    assert second.returns.tolist() == first.returns.tolist()
-    assert draws or first.returns.tolist() == evaluate(policy, FirstAreLong, **settings).returns.tolist()
+    assert last.returns.tolist() == first.returns.tolist()
+    assert draws or first.returns.tolist() == evaluate(policy, FirstIsLong, **settings).returns.tolist()
