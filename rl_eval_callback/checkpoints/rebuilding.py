@@ -18,13 +18,13 @@ from rl_eval_callback.checks.same_as_scored import NAME
 from rl_eval_callback.errors import Checks, blamed_on
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.memory_names import MemoryName
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
 
 _OF_THE_ENV = ("env", "env_kwargs", "tasks", "reset_options")
 
 
 def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Checks) -> None:
-    """Put back what the policy and the normalizer had learned, and hold the `agent` to the stored sample."""
+    """Put back what the policy and the normalizer had learned, and compare the `agent` with the stored sample."""
     left_out, is_another = LeftOut.nothing(), is_another_policy(state, target)
     for part in PARTS:
         if part == "policy" or (target.normalizer is not None and entries_of(state, part)):
@@ -75,6 +75,7 @@ def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -
 
 
 def what_is_left(left_out: LeftOut) -> str | None:
+    """A message on the entries that were not put back, if there are any that matter."""
     if left_out.unplaced:
         return _no_place_for(left_out.unplaced)
     if left_out.hparams:
@@ -83,15 +84,15 @@ def what_is_left(left_out: LeftOut) -> str | None:
 
 
 def is_another_policy(state: State, target: Target) -> bool:
-    """Whether the user has chosen another than the stored one. A name for what had none is likely the same."""
-    return any(not _was_unnamed(state, part) for part in _replaced(state, target))
+    """Whether the user has chosen another policy or normalizer. Naming one that could not be stored does not count."""
+    return any(not stored_settings.is_unnamed(state["settings"], part) for part in _replaced(state, target))
 
 
 def expected_opening(state: State, settings: Mapping[str, Any]) -> Opening | None:
     """How the first episode began; None if these settings, in their stored form, ask for another env."""
     stored = state["settings"]
     differing = [name for name in _OF_THE_ENV if not stored_settings.are_same(name, stored.get(name), settings[name])]
-    is_same = all(_was_unnamed(state, name) for name in differing)
+    is_same = all(stored_settings.is_unnamed(state["settings"], name) for name in differing)
     with blamed_on("Reading the checkpoint's sample"):
         return stored_sample.read_opening(state["opening"]) if is_same and NAME not in settings["skip_checks"] else None
 
@@ -134,7 +135,7 @@ def _too_large(paths: Iterable[str]) -> str:
 
 
 def _refuse_or_tell(checks: Checks, message: str) -> None:
-    """Nothing is left out in silence, even if the check is skipped."""
+    """Refuse, or leave a note if the check is skipped, so that nothing is left out in silence."""
     checks.fail(NAME, message) if checks.wants(NAME) else checks.note(message)
 
 
@@ -143,13 +144,8 @@ def _replaced(state: State, target: Target) -> list[Part]:
 
 
 def _is_replaced(state: State, part: Part, selector: Any) -> bool:
-    """Leaving a setting out is no replacement: it may have been forgotten."""
+    """Whether the selector differs from the stored one. Leaving it out does not count, since it may be forgotten."""
     written = stored_settings.written(part, selector)
     if selector is None or not stored_settings.is_builtin(written):
-        return selector is not None and not _was_unnamed(state, part)
+        return selector is not None and not stored_settings.is_unnamed(state["settings"], part)
     return not stored_settings.are_same(part, state["settings"].get(part), written)
-
-
-def _was_unnamed(state: State, name: str) -> bool:
-    settings = state["settings"]
-    return name in settings.get("unstored", ()) or stored_settings.is_in_the_script(settings.get(name))

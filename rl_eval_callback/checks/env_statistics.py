@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.envs.layers import layers, sub_envs
-from rl_eval_callback.errors import Checks, Finding
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
 from rl_eval_callback.support import trees
@@ -17,7 +17,7 @@ from rl_eval_callback.support.foreign import Env, has_library_class, patched
 
 
 def known_normalizers(env: Env, normalizer: Normalizer | None, is_installed: bool) -> Finding | None:
-    """`is_installed` is whether the env's own wrapper applies training's statistics."""
+    """Check the library normalizers in the env. `is_installed` is whether one of them applies training's statistics."""
     if not is_installed and learns_its_own(env):
         twice = ", and `normalizer` would normalize them again. Leave that wrapper out, or" if normalizer else ". So"
         return _finding(
@@ -45,24 +45,29 @@ def _finding(message: str) -> Finding:
     return Finding("env_statistics", message, always_refuses=True)
 
 
-def check_other_wrappers(env: Env, checks: Checks) -> None:
+def learning_wrapper(env: Env) -> Finding | None:
+    """Find a wrapper of the user's own that updates statistics as it plays."""
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for wrapper, inner in pairwise(chain):
             name = None
-            if checks.wants("env_statistics") and not has_library_class(wrapper):
+            if not has_library_class(wrapper):
                 with suppress(Exception):  # It need not bear an env that we made up.
                     name = _learned_from_observations(wrapper, inner)
             if name is not None:
-                checks.fail(
+                return Finding(
                     "env_statistics",
                     f"The evaluation env updates `{name}` as it plays, so the policy does not see training's "
                     "statistics. Keep them in the wrapper's `obs_rms`, as Gymnasium's NormalizeObservation does, and "
                     "name the training env in `normalizer`.",
                 )
+    return None
 
 
 def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
-    """Feed the wrapper one start twice, with other observations in between. Gives the array that made them differ."""
+    """The name of an array that the wrapper learns from observations, if there is one.
+
+    The wrapper is fed one start twice, with other observations in between, and is put back afterwards.
+    """
     if all(isinstance(each, int | float | str | gym.Space | gym.Env | None) for each in vars(wrapper).values()):
         return None
     # These import torch.

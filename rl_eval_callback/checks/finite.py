@@ -10,7 +10,7 @@ from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import Actions, may_be_non_finite
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.policies.tracing import Choice
-from rl_eval_callback.policies.trials import Trials, follows
+from rl_eval_callback.policies.trials import Trials, probe_dependence
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.support import trees
@@ -21,7 +21,7 @@ _HEAD = 2**14
 
 
 def can_hide_nan(trials: Trials) -> bool:
-    """Otherwise one would show in the output, which is read at every step."""
+    """Whether a NaN could stay out of the policy's output. One in the output is noticed at every step anyway."""
     answer = trials.first
     if answer.reading.draws_are_unused:
         return False
@@ -47,6 +47,8 @@ def non_finite_weights(evidence: Evidence) -> Finding | None:
 def with_observations_checked(
     act: Act, trials: Trials, report: Callable[[Finding | None], None], locate: Callable[[Step], str]
 ) -> Act:
+    """Wrap `act`, so that it reports a non-finite observation that the policy acts on."""
+
     def checked(step: Step) -> Actions:
         if has_non_finite_observation(step) and _acts_on_its_observation(trials, step):
             report(_finding(f"The env gave a non-finite observation in {locate(step)}, and the policy acts on it."))
@@ -56,16 +58,19 @@ def with_observations_checked(
 
 
 def _acts_on_its_observation(trials: Trials, step: Step) -> bool:
-    """For a step with a non-finite observation. A policy that cleans it before it chooses is right."""
+    """Whether a non-finite observation reaches the policy's choice. A policy that cleans it first is right."""
     with trials.copy.trace() as trace:
-        trials.aside(step)
+        trials.call_aside(step)
     if _computes_in_numpy(trials) or not trace.choices:
         return bool(np.isnan(trees.flat_values(step.observation)).any())
     return hides_nan(trace.choices)
 
 
 def _acts_on_nan(trials: Trials, array: Array) -> bool:
-    """NumPy cannot be traced. So other numbers take the place of each NaN, to see whether the actions follow."""
+    """Whether a NaN in this NumPy array decides the actions.
+
+    NumPy cannot be traced, so other numbers take the place of each NaN, to see whether the actions follow.
+    """
     # Weights that have diverged show it at their start, which spares reading a whole replay buffer.
     if not trees.is_float(array) or not np.isnan(array.flat[:_HEAD]).any():
         return False
@@ -74,7 +79,7 @@ def _acts_on_nan(trials: Trials, array: Array) -> bool:
         return bool(nan.all())
 
     def matters(values: Array) -> bool:
-        return follows(trials.copy, lambda: trials.call().actions.values, array, np.where(nan, values, array))
+        return probe_dependence(trials.copy, lambda: trials.call().actions.values, array, np.where(nan, values, array))
 
     if not nan.all():
         return matters(-np.inf)  # A table may mark illegal actions with NaN, and pass over them.

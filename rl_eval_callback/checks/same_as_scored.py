@@ -13,10 +13,10 @@ from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
 from rl_eval_callback.policies.plan import row_of
-from rl_eval_callback.policies.trials import Answer, Trials
+from rl_eval_callback.policies.trials import Answer, Trials, unmasked_sizes
 from rl_eval_callback.policies.trying import Lessons, try_out
+from rl_eval_callback.rollout.checkpoint_sample import Answers, Opening, Questions, Sample, step_for
 from rl_eval_callback.rollout.retrying import until_settled
-from rl_eval_callback.rollout.sample import Answers, Opening, Questions, Sample, step_for
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import seed_generators, torch_fingerprint
 from rl_eval_callback.support.trees import Array
@@ -25,12 +25,11 @@ NAME = "same_as_scored"
 
 _MOST_CALLS = 16
 _ROUNDING, _ROUNDING_OF_HALF_PRECISION = 1e-2, 1e-1
-"""As a share of the answers' size. A GPU's TF32 keeps 10 bits and bfloat16 keeps 7, and a deep network loses more."""
+"""The tolerances, as a share of the answers' size. TF32 keeps 10 bits and bfloat16 7, and a deep network loses more."""
 _OUTLIERS = 1 / 16
 """The share of the answers in which a network may amplify its rounding further, as at a threshold."""
 _NEAR_TIES = 1 / 4
 """The share of the choices that may fall otherwise where their scores differ by rounding."""
-_MASKED = 1e4
 
 
 class _Noiseless(TorchFunctionMode):
@@ -53,7 +52,7 @@ class _Noiseless(TorchFunctionMode):
 
 
 def first_answers(trials: Trials, questions: Questions) -> Answers | None:
-    """In one batch if the policy takes that, and else in batches of the size that it has played."""
+    """Answer the sample's questions: in one batch if the policy takes that, and else in batches as it played."""
     reader, count = trials.plan.reader, len(questions.task)
     for size in (1,) if reader.unbatched else dict.fromkeys((count, reader.rows)):
         with suppress(Exception):  # It need not bear a later observation as the first of an episode.
@@ -62,7 +61,7 @@ def first_answers(trials: Trials, questions: Questions) -> Answers | None:
 
 
 def difference(sample: Sample, agent: Agent) -> str | None:
-    """Ask the agent again. Gives what differs, as the end of a sentence about the policy."""
+    """Ask the agent the sample's questions again. Returns what differs, as the end of a sentence about the policy."""
     lessons, count = Lessons(), len(sample.questions.task)
     first = step_for(sample.questions, [row % count for row in range(sample.stage.reader.rows)])
 
@@ -79,7 +78,7 @@ def difference(sample: Sample, agent: Agent) -> str | None:
 
 
 def other_opening(scored: Opening, played: Opening | None) -> str | None:
-    """The two are compared for as long as the same actions were taken."""
+    """A warning, if the first episode begins otherwise now. The two are compared while their actions are the same."""
     if played is None or played.start != scored.start:
         return None
     for time, (then, now) in enumerate(
@@ -114,7 +113,7 @@ def _answers(trials: Trials, questions: Questions, size: int) -> Answers:
     with _Noiseless() as mode:
         for first in range(0, count, size):
             step = step_for(questions, [row % count for row in range(first, first + size)])
-            parts.append(_by_row(trials.fresh(row_of(step, 0) if trials.plan.reader.unbatched else step), size))
+            parts.append(_by_row(trials.call_fresh(row_of(step, 0) if trials.plan.reader.unbatched else step), size))
             has_drawn |= torch_fingerprint() != undrawn
     actions = [np.concatenate(leaves)[:count] for leaves in zip(*(each for each, _ in parts), strict=True)]
     shapes = {None if scores is None else scores.shape for _, scores in parts}
@@ -124,7 +123,7 @@ def _answers(trials: Trials, questions: Questions, size: int) -> Answers:
 
 
 def _by_row(answer: Answer, rows: int) -> tuple[list[Array], Array | None]:
-    """Scores are kept only for whole-number actions, which hide a small change."""
+    """An answer's actions and scores. Scores are kept only for whole-number actions, which hide a small change."""
     found = [np.array(trees.to_numpy(each)).reshape(rows, -1) for each in answer.actions_and_scores()]
     parts = len(list(trees.leaves(answer.actions.values)))
     actions, scores = found[:parts], found[parts:]
@@ -155,8 +154,8 @@ def _compared(then: Answers, now: Answers) -> str | None:
 
 
 def _rows_beyond(one: Array, other: Array, tolerance: float) -> Array:
-    """Rounding follows the size of a sum's terms, so a value near zero gets the slack of the typical value."""
+    """Which rows differ by more than the tolerance. A value near zero gets the slack of the typical value."""
     one, other = one.astype(np.float64), other.astype(np.float64)
-    sizes = np.abs(one[np.abs(one) < _MASKED])
+    sizes = unmasked_sizes(one)
     slack = tolerance * float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
     return ~np.all(np.isclose(other, one, tolerance, slack + 1e-7, equal_nan=True), axis=1)

@@ -13,7 +13,7 @@ from rl_eval_callback.envs.layers import all_layers, core_of, env_name, remote_e
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.task import Task, arguments_in, arguments_of
 from rl_eval_callback.envs.wrappers import InputWrapper
-from rl_eval_callback.errors import Checks
+from rl_eval_callback.errors import Finding
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support.foreign import Env, defining_class, signature_of
 from rl_eval_callback.support.libraries import integrations
@@ -24,9 +24,10 @@ class _Constructing(BaseException):
 
 
 def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
-    """An env without a spec does not show which defaults were meant. So hear the factory call training's class.
+    """Add to our task which constructor arguments the factory passes, by running it up to that constructor.
 
-    No description can tell that: `Env()`, a slip, and `Env(width=1)`, a held-out variant, build the same env.
+    An env without a spec does not show this. `Env()`, a mistake, and `Env(width=1)`, a held-out variant, may build the
+    same env.
     """
     training, cls = Task.of(env), type(all_layers(env, rows=1)[-1])
     lacks = ours.name == training.name and training.arguments.keys() - ours.arguments.keys()
@@ -52,15 +53,12 @@ def with_chosen_arguments(ours: Task, source: EnvSource, env: Env) -> Task:
     return ours
 
 
-def check_training_task(
-    ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings, checks: Checks
-) -> None:
-    """What training has and the evaluation env merely lacks is a slip. What the evaluation side sets is meant."""
+def other_task(ours: Task, trainings: tuple[Task, ...], has_normalizer: bool, settings: Settings) -> Finding | None:
+    """Find what training's env has and ours merely lacks. What the evaluation side sets is taken to be on purpose."""
     if settings.clip_actions:  # We then do that wrapper's job.
         ours = replace(ours, wrappers=(*ours.wrappers, InputWrapper("ClipAction", certain=True)))
-    slips = [_slip(ours, training, has_normalizer) for training in trainings]
-    if slips and all(slips):
-        checks.fail("training_task", str(slips[0]))
+    lacks = [_what_is_lacking(ours, training, has_normalizer) for training in trainings]
+    return Finding("training_task", str(lacks[0])) if lacks and all(lacks) else None
 
 
 def lacking(ours: Task, training: Task) -> list[str]:
@@ -68,7 +66,7 @@ def lacking(ours: Task, training: Task) -> list[str]:
     return list(Counter(each.name for each in training.wrappers) - Counter(each.name for each in ours.wrappers))
 
 
-def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
+def _what_is_lacking(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     # A name may hold statistics, in brackets. Training's has none while they cannot be read.
     with_statistics = {each.name.partition("(")[0] for each in ours.wrappers if "(" in each.name}
     absent = [name for name in lacking(ours, training) if name not in with_statistics]
@@ -101,18 +99,19 @@ def _slip(ours: Task, training: Task, has_normalizer: bool) -> str | None:
     )
 
 
-def check_row_tasks(envs: LocalEnvs, episodes: int, checks: Checks) -> None:
-    """Rows that are different tasks must be played equally often."""
-    if episodes % envs.rows == 0 or not checks.wants("row_tasks"):
-        return
+def unequal_row_tasks(envs: LocalEnvs, episodes: int) -> Finding | None:
+    """Find a vector env whose rows are different tasks, and would not be played equally often."""
+    if episodes % envs.rows == 0:
+        return None
     tasks = _tasks_of_rows(envs.env)
     rows, extra = Counter(tasks), Counter(tasks[: episodes % envs.rows])
     if len({extra[task] / count for task, count in rows.items()}) > 1:
-        checks.fail(
+        return Finding(
             "row_tasks",
             f"The vector env's {envs.rows} rows are {len(rows)} different tasks, and {episodes} episodes would play "
             f"some more often than others. Pass `num_episodes={-(-episodes // envs.rows) * envs.rows}`.",
         )
+    return None
 
 
 def _tasks_of_rows(vector: Env) -> list[str]:

@@ -19,15 +19,18 @@ def sampling(evidence: Evidence) -> Finding | None:
     trials = evidence.trials
     if not (trials.plan.draws and trials.plan.reader.deterministic):
         return None
-    return None if agree(trials.first.actions, trials.fresh(seed=1).actions) else _samples(trials.plan)
+    return None if agree(trials.first.actions, trials.call_fresh(seed=1).actions) else _samples(trials.plan)
 
 
 def with_second_draws(act: Act, trials: Trials, report: Callable[[Finding | None], None]) -> Act:
-    """Each step is also answered with other noise, since a confident policy agrees with itself nearly every time."""
+    """Wrap `act`, so that each step is also answered with other noise.
+
+    One trial is not enough, since a confident policy agrees with itself nearly every time.
+    """
     calls = count(1)
 
     def checked(step: Step) -> Actions:
-        redrawn = trials.aside(step, partial(trials.copy.seed, next(calls)))
+        redrawn = trials.call_aside(step, partial(trials.copy.seed, next(calls)))
         actions = act(step)
         report(None if agree(redrawn, actions) else _samples(trials.plan))
         return actions

@@ -1,4 +1,4 @@
-"""Where there is no training env to listen to: are there statistics that training has and nothing here applies?
+"""Does training have statistics that the evaluation never applies? This is asked where training steps no env.
 
 Names only say which arrays to try. Whether the policy applies one is settled by changing it.
 """
@@ -18,7 +18,7 @@ from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers.called import entry_point
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.policies.tracing import hearing_modules
-from rl_eval_callback.policies.trials import Trials, agree, follows
+from rl_eval_callback.policies.trials import Trials, agree, probe_dependence
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.calls import hearing_calls
 from rl_eval_callback.support.foreign import has_library_class, is_a
@@ -42,11 +42,15 @@ class InProcessor(HeldMean):
 
 
 def held_means(module: Structure, data: Structure) -> list[HeldMean]:
+    """Find the arrays that may be training's means, in the module and with its data."""
     return [*_in_normalizers(module), *_in_processors(module), *_loose(module), *_loose(data)]
 
 
 def _is_copy(array: Array, mean: Array) -> bool:
-    """Perhaps in another type or on another device. A blank mean equals too much to tell."""
+    """Whether the array equals the mean, perhaps in another type or on another device.
+
+    A mean of zeros equals nothing.
+    """
     if size_of(array) != size_of(mean):
         return False
     values = trees.flat_values(mean)
@@ -54,7 +58,7 @@ def _is_copy(array: Array, mean: Array) -> bool:
 
 
 def unused_normalizer(trials: Trials, task: Task, means: Sequence[HeldMean]) -> Finding | None:
-    """`task` is the evaluation env's."""
+    """Find a mean that fits the observations or the actions, and is not applied. `task` is the evaluation env's."""
     plan = trials.plan
     if not means:
         return None
@@ -83,13 +87,16 @@ def _refusal(held: HeldMean) -> str:
 
 
 def _fits_a_part(held: HeldMean, shapes: list[tuple[int, ...]]) -> bool:
-    """One entry of the observation, its latest step, or an image's channels."""
+    """Whether the mean has the size of one entry of the observation, of its latest step, or of an image's channels."""
     sizes = {size for shape in shapes for size in (math.prod(shape), math.prod(shape[1:]), *shape[-3:])}
     return not held.of_actions and size_of(held.array) in sizes
 
 
 def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
-    """Before the first layer or, for actions, after the last. It may be set to leave some values as they are."""
+    """Whether the policy calls a processor before its first layer or, for actions, after its last.
+
+    That is enough, since a processor may be set to leave some values as they are.
+    """
     are_processors: list[bool] = []
 
     def on_call(frame: FrameType) -> None:
@@ -101,7 +108,7 @@ def _calls_a_processor(trials: Trials, of_actions: bool) -> bool:
         are_processors.extend(False for _ in module.parameters(recurse=False))
 
     with hearing_calls(on_call), hearing_modules(on_module):
-        trials.fresh()
+        trials.call_fresh()
     return any(are_processors[-1:] if of_actions else are_processors[:1])
 
 
@@ -117,7 +124,7 @@ def _is_applied(trials: Trials, held: HeldMean, means: Sequence[HeldMean]) -> bo
     if any(map(copy.is_live, candidates)) or (mean is held.array and is_named):
         return True
     # Each call is a fresh one, since the first may cache a copy of the mean.
-    return any(follows(copy, lambda: trials.fresh().actions_and_scores(), array) for array in candidates)
+    return any(probe_dependence(copy, lambda: trials.call_fresh().actions_and_scores(), array) for array in candidates)
 
 
 def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
@@ -134,7 +141,7 @@ def _is_processed(trials: Trials, task: Task, of_actions: bool) -> bool:
             gets_it.append(_is_among(observed, trees.flat_values(given)))
 
     with hearing_modules(note):
-        actions = trees.flat_values(trials.fresh().actions.floats)
+        actions = trees.flat_values(trials.call_fresh().actions.floats)
     if not gets_it:
         return not _is_among(actions, observed)
     if not of_actions:
@@ -168,7 +175,7 @@ def _in_normalizers(module: Structure) -> Iterator[HeldMean]:
 
 
 def _in_processors(module: Structure) -> Iterator[HeldMean]:
-    """Things that are called, and hold a table of statistics by key, as LeRobot's processors do."""
+    """The means in callables that hold a table of statistics by key, as LeRobot's processors do."""
     found = [
         (re.split(r"[.\[]", path)[1], key, array)
         for path, holder in module.objects
@@ -187,7 +194,7 @@ def _in_processors(module: Structure) -> Iterator[HeldMean]:
 
 
 def _statistics_in(holder: object) -> Iterator[tuple[str, Array]]:
-    """Each key of its tables, with each array that may be taken off that key's values."""
+    """Each key of the holder's tables, with each array that may be subtracted from that key's values."""
     tables = [each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, dict)]
     for key, entry in (item for table in tables for item in table.items()):
         for centre, spread in _CENTRES_AND_SPREADS if isinstance(key, str) and isinstance(entry, dict) else ():
@@ -199,7 +206,7 @@ def _statistics_in(holder: object) -> Iterator[tuple[str, Array]]:
 
 
 def _loose(structure: Structure) -> Iterator[HeldMean]:
-    """As in `obs_mean` beside `obs_std`, on the module or with its data."""
+    """The means that are plain attributes, as `obs_mean` beside `obs_std`, of the module or of its data."""
     held = {holder.path: holder.contents for holder in structure.holders}
     for holder in _arrays_named(structure, _LOOSE):
         around, _, name = holder.path.rpartition(".")

@@ -17,13 +17,14 @@ from rl_eval_callback.cli.configs import UNRESOLVED
 from rl_eval_callback.cli.merging import Merger
 from rl_eval_callback.cli.ranking import Metric, monitored
 from rl_eval_callback.cli.reviving import TRUST_ALL, revived
+from rl_eval_callback.cli.runs import chosen_prefix
 from rl_eval_callback.cli.vetting import HPARAM_KEYS, hparams_of, vetted
 from rl_eval_callback.errors import Checks, EvalError, blamed_on
 from rl_eval_callback.lightning import survey, timing
 from rl_eval_callback.lightning.config import Config, hparam_stem, parse, read_hparams
 from rl_eval_callback.normalizers import stored_statistics
 from rl_eval_callback.policies.agent import Agent
-from rl_eval_callback.rollout.sample import Opening
+from rl_eval_callback.rollout.checkpoint_sample import Opening
 from rl_eval_callback.settings.selectors import select
 from rl_eval_callback.support.foreign import is_env, overrides_hook
 
@@ -48,19 +49,21 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Loader:
+    """Opens checkpoints of one LightningModule class, as the flags say."""
+
     module_class: Any
     flags: Mapping[str, Any]
-    """Parsed settings."""
+    """The settings from the command line, parsed."""
     prefix: str | None
     trust: Trust
     arguments: Mapping[str, Any]
-    """For the module's constructor, over its hparams."""
+    """Keywords for the module's constructor, which override its hparams."""
     tell: Callable[[str], None]
 
     def load(self, path: Path) -> Loaded:
         checkpoint = self._read(path)
         states = stored_states(checkpoint)
-        prefix = self.prefix or (next(iter(states)) if len(states) == 1 else "eval")
+        prefix = chosen_prefix(self.prefix, states)
         if states and prefix not in states:
             raise EvalError(f"It holds settings for {', '.join(map(repr, states))}. Choose one with `--prefix`.")
         state = self._data(states.get(prefix, {}))

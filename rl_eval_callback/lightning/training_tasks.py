@@ -1,4 +1,4 @@
-"""The tasks of the envs that training steps, held against the evaluation env's."""
+"""Compare the tasks of the envs that training steps with the evaluation env's."""
 
 import copy
 from collections.abc import Mapping
@@ -43,10 +43,10 @@ class TrainingTasks:
         self._extras: list[InputWrapper] | None = None
         self.why_not_compared: str | None = None
         self.meant: list[str] = []
-        """Each difference between training's env and ours that is taken as meant."""
+        """Each difference between training's env and ours that is taken to be on purpose."""
 
     def add(self, env: Env, patches: ExitStack) -> None:
-        """Training has stepped it."""
+        """Take in an env that training has stepped."""
         if id(env) not in self._stepped:
             wrappers = self._wrappers_of(env)
             if wrappers.task not in self._stepped.values():
@@ -80,7 +80,7 @@ class TrainingTasks:
         with suppress(Exception), ExitStack() as stack:
 
             def new_env() -> Env:
-                stack.callback(source.close, env := source.build(settings.seed))
+                env = _built(source, stack)
                 if source.is_trainings(env) or (single := _single(env)) is None:
                     raise LookupError
                 built.append(env)
@@ -107,21 +107,23 @@ class TrainingTasks:
             normalizer = self._view.agent().normalizer
         return WrapperListener(env, Task.of(env, normalizer and normalizer.live))
 
-    def only_ours(self, ours: Task) -> list[InputWrapper]:
-        """Those that may change something. If their classes do not tell, an evaluation env is tried, once."""
+    def find_extra_wrappers(self, ours: Task) -> list[InputWrapper]:
+        """The wrappers that only our env has and that may change something.
+
+        If their classes do not tell, an evaluation env is built and played, once.
+        """
         names = same_task.lacking(self._wrappers[0].task, ours)
         if self._extras is None:
             self._extras = [each for each in ours.wrappers if each.name in names and not each.normalizes]
             if not all(each.certain for each in self._extras) and (source := self._source()).owned:
                 with suppress(Exception), ExitStack() as stack:
-                    heard = WrapperListener(env := source.build(self._settings.seed), ours)
-                    stack.callback(source.close, env)
+                    heard = WrapperListener(env := _built(source, stack), ours)
                     heard.play(env)
                     self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
         return self._extras
 
     def _source(self) -> EnvSource:
-        """In a suite, that of the first task, which is the one that we are told of."""
+        """The evaluation env's source. In a suite it is the first task's, which is the one that is compared."""
         return next(iter(Suite.of(self._view.config.env, self._settings).sources.values()))
 
     def _compare_tasks(self, ours: Task, checks: Checks) -> None:
@@ -129,10 +131,10 @@ class TrainingTasks:
         if tasks != self._compared:
             self._compared, view.training = tasks, replace(view.training, tasks=tasks)
             ours = same_task.with_chosen_arguments(ours, self._source(), self._wrappers[0].env)
-            same_task.check_training_task(ours, tasks, view.config.normalizer is not None, self._settings, checks)
+            checks.report(same_task.other_task(ours, tasks, view.config.normalizer is not None, self._settings))
 
     def judge_unheard(self, ours: Task, checks: Checks) -> None:
-        """The module holds envs, as one that learns offline may, but there is nothing to listen to."""
+        """Compare with the envs that the module holds, where training steps none, as when it learns offline."""
         view = self._view
         envs = [env for _, env in view.held_envs() if env is not view.config.env]
         self._wrappers = list(map(self._wrappers_of, envs))
@@ -143,20 +145,25 @@ class TrainingTasks:
             self._compare_tasks(ours, checks)
         if envs and (means := survey.unnamed_means(view.config, view.module, *view.data())):
             agent, finding = view.agent(), None
-            with suppress(Exception), tried_on(agent, self._settings, envs[0], [_blank(envs[0])], Lessons()) as trials:
+            with (
+                suppress(Exception),
+                tried_on(agent, self._settings, envs[0], [_made_up_observation(envs[0])], Lessons()) as trials,
+            ):
                 finding = unused_normalizer(trials, ours, means)
             checks.report(finding)
 
     def judge_batch(self, before: Mapping[nn.Module, list[Array]], ours: Task, checks: Checks) -> None:
-        """`before` holds the statistics that training has applied to each layer's input."""
+        """Report statistics that training applies to a batch and we do not.
+
+        `before` has those of each layer's input.
+        """
         agent, finding, source = self._view.agent(), None, self._source()
         reach = agent.reach()
         if not any(statistics and layer in reach for layer, statistics in before.items()):
             return
         with suppress(Exception), ExitStack() as stack:
-            env = source.build(self._settings.seed)
-            stack.callback(source.close, env)
-            history = [_blank(env)] * (self._settings.n_obs_steps or 1)
+            env = _built(source, stack)
+            history = [_made_up_observation(env)] * (self._settings.n_obs_steps or 1)
             trials = stack.enter_context(tried_on(agent, self._settings, env, history, Lessons()))
             first_layer = list(expected_of(trials, self._settings).inputs)[-1]
             applied = "An array that training applies to each batch before the policy's first layer"
@@ -166,14 +173,20 @@ class TrainingTasks:
         checks.report(finding)
 
 
-def _blank(env: Env) -> Tree:
+def _built(source: EnvSource, stack: ExitStack) -> Env:
+    """A new evaluation env, which is closed with the stack."""
+    stack.callback(source.close, env := source.build(source.settings.seed))
+    return env
+
+
+def _made_up_observation(env: Env) -> Tree:
     space = copy.deepcopy(env.observation_space)
     space.seed(0)
     return space.sample()
 
 
 def _single(env: Env) -> Env:
-    """It or its first sub-env; None if neither is a single Gymnasium env in this process."""
+    """The env or its first sub-env; None if neither is a single Gymnasium env in this process."""
     first = next(iter(sub_envs(env)), env)
     return first if isinstance(first, gym.Env) and batch_size(first) is None else None
 

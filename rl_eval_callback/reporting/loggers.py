@@ -20,7 +20,7 @@ def film_name(episode: Episode) -> str:
 
 
 def join_tensorboards_hparams(loggers: Sequence[Any], settings: dict[str, Any], stack: ExitStack) -> None:
-    """Until `stack` closes, our settings go along with any hparams that a `TensorBoardLogger` is given.
+    """Until `stack` closes, add our settings to any hparams that a `TensorBoardLogger` is given.
 
     TensorBoard shows only the first set of a run, and Lightning logs the module's before training starts.
     """
@@ -44,8 +44,8 @@ class _WithSettings:
         self._log({**given, **self.settings}, *others, **keywords)
 
 
-def _accepts(logger: Any, settings: dict[str, Any]) -> bool:
-    """No logger may end a run over them."""
+def _try_to_log(logger: Any, settings: dict[str, Any]) -> bool:
+    """Log these settings, and return whether the logger took them. No logger may end a run over them."""
     try:
         logger.log_hyperparams(dict(settings))
     except Exception:
@@ -54,7 +54,10 @@ def _accepts(logger: Any, settings: dict[str, Any]) -> bool:
 
 
 class Reports:
-    """For rank 0. It goes to the loggers directly, since `self.log` drops and repeats points."""
+    """Logs one callback's results on rank 0.
+
+    It calls the loggers directly, since `self.log` drops and repeats points.
+    """
 
     def __init__(
         self,
@@ -78,9 +81,9 @@ class Reports:
     def log_settings(self, settings: dict[str, Any]) -> None:
         for logger in self._loggers:
             # MLflow refuses to change a parameter, and holds the module's `5e4` to differ from our `50000`.
-            if not _accepts(logger, settings):
+            if not _try_to_log(logger, settings):
                 for name, value in settings.items():
-                    _accepts(logger, {name: value})
+                    _try_to_log(logger, {name: value})
 
     def log(self, scalars: dict[str, float], result: EvalResult | None, step: int) -> None:
         counter = int(scalars[f"{self._prefix}/step"])

@@ -39,22 +39,22 @@ class WandbReport:
                     row[f"{self._prefix}/videos"] = videos
             self._unlogged_table = result, step
             if time.monotonic() >= self._next_table:
-                row |= self._table()
+                row |= self._take_table()
         self._define(row)
         self._logger.log_metrics(row, step)  # In one call, since each call is a row.
 
     def log_best(self, summary: dict[str, float]) -> None:
-        """Plain numbers, which a sweep can rank by. The last score is W&B's own summary of `avg_reward`."""
+        """Put the best scores into the run's summary, as plain numbers that a sweep can rank by."""
         best = {self._stored(f"{self._prefix}/{name}"): value for name, value in summary.items()}
         self._logger.experiment.summary.update(best)
 
     def finish(self) -> None:
-        """The last evaluation always gets its table."""
+        """Log the last evaluation's table, if that was held back."""
         if self._unlogged_table is not None:
             step = self._unlogged_table[1]
-            self._logger.log_metrics(self._table(), step)
+            self._logger.log_metrics(self._take_table(), step)
 
-    def _table(self) -> dict[str, Any]:
+    def _take_table(self) -> dict[str, Any]:
         import wandb
 
         assert self._unlogged_table is not None

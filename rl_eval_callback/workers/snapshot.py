@@ -66,6 +66,7 @@ def _reach_of(agent: Agent) -> tuple[Reach, tuple[nn.Module, ...]]:
 
 
 def _detached(agent: Agent) -> Agent:
+    """A private copy of the agent, which no other thread can change."""
     copy = Copier(_reach_of(agent)[0], agent.replacements, Needs())
     normalizer = agent.normalizer
     if isinstance(normalizer, CalledNormalizer):
@@ -83,6 +84,7 @@ def pruned_pickle(value: object, reach: Reach) -> bytes:
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Agent]:
+    """Unpickle a snapshot, with the globals that it reads applied for as long as it is used."""
     *parts, found = pickling.loads(payload, _SnapshotUnpickler)
     with ExitStack() as stack:
         found.apply(stack, imports=True)
@@ -90,6 +92,8 @@ def opened(payload: bytes) -> Iterator[Agent]:
 
 
 class _Pickler(pickling.Pickler):
+    """Pickles what the `reach` takes along, and leaves stand-ins for the rest."""
+
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._reach = reach
@@ -147,17 +151,16 @@ class _Pickler(pickling.Pickler):
         state = dict(vars(value)) if is_module and nn.utils.parametrize.is_parametrized(value) else value.__getstate__()
         if not isinstance(state, dict):
             return super().reducer_override(value)
-        state = dict(state)
+        state = without_training_hooks(state) if is_module else dict(state)
         if is_module:
             state.pop("_compiled_call_impl", None)
-            state = without_training_hooks(state)
         if value in self._reach and can_be_pruned(value):
             state = pruned(value, state, self._reach)
         return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
 
 
 class _SnapshotPickler(_Pickler):
-    """Also puts averaged weights in, and lets the name of a GPU follow the weights to the worker's own."""
+    """A pickler that also puts averaged weights in, and turns the name of a GPU into the worker's own."""
 
     def __init__(self, file: io.BytesIO, reach: Reach, replacements: Replacements) -> None:
         super().__init__(file, reach)
