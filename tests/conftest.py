@@ -33,12 +33,13 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What the test files import stays to the end, so no search for garbage has to go through it."""
+    """Search for garbage less often, and never in what the test files import, which stays to the end."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)
         gc.enable()
 
 

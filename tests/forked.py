@@ -25,8 +25,10 @@ import torch
 from lightning.pytorch.strategies.launchers import subprocess_script
 from loky.backend.process import LokyProcess
 
-from tests.processes import ROOT, finish
+from tests.processes import ROOT, finish, start_script
 
+_CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
+"""Neither Apple's libraries nor CUDA bear it. There, all processes are new interpreters."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _SERVERS_ENVIRONMENT = os.environ | _ONE_THREAD | {"PYTHONPATH": str(ROOT)}
 _start_interpreter = LokyProcess._Popen
@@ -43,7 +45,8 @@ def _fork(process):
     """In place of the `_Popen` of a spawned process, which imports the script first."""
     _start_server()
     environment = os.environ | getattr(process, "env", {})
-    process._target, process._args = _begin, (environment, process._target, *process._args)
+    key = getattr(forkserver._forkserver, "_forkserver_authkey", None)  # Since Python 3.14.
+    process._target, process._args = _begin, (environment, key, process._target, *process._args)
     return popen_forkserver.Popen(process)
 
 
@@ -61,13 +64,14 @@ class _Fork(SpawnProcess):
     _Popen = staticmethod(_fork_without_the_script)
 
 
-def _begin(environment, target, *arguments):
+def _begin(environment, key, target, *arguments):
     os.environ.clear()
     os.environ.update(environment)
     np.random.seed()  # Or all forks would draw the same numbers.
     torch.seed()
     # A fork has the server's address, but would start a server of its own.
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
+    forkserver._forkserver._forkserver_authkey = key
     fork_workers(pytest.MonkeyPatch(), only_with_torch=False)
     SpawnProcess._Popen = staticmethod(_fork)
     target(*arguments)
@@ -78,7 +82,8 @@ def fork_workers(monkeypatch, only_with_torch):
         has_torch = "torch" in process._args  # A worker is told what to import first.
         return _start_interpreter(process) if only_with_torch and not has_torch else _fork_without_the_script(process)
 
-    monkeypatch.setattr(LokyProcess, "_Popen", staticmethod(start))
+    if _CAN_FORK:
+        monkeypatch.setattr(LokyProcess, "_Popen", staticmethod(start))
 
 
 def run_forked(source, *arguments, succeeds=True):
@@ -88,6 +93,8 @@ def run_forked(source, *arguments, succeeds=True):
 
 def start_forked(source, *arguments, forks_workers=True):
     """As `start_script`. Forked workers are the server's children, and not the script's."""
+    if not _CAN_FORK:
+        return start_script(source, *arguments)
     Path("script.py").write_text(textwrap.dedent(source))
     readers, writers = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(2)), strict=True)
     return _Script(["script.py", *arguments], {"PYTHONPATH": str(ROOT)}, writers, readers, forks_workers)

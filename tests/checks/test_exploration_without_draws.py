@@ -6,6 +6,7 @@ import torch
 
 from rl_eval_callback import EvalError
 from tests.checks.test_same_action import BOX, CHOICES, Loop, train
+from tests.checks.test_same_observation import score_without_noise
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
 
@@ -35,7 +36,7 @@ def test_the_wrong_one_of_two_heads_is_still_refused():
 
 def test_a_bonus_from_a_network_of_its_own_is_no_evidence():
     curious = Loop(lambda loop, obs: (loop.net(obs) + loop.spread(obs).abs()).numpy(), plain)
-    assert train(curious, batches=45) == train(Loop(lambda loop, obs: loop.net(obs).numpy(), plain))
+    assert train(curious, batches=45) == score_without_noise(None)
 
 
 def noisy_in_numpy(loop, obs):
@@ -49,5 +50,4 @@ def noisy_in_numpy(loop, obs):
 def test_what_cannot_be_told_from_a_slip_is_scored_once_its_check_is_skipped(explore, check):
     with pytest.raises(EvalError, match=check):
         train(Loop(explore, plain))
-    quiet = Loop(lambda loop, obs: loop.net(obs).numpy(), plain)
-    assert train(Loop(explore, plain), skip_checks=[check]) == train(quiet)
+    assert train(Loop(explore, plain), skip_checks=[check]) == score_without_noise(None)

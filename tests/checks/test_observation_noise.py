@@ -11,7 +11,7 @@ import torch
 from rl_eval_callback import EvalError
 from rl_eval_callback.checks.added_noise import AddedNoise
 from tests.checks.test_same_action import Loop, train
-from tests.checks.test_same_observation import plain, said
+from tests.checks.test_same_observation import plain, said, score_without_noise
 from tests.training import fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
@@ -46,8 +46,7 @@ def loop_with(prepare, epsilon=0.0, act=plain, **options):
 @pytest.mark.parametrize("rows", [None, 16])
 @pytest.mark.parametrize("noise", NOISES)
 def test_a_loop_that_only_adds_noise_is_scored_as_one_without(noise, rows):
-    noisy, quiet = (loop_with(each, rows=rows) for each in (NOISES[noise], lambda loop, obs: obs))
-    assert train(noisy, batches=45) == train(quiet)
+    assert train(loop_with(NOISES[noise], rows=rows), batches=45) == score_without_noise(rows)
 
 
 @pytest.mark.parametrize("rows", [None, 16])

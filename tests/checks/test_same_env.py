@@ -116,7 +116,7 @@ def test_a_constructors_seed_and_its_chance_are_not_refused(summary):
     assert summary(gym.make("Lucky-v0"), "Lucky-v0") == ", env."
 
 
-def test_it_says_when_the_env_could_not_be_tried(summary):
+def test_the_summary_says_when_the_env_could_not_be_tried(summary):
     assert summary(pendulum(), pendulum()).startswith(". Not compared: env, since we cannot try its attributes")
 
 

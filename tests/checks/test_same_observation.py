@@ -1,6 +1,7 @@
 """What training gives the policy's first layer is held to what we give it, with or without a training env."""
 
 import logging
+from functools import cache
 
 import gymnasium as gym
 import numpy as np
@@ -33,6 +34,11 @@ def test_features_that_do_not_follow_the_observations_in_a_line_are_missed(rows)
         train(Loop(explore, plain, rows=rows))
 
 
+@cache
+def score_without_noise(rows):
+    return train(Loop(lambda loop, obs: loop.net(obs).numpy(), plain, rows=rows))
+
+
 NOISES = {
     "normal": lambda obs: obs + 0.1 * torch.randn_like(obs),
     "uniform": lambda obs: obs + 0.1 * torch.rand(obs.shape),
@@ -44,11 +50,10 @@ NOISES = {
 @pytest.mark.parametrize("noise", NOISES)
 def test_noise_that_training_alone_adds_to_the_observation_is_exploration(noise, rows):
     noisy = Loop(lambda loop, obs: loop.net(NOISES[noise](obs)).numpy(), plain, rows=rows)
-    quiet = Loop(lambda loop, obs: loop.net(obs).numpy(), plain, rows=rows)
-    assert train(noisy, batches=45) == train(quiet)
+    assert train(noisy, batches=45) == score_without_noise(rows)
 
 
-def test_that_noise_does_not_hide_a_forgotten_scale():
+def test_noise_in_the_observation_does_not_hide_a_forgotten_scale():
     with pytest.raises(EvalError, match="acts_as_training"):
         train(Loop(lambda loop, obs: loop.net(NOISES["normal"](obs) / 5).numpy(), plain))
 
@@ -96,7 +101,7 @@ def test_statistics_that_each_batch_gets_are_missed_under_any_name(every_n_steps
         score(Clones(Clones.whiten), policy="net", every_n_steps=every_n_steps)
 
 
-def test_those_statistics_may_be_applied_by_the_policy_a_normalizer_or_a_wrapper():
+def test_statistics_that_each_batch_gets_may_be_applied_by_the_policy_a_normalizer_or_a_wrapper():
     module, env = Clones(Clones.whiten), Scatter()
     returns = []
     for episode in range(2):
@@ -149,7 +154,7 @@ def test_one_line_says_what_was_compared(caplog, explore, settings, line):
     assert said(caplog) == [f"Compared with training: {line}"]
 
 
-def test_it_says_so_when_no_env_was_heard(caplog):
+def test_the_line_says_so_when_no_env_was_heard(caplog):
     with caplog.at_level(logging.INFO):
         score(Clones(Clones.whiten), policy="act")
     assert said(caplog) == [

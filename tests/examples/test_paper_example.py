@@ -9,7 +9,7 @@ from tests.records import curves, lines_in
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:You're resuming from a checkpoint")
-def test_it_goes_from_nothing_to_the_figure_and_the_table_and_the_preempted_run_has_its_whole_curve(monkeypatch):
+def test_the_paper_example_makes_its_figure_and_table_and_the_preempted_run_has_its_whole_curve(monkeypatch):
     small = {"num_envs": 2, "rollout_steps": 8, "passes": 1, "eval_num_episodes": 2}
     monkeypatch.setattr(paper, "HPARAMS", paper.HPARAMS | small)
     monkeypatch.setattr(paper.torch, "set_num_threads", lambda count: None)

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import time
-from multiprocessing import parent_process
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -162,16 +161,18 @@ class EndlessOnOneRank(OnRanks):
             self.length = float("inf")
             time.sleep(0.01)
             if self.t == 50:
-                os.kill(parent_process().pid if self.rank else os.getpid(), signal.SIGTERM)
+                os.kill(int(os.environ["FIRST_RANKS_PID"]), signal.SIGTERM)
         return super().step(action)
 
 
 @pytest.mark.parametrize("playing", [0, 1])
 def test_sigterm_ends_a_rank_that_waits_for_another(playing):
     run_forked(f"""
+        import os
         from pathlib import Path
         from tests.lightning.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
 
+        os.environ.setdefault("FIRST_RANKS_PID", str(os.getpid()))
         evaluation = callback(lambda: EndlessOnOneRank({playing}), every_n_steps=2, max_episode_steps=10**6)
         trainer = trainer_with(evaluation, strategy="ddp", devices=2, max_steps=9)
         try:

@@ -1,6 +1,6 @@
 """A snapshot leaves out the methods that the policy does not use. An env in the same worker may need them."""
 
-from tests.processes import run_script
+from tests.forked import run_forked
 
 SCRIPT = """
     import lightning as L, torch
@@ -28,4 +28,4 @@ SCRIPT = """
 
 
 def test_an_opponent_in_the_env_may_be_of_the_scripts_own_module_class():
-    assert run_script(SCRIPT).stdout == "[3.0, 5.0]\n"
+    assert run_forked(SCRIPT).stdout == "[3.0, 5.0]\n"
