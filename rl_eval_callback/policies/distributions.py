@@ -41,7 +41,8 @@ def greedy(distribution: Any) -> Any:
 
 
 def _depth(cls: type, name: str) -> int:
-    return next((depth for depth, base in enumerate(cls.__mro__) if name in vars(base)), 1000)
+    owner = defining_class(cls, name)
+    return 1000 if owner is None else cls.__mro__.index(owner)
 
 
 def _is_torchs(cls: type, name: str) -> bool:

@@ -105,7 +105,10 @@ def _is_env_class(cls: type) -> bool | None:
 
 
 def defining_class(cls: type, name: str) -> type | None:
-    return next((base for base in cls.__mro__ if name in vars(base)), None)
+    for base in cls.__mro__:  # Quicker than a generator, and reading a distribution asks at every step.
+        if name in base.__dict__:
+            return base
+    return None
 
 
 @lru_cache(maxsize=1024)

@@ -43,9 +43,11 @@ class QuickestCall:
     def try_batching(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
         known = self._measurements.timings
-        if known is None or known.seconds[known.whole] < WORTH_BATCHING_S:
+        if known is None or known.architecture != self._architecture():
             return
-        if known.architecture == self._architecture():  # There is no need to time it again.
+        if known.seconds[known.whole] < WORTH_BATCHING_S:  # Its first calls were slow only by chance.
+            self.give_up()
+        else:
             self._batch()
 
     def try_threads(self) -> None:

@@ -76,7 +76,7 @@ class Batcher:
             timings.record(before.split, self._seconds, len(before.live))
         self._steps_to_trials -= len(self._seconds)
         if self._steps_to_trials <= 0:
-            self._steps_to_trials = _STEPS_BETWEEN_TRIALS
+            self._steps_to_trials = max(_STEPS_BETWEEN_TRIALS, timings.total_steps // 6)  # Ever less is new.
             while (hopeful := timings.worth_a_trial(len(live))) is not None:
                 timings.add(hopeful, self._try(hopeful, step))
         self._seconds, split = [], timings.quickest(len(live))

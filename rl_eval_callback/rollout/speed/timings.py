@@ -44,6 +44,10 @@ class Timings:
         self._steps: Counter[int] = Counter()
         """How many steps have been played with each number of rows in play."""
 
+    @property
+    def total_steps(self) -> int:
+        return self._steps.total()
+
     def quickest(self, live: int) -> Split:
         """The quickest of the splits that have been tried, for so many rows in play."""
         seconds, slowdown = self.seconds, self._slowdown
