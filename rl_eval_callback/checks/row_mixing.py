@@ -14,7 +14,6 @@ from rl_eval_callback.policies.plan import UNREAD, Plan, row_of
 from rl_eval_callback.policies.trials import Answer, Trials, agree, disturbed
 from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.generators import generator_fingerprint
 from rl_eval_callback.support.trees import Tree
 
 _STEPS_WITH_MEMORY = 3
@@ -70,15 +69,15 @@ def _mixes_rows(trials: Trials) -> bool:
 
 
 def _mixes(trials: Trials, step: Step, draws: bool) -> bool:
-    is_first = step is trials.step and not draws and not trials.plan.remembers
+    is_first = step is trials.step and not trials.plan.remembers
     before = trials.first if is_first else _answer(trials, step)
-    drawn = draws and generator_fingerprint(trials.copy.generators)
     for watched, sources, raised, lowered in _probes(len(step.time)):
         moved = row_of(step, sources)
         other = trials.observing(disturbed(-math.e, lowered), trials.observing(disturbed(3, raised), moved))
         after = _answer(trials, other)
-        if drawn and drawn != generator_fingerprint(trials.copy.generators):
-            return False  # The other rows changed how much is drawn, and so the noise of the watched ones.
+        if draws and before.generators != after.generators:
+            # A first call may draw more. Or the other rows changed how much is drawn, and so the watched ones' noise.
+            return is_first and _mixes(trials, replace(step), draws)
         if not all(_alike(before, after, row) for row in watched):
             return True
     return False

@@ -38,6 +38,8 @@ class Answer:
     rows: int | None
     has_drawn: bool
     """Whether the call took random numbers."""
+    generators: object
+    """A fingerprint of the generators afterwards, which shows how many it took."""
 
     def actions_and_scores(self, row: int | slice = slice(None), centred: bool = False) -> list[Array]:
         """The actions, and the floats that they were chosen by, which show a change that an argmax would hide.
@@ -116,8 +118,10 @@ class Trials:
                 actions = reading.read(output)
         finally:
             changes = self.journal.note_changes()
-        has_drawn = generator_fingerprint(self.copy.generators) != undrawn
-        return Answer(output, reading, trees.copied(actions), trace, own_choices, changes, rows, has_drawn)
+        after = generator_fingerprint(self.copy.generators)
+        return Answer(
+            output, reading, trees.copied(actions), trace, own_choices, changes, rows, after != undrawn, after
+        )
 
     def call_aside(self, step: Step, prepare: Callable[[], object] = tuple) -> Actions:
         """A call in mid-episode, which leaves the policy's state and the generators as they are."""

@@ -20,8 +20,8 @@ class Source(Protocol):
     def uniform(self, shape: Sequence[int]) -> Tensor:
         """In float64 on the CPU, strictly between 0 and 1."""
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        """Likewise, from the standard normal distribution."""
+    def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
+        """Standard normal numbers on the CPU, in float32 if that is the `dtype` and else in float64."""
 
     def by_row(self, function: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
         """Call it on each row's part of the parameters, with a generator of that row's."""
@@ -82,9 +82,11 @@ def _normal(source: Source, mean: Any = 0.0, std: Any = 1.0, size: Any = None, *
         return _normal_(source, torch.empty(size, **options), mean, std)
     like, other = (mean, std) if isinstance(mean, Tensor) else (std, mean)
     is_alike = not isinstance(other, Tensor) or other.shape == like.shape
-    noise = source.normal(like.shape if is_alike else torch.broadcast_shapes(like.shape, other.shape))
-    noise = noise.to(like)
-    return (torch.addcmul(mean, noise, std) if isinstance(other, Tensor) else noise * std + mean).detach()
+    noise = source.normal(like.shape if is_alike else torch.broadcast_shapes(like.shape, other.shape), like.dtype)
+    if noise.dtype is not like.dtype or not like.is_cpu:
+        noise = noise.to(like)
+    drawn: Tensor = torch.addcmul(mean, noise, std) if isinstance(other, Tensor) else noise * std + mean
+    return drawn.detach() if drawn.requires_grad else drawn
 
 
 def _randint(source: Source, *arguments: Any, dtype: torch.dtype = torch.int64, **options: Any) -> Tensor:

@@ -38,7 +38,7 @@ def probe_episode_noise(trials: Trials) -> EpisodeNoise | None:
         return EpisodeNoise(None if trials.plan.reader.unbatched else [])
     with suppress(Exception):  # It may be tied to the batch's size.
         if trials.plan.reader.unbatched:
-            _call_with(trials, noise := EpisodeNoise(None), replace(trials.step, seed=0))
+            _call_with(trials, noise := EpisodeNoise(None), replace(trials.step, seed=np.int64(0)))
             return noise
         rows = [row % len(trials.step.time) for row in range(_ROWS)]
         step, guessing = replace(row_of(trials.step, rows), seed=np.arange(_ROWS)), _Guessing()

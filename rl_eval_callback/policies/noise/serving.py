@@ -32,6 +32,15 @@ class Layout(NamedTuple):
         return (*self.shape[: self.axis], self.shape[self.axis] * rows, *self.shape[self.axis + 1 :])
 
 
+class _Place(NamedTuple):
+    """Where one draw of a call has its row axis, and where its numbers come from."""
+
+    axis: int
+    count_of_a_row: int
+    in_block: slice | None
+    """Its columns of the block that is drawn ahead; None if the trial call made no such draw."""
+
+
 class _Thread(threading.local):
     noise: "EpisodeNoise | None" = None
 
@@ -45,7 +54,7 @@ class EpisodeNoise:
     def __init__(self, layouts: Sequence[Layout] | None) -> None:
         """`layouts` are those of a call's draws, in order. None is for a policy that is given one observation."""
         self._layouts = layouts
-        self._axes: dict[tuple[int, int, tuple[int, ...]], int] = {}
+        self._places: dict[tuple[int, int, tuple[int, ...]], _Place] = {}
         self._counts = tuple(math.prod(each.shape) for each in layouts or ())
         self._starts = tuple(accumulate(self._counts, initial=0))
         kinds: list[streams.Convert] = [streams.uniform, streams.normal]
@@ -64,34 +73,44 @@ class EpisodeNoise:
 
     def begin_call(self, step: Step) -> None:
         if self._is_open:
-            self._step, self._rows, self.draws, _thread.noise = step, np.size(step.time), 0, self
+            self._step, self._rows, self.draws, _thread.noise = step, step.time.size, 0, self
             self._of_this_call.clear()
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
-        return self._next(streams.uniform, tuple(shape))
+        return self._next(streams.uniform, tuple(shape), np.float64)
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        return self._next(streams.normal, tuple(shape))
+    def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
+        # NumPy converts a few numbers in a tenth of torch's time.
+        return self._next(streams.normal, tuple(shape), np.float32 if dtype is torch.float32 else np.float64)
 
-    def _next(self, convert: streams.Convert, shape: tuple[int, ...]) -> Tensor:
-        number, axis, count = self.draws, self._axis(shape, self._rows), math.prod(shape) // self._rows
-        if self._counts[number : number + 1] == (count,):
+    def _next(self, convert: streams.Convert, shape: tuple[int, ...], dtype: type) -> Tensor:
+        key = self.draws, self._rows, shape
+        axis, count, in_block = self._places.get(key) or self._find_place(*key)
+        if in_block is None:
+            values = convert(self._bits(count)).astype(dtype)
+        else:
             if convert not in self._of_this_call:
                 self._of_this_call[convert] = self._blocks[convert].at(self._step.seed, self._step.time)
-            values = self._of_this_call[convert][:, self._starts[number] : self._starts[number] + count].copy()
-        else:
-            values = convert(self._bits(count))
+            values = self._of_this_call[convert][:, in_block].astype(dtype)  # A copy, which a draw may change.
         self.draws += 1
         if axis:
             return torch.from_numpy(values.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :])).movedim(0, axis)
         return torch.from_numpy(values.reshape(shape))
+
+    def _find_place(self, number: int, rows: int, shape: tuple[int, ...]) -> _Place:
+        """Work out, and remember, where this draw of a call has its row axis and its numbers."""
+        axis, count = 0 if self._layouts is None else self.layout_of(shape, rows).axis, math.prod(shape) // rows
+        is_in_block = self._counts[number : number + 1] == (count,)
+        place = _Place(axis, count, slice(*self._starts[number : number + 2]) if is_in_block else None)
+        self._places[number, rows, shape] = place
+        return place
 
     def _bits(self, count: int) -> Array:
         return streams.bits(streams.row_keys(self._step.seed, self._step.time), self.draws, (count,))
 
     def by_row(self, function: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
         first, rows, generator = parameters[0], self._rows, torch.Generator()
-        axis, seeds = self._axis(tuple(first.shape), rows), self._bits(1)[:, 0].tolist()
+        axis, seeds = self._find_place(self.draws, rows, tuple(first.shape)).axis, self._bits(1)[:, 0].tolist()
         self.draws += 1
         parts = zip(*(each.cpu().chunk(rows, axis) if each.ndim else [each.cpu()] for each in parameters), strict=True)
         drawn = [
@@ -106,13 +125,6 @@ class EpisodeNoise:
             if layout.for_rows(rows) == shape:
                 return layout
         raise Unserved
-
-    def _axis(self, shape: tuple[int, ...], rows: int) -> int:
-        if self._layouts is None:
-            return 0
-        if (key := (self.draws, rows, shape)) not in self._axes:
-            self._axes[key] = self.layout_of(shape, rows).axis
-        return self._axes[key]
 
 
 @contextmanager

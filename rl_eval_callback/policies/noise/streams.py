@@ -29,8 +29,8 @@ class Block:
 
     def at(self, seeds: Array, times: Array) -> Array:
         """Of shape `[rows, values]`."""
-        are_same = (own_seeds := np.asarray(seeds).tobytes()) == self._seeds
-        if are_same and (values := self._steps.get(np.asarray(times).tobytes())) is not None:
+        are_same = (own_seeds := seeds.tobytes()) == self._seeds
+        if are_same and (values := self._steps.get(times.tobytes())) is not None:
             return values
         most = _VALUES_OF_A_BLOCK // (np.size(times) * sum(self._counts))
         ahead = np.reshape(times, -1) + np.arange(max(min(4 * len(self._steps), most) if are_same else 1, 1))[:, None]
