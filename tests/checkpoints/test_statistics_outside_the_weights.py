@@ -163,9 +163,12 @@ def score_as_advised(refusal, of=None, **options):
     if of == "action":
         assert "undoes that scaling, and name it in `policy`" in str(refusal.value)
         return score(module, policy="act")
-    _, method, _, setting, *_ = str(refusal.value).split("`")
-    exec(method, namespace := {})
-    Advised.normalize = namespace["normalize"]
+    quoted = str(refusal.value).split("`")[1::2]
+    methods = [code for code in quoted if code.startswith("def ")]
+    setting = quoted[len(methods)]
+    exec("\n".join(methods), {}, defined := {})
+    for name, method in defined.items():
+        setattr(Advised, name, method)
     return score(module, **options, **eval(f"dict({setting})"))
 
 
