@@ -20,7 +20,7 @@ from rl_eval_callback.support.walking.structure import Structure
 class CalledNormalizer(Normalizer):
     def __init__(self, named: object) -> None:
         self.named = uncompiled(named)
-        self.live = self.call = entry_point(named)
+        self.live = entry_point(named)
         self.description = getattr(self.named, "__qualname__", type(self.named).__name__)
         others = list(parameters_of(self.live).values())[1:]
         self.switches = {each.name: each.default for each in others if isinstance(each.default, bool)}
@@ -35,7 +35,7 @@ class CalledNormalizer(Normalizer):
     def __call__(self, observations: Tree) -> Tree:
         if self._place is None:
             return self._first_call(observations)
-        return self.call(self._place(observations), **self.options)
+        return self.live(self._place(observations), **self.options)
 
     def probe_caller(self, env: Env) -> Env | None:
         return probe_wrappers(self.live, env)

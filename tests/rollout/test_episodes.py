@@ -271,7 +271,8 @@ def test_a_factorys_seed_that_shapes_the_env_for_good_follows_the_episode():
 
 @pytest.mark.parametrize("env", [lambda: SeededAtBirth(), SeededAtBirth(), lambda: Opaque(sync(SeededAtBirth))])
 def test_an_env_whose_starts_cannot_be_seeded_is_pointed_out_once(env):
-    with Evaluator(env, num_episodes=2) as evaluator, pytest.warns(UserWarning, match="start states") as told:
+    # Two episodes would now and then be alike by chance, which is pointed out too.
+    with Evaluator(env, num_episodes=4) as evaluator, pytest.warns(UserWarning, match="start states") as told:
         [evaluator.evaluate(zeros) for _ in range(3)]
     assert len(told) == 1
 

@@ -77,7 +77,7 @@ class Batcher:
         self._steps_to_trials -= len(self._seconds)
         if self._steps_to_trials <= 0:
             self._steps_to_trials = max(_STEPS_BETWEEN_TRIALS, timings.total_steps // 6)  # Ever less is new.
-            while (hopeful := timings.worth_a_trial(len(live))) is not None:
+            while (hopeful := timings.worth_a_trial(len(live), self._expected is not None)) is not None:
                 timings.add(hopeful, self._try(hopeful, step))
         self._seconds, split = [], timings.quickest(len(live))
         if (live, split) != before[:2]:

@@ -1,6 +1,5 @@
 """Spare a small policy the overhead around its arithmetic. `Module.__call__` alone is a third of its time."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -25,12 +24,10 @@ def with_shortcuts(trials: Trials) -> Trials:
     """The trials of a plan with less overhead, which gives the same bits."""
     plan, step = trials.plan, trials.step
     _unroll_chains(trials)
-    convention, reading = copy.copy(plan.convention), plan.reading
-    _skip_module_call(convention, "function")
-    _skip_module_call(plan.normalizer, "call")
+    reading = plan.reading
     if reading.read_arrays and not plan.reader.unbatched and isinstance(trees.first_leaf(step.observation), np.ndarray):
         reading = replace(reading, read=reading.read_arrays)
-    return trials.revised(trials.first, convention=convention, reading=reading)
+    return trials.revised(trials.first, reading=reading)
 
 
 def _unroll_chains(trials: Trials) -> None:
@@ -52,16 +49,6 @@ def _unroll_chains(trials: Trials) -> None:
     for chain in chains:
         del vars(chain)["forward"]
     keep_forwards()
-
-
-def _skip_module_call(caller: object, name: str) -> None:
-    """Where we call a module ourselves and no hook would run, call its `forward`."""
-    module, everywhere = getattr(caller, name, None), nn.modules.module
-    if not isinstance(module, nn.Module) or type(module).__call__ is not nn.Module.__call__:
-        return
-    hooks = everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
-    if not any((*hooks, module._forward_hooks, module._forward_pre_hooks)):
-        setattr(caller, name, module.forward)
 
 
 def _steps(chain: nn.Sequential) -> list[Layer]:

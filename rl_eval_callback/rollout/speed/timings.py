@@ -73,10 +73,11 @@ class Timings:
         # The lesser of two, since one stall says little of the load.
         self._slowdown[split.threads] += 0.3 * (min(before, self._latest) - self._slowdown[split.threads])
 
-    def worth_a_trial(self, live: int) -> Split | None:
+    def worth_a_trial(self, live: int, has_reference: bool) -> Split | None:
         """The untried split that would have saved most so far, if that is more than its trial costs.
 
-        Only steps with at most `live` rows count, since no others are sure to come again.
+        Only steps with at most `live` rows count, since no others are sure to come again. Unless there is a
+        reference to compare with, the trial also costs a call on the whole batch.
         """
         counts = [count for count in self._steps if count <= live]
         untried = [Split(rows, threads) for rows in self._sizes_for(counts) for threads in self._threads]
@@ -86,7 +87,7 @@ class Timings:
         least = self._costs(list(self.seconds), np.array(list(self.seconds.values())), counts).min(0)
         saved = np.maximum(least - self._costs(untried, hoped, counts), 0) @ [self._steps[count] for count in counts]
         trial = _COST_OF_COMPARING * self._costs(untried, hoped, [self.whole.rows])[:, 0]
-        gains = saved - trial
+        gains = saved - trial - (0 if has_reference else _COST_OF_COMPARING * self.seconds[self.whole])
         return untried[gains.argmax()] if gains.max() > 0 else None
 
     def _sizes_for(self, counts: list[int]) -> list[int]:
