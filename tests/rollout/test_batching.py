@@ -9,6 +9,7 @@ from torch import nn
 
 from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.rollout import speed
+from rl_eval_callback.rollout.speed.timings import Split, Timings
 from tests.clocks import Clock, use_clock
 from tests.fakes import Opaque, Spy, mlp, sync
 from tests.policies.test_windows import Drift
@@ -77,6 +78,43 @@ def test_idle_rows_are_dropped_and_threads_are_used(monkeypatch, costly):
     play(monkeypatch, True, lambda obs: charge(obs) * -0.1)
     assert usual(calls) == (8, 2)
     assert torch.get_num_threads() == 2
+
+
+class Staggered(Drift):
+    """Every number of rows is in play for some steps."""
+
+    def reset(self, *, seed=None, options=None):
+        start = super().reset(seed=seed)
+        self.left = 3 + 2 * ((seed or 0) * 7 % 32)
+        return start
+
+
+@pytest.mark.parametrize("make", [partial(mlp, 2, 2, 512), Attends])
+@pytest.mark.parametrize("num_envs", [32, 30, 7])
+def test_no_bit_changes_as_ever_more_sizes_come_into_use(monkeypatch, costly, make, num_envs):
+    (charge, calls), net = costly, make()
+
+    def policy(obs):
+        return net(charge(obs))
+
+    expected = play(monkeypatch, False, policy, Staggered, num_envs=num_envs)
+    monkeypatch.setattr(speed, "WORTH_BATCHING_S", 0)
+    with Evaluator(Staggered, num_envs=num_envs) as evaluator:
+        assert all(evaluator.evaluate(policy).episodes == expected for _ in range(5))
+    assert len({rows for rows, _ in calls}) > 4
+
+
+def test_threads_are_given_up_on_a_busy_machine_but_not_for_one_stall_and_are_tried_again():
+    timings, threaded = Timings(None, 8, 8.0, threads=2, drops_rows=False), Split(8, 2)
+    timings.add(threaded, keeps_bits=True)
+
+    def play_steps(seconds_on_threads, choices):
+        for _ in range(choices):
+            split = timings.quickest(8)
+            timings.record(split, [seconds_on_threads if split == threaded else 8.0] * 4, live=8)
+        return timings.quickest(8).threads
+
+    assert [play_steps(*each) for each in [(4.0, 3), (400.0, 1), (4.0, 3), (40.0, 3), (4.0, 200)]] == [2, 2, 2, 1, 2]
 
 
 def test_a_policy_whose_last_bit_follows_the_size_or_the_threads_keeps_the_whole_batch(monkeypatch, costly):

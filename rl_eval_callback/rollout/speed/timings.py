@@ -10,12 +10,13 @@ import numpy as np
 from rl_eval_callback.support.trees import Array
 
 _CALLS_TO_TIME = 3
+"""How many real calls replace the guess of a split's time."""
 _RECOVERY = 0.02
-"""It is also about the share of the time that goes into trying threads again on a machine that stays busy."""
+"""By how much a slowdown fades at each record. About that share of the time goes into retrying threads under load."""
 _FITS_THE_CACHE, _HOPE_FOR_THE_CACHE = 16, 0.9
-"""Pieces of that size are often quicker than their row count predicts."""
+"""A size of piece that is often quicker than its row count predicts, and the factor that we hope for."""
 _COST_OF_COMPARING = 1.5
-"""Of a call whose layers are compared, in plain calls."""
+"""The cost of a call whose layers are compared, in plain calls."""
 
 
 class Split(NamedTuple):
