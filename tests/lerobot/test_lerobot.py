@@ -102,7 +102,7 @@ def plain_loop(module):
         for time in range(STEPS):
             batch = {key: torch.tensor(values[None]).float() for key, values in renamed(observation).items()}
             with replaced, (noise := EpisodeNoise(None)):  # All that one observation's call draws is that episode's.
-                noise.begin_call(Step(None, None, None, time, None, seed=seed))
+                noise.begin_call(Step(None, None, None, np.int64(time), None, seed=np.int64(seed)))
                 action = module.postprocessor(module.policy.select_action(module.preprocessor(batch)))[0]
             observation, reward, *_ = env.step(action.numpy())
             total, aim = total + reward, aim + action.abs().sum().item()
