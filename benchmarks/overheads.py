@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 
-from benchmarks.peers import acting, env_steps_alone, maker, on_arrays
+from benchmarks.peers import acting, maker, on_arrays, replay, scripts_of
 from benchmarks.policies import QUIET, trained
 from benchmarks.timing import in_turns, ms, ratio, with_threads
 from examples.ppo import mlp
@@ -42,7 +42,8 @@ def per_env_step(rounds):
     for env_id, episodes in {"CartPole-v1": 64, "HalfCheetah-v5": 16}.items():
         actor, normalizer = trained(env_id)
         act = on_arrays(acting(actor, normalizer, env_id == "CartPole-v1"))
-        replay, steps = env_steps_alone(maker(env_id), act, episodes)
+        scripts = scripts_of(maker(env_id), act, episodes)
+        env_steps, steps = partial(replay, maker(env_id)(), scripts, range(episodes)), sum(map(len, scripts))
         rows = min(episodes, 32)
         batch = torch.zeros(rows, len(normalizer.mean))
 
@@ -53,7 +54,9 @@ def per_env_step(rounds):
 
         with Evaluator(env_id, clip_actions=False, num_episodes=episodes) as evaluator:
             ours = partial(evaluator.evaluate, actor, normalizer)
-            seconds = in_turns({"ours": ours, "env": replay, "policy": partial(with_threads, 1, policy_alone)}, rounds)
+            seconds = in_turns(
+                {"ours": ours, "env": env_steps, "policy": partial(with_threads, 1, policy_alone)}, rounds
+            )
         rest = statistics.median(ours - env - policy for ours, env, policy in zip(*seconds.values(), strict=True))
         print(f"  {env_id}: {1e6 * rest / steps:.2f} µs for each env step beyond the env and the policy")
 

@@ -1,5 +1,6 @@
 """Us beside SB3, TorchRL and a lean lockstep loop, each in the fastest of its configurations."""
 
+import multiprocessing
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -72,8 +73,8 @@ def torchrl(make, rows, act, episodes, stack):
 
 
 @torch.no_grad()
-def env_steps_alone(make, act, episodes):
-    """A function that replays the episodes' actions on the bare env, and how many steps that is."""
+def scripts_of(make, act, episodes):
+    """Each episode's actions."""
     env, scripts = make(), []
     for index in range(episodes):
         obs, done, script = env.reset(seed=SEED + index)[0], False, []
@@ -82,15 +83,39 @@ def env_steps_alone(make, act, episodes):
             obs, _, terminated, truncated, _ = env.step(script[-1])
             done = terminated or truncated
         scripts.append(script)
+    return scripts
 
-    def replay():
-        step = env.unwrapped.step
-        for index, script in enumerate(scripts):
-            env.reset(seed=SEED + index)
-            for action in script:
-                step(action)
 
-    return replay, sum(map(len, scripts))
+def replay(env, scripts, indices):
+    """The env steps alone, on the bare env."""
+    step = env.unwrapped.step
+    for index in indices:
+        env.reset(seed=SEED + index)
+        for action in scripts[index]:
+            step(action)
+
+
+def replay_on_all_cores(env, scripts, stack):
+    """A function that shares the replay among processes. Cores that share a cache or a host do not add up."""
+    cores, pipes = usable_cores(), []
+
+    def serve(pipe, core):
+        while pipe.recv():
+            pipe.send(replay(env, scripts, range(core, len(scripts), cores)))
+
+    for core in range(cores):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=serve, args=(theirs, core)).start()
+        stack.callback(ours.send, False)
+        pipes.append(ours)
+
+    def replay_together():
+        for pipe in pipes:
+            pipe.send(True)
+        for pipe in pipes:
+            pipe.recv()
+
+    return replay_together
 
 
 def configurations(make, act, episodes, stack):
@@ -109,12 +134,16 @@ def configurations(make, act, episodes, stack):
 
 
 def fastest(peer, options):
-    tried = in_turns({name: partial(with_threads, 1, option) for name, option in options.items()}, 1, warm_up=0)
-    name = min(tried, key=tried.get)
-    threaded = {threads: partial(with_threads, threads, options[name]) for threads in {1, usable_cores()}}
-    seconds = in_turns(threaded, 2, warm_up=0)
-    threads = min(seconds, key=lambda each: min(seconds[each]))
-    return f"{peer}, {name}, {threads} thread(s)", threaded[threads]
+    """Each option runs once on each thread count, and the three quickest run twice more."""
+    threaded = {
+        f"{peer}, {name}, {threads} thread(s)": partial(with_threads, threads, option)
+        for name, option in options.items()
+        for threads in {1, usable_cores()}
+    }
+    tried = in_turns(threaded, 1, warm_up=0)
+    again = in_turns({name: threaded[name] for name in sorted(tried, key=tried.get)[:3]}, 2, warm_up=0)
+    name = min(again, key=lambda each: min(*again[each], *tried[each]))
+    return name, threaded[name]
 
 
 def compare(env_id, episodes, rounds):
@@ -130,11 +159,13 @@ def compare(env_id, episodes, rounds):
             contenders[f"ours, num_workers={workers}"] = lambda e=evaluator: e.evaluate(actor, normalizer).metrics[
                 "avg_reward"
             ]
-        contenders["env steps alone"], steps = env_steps_alone(make, on_arrays(act), episodes)
+        scripts = scripts_of(make, on_arrays(act), episodes)
+        steps = sum(map(len, scripts))
+        contenders["env steps alone"] = partial(replay, make(), scripts, range(episodes))
+        contenders[f"env steps alone, in {cores} processes"] = replay_on_all_cores(make(), scripts, stack)
         scores = {name: contender() for name, contender in contenders.items()}
-        seconds = in_turns(contenders, rounds, warm_up=0)
+        seconds = in_turns(contenders, rounds, warm_up=1)
         best = seconds[min(peers, key=lambda name: ms(seconds[name]))]
-        seconds[f"limit: env steps on {cores} cores"] = [each / cores for each in seconds["env steps alone"]]
         print(f"\n{env_id}, {episodes} episodes, {steps:,} env steps")
         for name, each in seconds.items():
             score = scores.get(name)
