@@ -40,7 +40,8 @@ def later_row_mixing(trials: Trials, batches: Sequence[Tree]) -> Finding | None:
         if _alike(trials.first, among_later := _answer(trials, step), 0):
             return None
         among_its_like = _answer(trials, trials.of_rows(len(step.time)))
-        if not _alike(among_its_like, among_later, 0) or not _alike_across_sizes(trials.first, among_its_like):
+        whole = _answer(trials, trials.step)  # Anew, since a thread may have changed the weights meanwhile.
+        if not _alike(among_its_like, among_later, 0) or not _alike_across_sizes(whole, among_its_like):
             return _finding(plan)
     return None
 

@@ -49,6 +49,8 @@ class Job:
     """Whether to clip actions. None plays unclipped, and checks that clipping would change nothing."""
     only_checks: bool = False
     """Whether to play just a few steps of each task, to check the set-up."""
+    may_move: bool = False
+    """Whether its episodes might go to another worker next time. Playing then finds out if that is safe."""
     noise: Noise = Noise.BY_EPISODE
     is_stored: bool = False
     """Whether a checkpoint may follow, which needs the policy's memory, a sample and the opening."""

@@ -1,6 +1,7 @@
 """Keep a few observations from later steps, since a policy may treat them otherwise than the first ones."""
 
 from collections import deque
+from contextlib import suppress
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.rollout.observers import Observer
@@ -22,4 +23,5 @@ class LaterObservations(Observer):
         if self._steps == self._next:
             self._next *= 2
             rows = list(step.playing)
-            self.batches.append(trees.take(step.observation, [rows[0], rows[-1]]))
+            with suppress(Exception):  # A batched env may give an entry that has no row axis.
+                self.batches.append(trees.take(step.observation, [rows[0], rows[-1]]))

@@ -18,12 +18,11 @@ from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
 from rl_eval_callback.rollout.checkpoint_sample import Sample, Sampler
 from rl_eval_callback.rollout.global_draws import GlobalDraws
-from rl_eval_callback.rollout.jobs import Job, Shard
+from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.late_memory import LateMemory
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
 from rl_eval_callback.rollout.sampling import may_part_rows, served, with_episode_noise, without_other_draws
 from rl_eval_callback.rollout.speed import Measurements, QuickestCall
-from rl_eval_callback.rollout.speed.comparing import on_threads
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
@@ -199,11 +198,9 @@ class PlannedActor:
         # A copy, since the loop and the envs write over the step.
         self._first_step = replace(step, observation=trees.owned(step.observation), playing=dict(step.playing))
         self._first_step.time, self._first_step.reward = step.time.copy(), step.reward.copy()
-        # These calls are compared up to rounding, so threads cannot change what they show.
-        with on_threads(self._experience.measurements.quickest_threads(self._isolation.threads)):
-            evidence = self._evidence = self._try_out(self._stack)
-            self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
-            self._judge(evidence)
+        evidence = self._evidence = self._try_out(self._stack)
+        self._trials, self._plan, self._journal = evidence.trials, evidence.trials.plan, evidence.trials.journal
+        self._judge(evidence)
         self.in_rounds = self._plan.remembers or evidence.memory is not None
         if self.in_rounds and self._plan.reader.unbatched and self.rows_at_once > 1:
             self._experience.one_at_a_time = True
@@ -223,7 +220,7 @@ class PlannedActor:
         self._served_act = served(self._look_and_act, self._plan)
         if self._has_episode_noise and self._experience.has_stray_draws:
             self._served_act = without_other_draws(self._served_act, self._plan)
-        if self._has_episode_noise or self._job.shard != Shard():
+        if self._has_episode_noise or self._job.may_move:
             self._draws = GlobalDraws(self._plan.copy.generators)
         self._journal.rewind()
         self._plan.copy.logs.update(logs)

@@ -113,7 +113,7 @@ class Pool:
         if replay:
             jobs = [replace(job, replay=dict(replay[position::count])) for position in range(min(count, len(replay)))]
         else:
-            jobs = [replace(job, shard=shard) for shard in self._shares.of(job.shard)]
+            jobs = [replace(job, shard=shard, may_move=count > 1) for shard in self._shares.of(job.shard)]
         return Replies(
             self._lanes,
             [lane.submit(blueprint, payload, part) for lane, part in zip(self._lanes, jobs, strict=False)],

@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -43,3 +44,24 @@ def test_copies_in_one_world_are_refused_and_the_fix_gives_the_plain_loops_score
 def test_copies_in_worlds_of_their_own_are_scored(draws_in):
     result = evaluate(zeros, lambda: Walk({}, draws_in), num_episodes=4)
     assert list(result.returns) == [6] * 4
+
+
+class DrawsFromTheUsers(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, drawn_from, only_held):
+        self.drawn_from, self.only_held = drawn_from, only_held
+
+    def reset(self, *, seed=None, options=None):
+        return self.drawn_from.random(1, np.float32), {}
+
+    def step(self, action):
+        return self.drawn_from.random(1, np.float32), 1.0, False, False, {}
+
+
+@pytest.mark.filterwarnings("ignore:The env ignores its reset seed")
+def test_copies_may_share_a_generator_and_the_users_generators_are_not_seeded():
+    drawn_from, only_held = np.random.default_rng(1), np.random.default_rng(2)
+    result = evaluate(zeros, lambda: DrawsFromTheUsers(drawn_from, only_held), max_episode_steps=5)
+    assert result.metrics["avg_reward"] == 5
+    assert only_held.random() == np.random.default_rng(2).random()

@@ -177,3 +177,12 @@ def test_a_sampling_policy_drops_its_idle_rows_too_and_no_bit_changes(monkeypatc
     episodes = play(monkeypatch, True, policy, deterministic=False)
     assert usual(calls)[0] == 8
     assert episodes == play(monkeypatch, False, policy, deterministic=False)
+
+
+def test_threads_are_tried_on_the_whole_batch_although_a_smaller_size_gained_nothing_from_them():
+    timings = Timings(None, 32, 2.0, threads=2, drops_rows=True)
+    timings.add(Split(16, 2), keeps_bits=True)
+    timings.record(Split(16, 2), [2.0] * 4, live=32)
+    for _ in range(100):
+        timings.record(timings.whole, [2.0] * 4, live=32)
+    assert timings.worth_a_trial(32, has_reference=True) == Split(32, 2)

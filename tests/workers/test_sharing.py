@@ -2,6 +2,7 @@
 
 import os
 from fractions import Fraction
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -95,3 +96,13 @@ def test_real_workers_take_over_episodes_only_where_no_bit_can_change(draws, wit
     assert processes.count(processes[0]) == with_the_first
     assert last.returns.tolist() == first.returns.tolist()
     assert draws or first.returns.tolist() == evaluate(policy, FirstIsLong, **settings).returns.tolist()
+
+
+def test_a_task_that_one_worker_plays_whole_may_be_divided_too():
+    tasks = {"first is long": {}, "short": {"max_episode_steps": 1}}
+    with Evaluator(FirstIsLong, tasks=tasks, num_episodes=4, num_workers=2, info_keys="process") as evaluator:
+        outcomes, learn = [], Shares.learn
+        with mock.patch.object(Shares, "learn", lambda self, parts: outcomes.extend(parts) or learn(self, parts)):
+            evaluator.evaluate(mlp(1, 1))
+    assert [list(each.seconds_by_task) for each in outcomes] == [["first is long"], ["short"]]
+    assert all(each.is_divisible for each in outcomes)

@@ -50,19 +50,24 @@ def reset_for_generators(copy: EnvCopy, seed: int) -> GeneratorStates:
 def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy) -> Meddling:
     """Replay the recording twice alone, and once with another env being reset and stepped before each step."""
 
-    def meddle(action: Tree) -> None:
-        with kept_generators():
-            other.reset(recording.seed + 1)
-            other.step(action)
-
-    def replay(between: Callable[[Tree], object] = lambda _: None) -> Transcript:
+    def replay(is_meddled_with: bool) -> Transcript:
         copy = new_copy()
-        # An env that does not seed its own generators would never repeat itself, and so could show nothing.
-        seed_generators(recording.seed, list(generators_of(copy.adapter.env).values()))
-        return recording.replay(copy, _STEPS, between)
+        # They may be the user's, and the other env's too. Sharing a generator is not sharing a world.
+        generators = list(generators_of(copy.adapter.env).values())
 
-    alone, again = replay(), replay()
-    return Meddling(alone, again, replay(meddle) if alone == again else ())
+        def meddle(action: Tree) -> None:
+            if is_meddled_with:
+                with kept_generators(generators):
+                    other.reset(recording.seed + 1)
+                    other.step(action)
+
+        with kept_generators(generators):
+            # An env that does not seed its own generators would never repeat itself, and so could show nothing.
+            seed_generators(recording.seed, generators)
+            return recording.replay(copy, _STEPS, meddle)
+
+    alone, again = replay(False), replay(False)
+    return Meddling(alone, again, replay(True) if alone == again else ())
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:

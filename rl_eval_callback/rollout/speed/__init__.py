@@ -26,11 +26,6 @@ class Measurements:
     is_costly_with_memory: bool = False
     """Whether a policy with memory is slow enough to try threads. The first evaluation only measures that."""
 
-    def quickest_threads(self, available: int) -> int:
-        """The threads on which a whole batch has been quickest; one until that is known."""
-        timings = self.timings
-        return min(timings.quickest(timings.whole.rows).threads, available) if timings else 1
-
 
 class QuickestCall:
     """Chooses how to call the policy. `act` starts as the plan's own, and changes as calls show their cost."""

@@ -1,4 +1,4 @@
-"""Spare a small policy the overhead around its arithmetic. `Module.__call__` alone is a third of its time."""
+"""Spare a small policy the overhead around its arithmetic."""
 
 from collections.abc import Callable
 from contextlib import suppress

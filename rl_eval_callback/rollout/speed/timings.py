@@ -15,6 +15,8 @@ _RECOVERY = 0.02
 """By how much a slowdown fades at each record. About that share of the time goes into retrying threads under load."""
 _FITS_THE_CACHE, _HOPE_FOR_THE_CACHE = 16, 0.9
 """A size of piece that is often quicker than its row count predicts, and the factor that we hope for."""
+_LEAST_FROM_THREADS = 0.9
+"""The most that a call on several threads is taken to cost on an idle machine, in calls on one."""
 _COST_OF_COMPARING = 1.5
 """The cost of a call whose layers are compared, in plain calls."""
 
@@ -67,7 +69,9 @@ class Timings:
         else:
             first += (each / self._slowdown[split.threads] for each in calls)
             if len(first) >= _CALLS_TO_TIME:
-                self.seconds[split] = min(self._first_calls.pop(split))
+                # Threads that gain nothing are put down to the load, so that they get another chance.
+                most = _LEAST_FROM_THREADS * self._hoped_for(Split(split.rows, 1)) if split.threads > 1 else math.inf
+                self.seconds[split] = min(*self._first_calls.pop(split), most)
         for threads, factor in self._slowdown.items():
             self._slowdown[threads] = max(factor - _RECOVERY, 1)
         before, self._latest = self._latest, fmean(calls) / (self.seconds[split] or 1)
@@ -108,9 +112,11 @@ class Timings:
     def _hoped_for(self, split: Split) -> float:
         """The seconds of one call, on a straight line between the sizes that have been timed on as many threads."""
         timed = sorted((each.rows, time) for each, time in self.seconds.items() if each.threads == split.threads)
-        if not (points := [each for each in timed if each[1] < math.inf]):
-            # Threads may change the bits of some sizes only, but each failure lowers the hope.
-            return self._hoped_for(Split(split.rows, 1)) / math.pow(split.threads, 1 / (1 + len(timed)))
+        points = [each for each in timed if each[1] < math.inf]
+        if split.threads > 1 and (not points or points[-1][0] < split.rows):
+            # Larger sizes gain more from threads. Those may change the bits of some sizes, which lowers the hope.
+            failures = len(timed) - len(points)
+            return self._hoped_for(Split(split.rows, 1)) / math.pow(split.threads, 1 / (1 + failures))
         rows, seconds = zip((0, 0.0), *points, strict=True)
-        hoped = float(np.interp(split.rows, rows, seconds)) * max(split.rows / rows[-1], 1)
+        hoped = float(np.interp(split.rows, rows, seconds))
         return hoped * _HOPE_FOR_THE_CACHE if split.rows == _FITS_THE_CACHE else hoped
