@@ -88,7 +88,7 @@ def generator_state(generator: Generator) -> bytes:
 def generator_fingerprint(own: Sequence[Generator] = ()) -> list[object]:
     """A value that differs once the process-wide generators, or these others, have moved."""
     numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    # NumPy takes ten times as long to hand a twister's state over as it takes to read it.
+    # NumPy is slow to hand a twister's state over, so it is read in place.
     is_twister = type(numpy) is np.random.MT19937
     state = ctypes.string_at(numpy.ctypes.state_address, _TWISTER_BYTES) if is_twister else generator_state(np.random)
     return [random.getstate(), state, *map(generator_state, _with_global(own)[2:])]

@@ -80,7 +80,7 @@ class EpisodeNoise:
         return self._next(streams.uniform, tuple(shape), np.float64)
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
-        # NumPy converts a few numbers in a tenth of torch's time.
+        # NumPy converts a few numbers more quickly than torch.
         return self._next(streams.normal, tuple(shape), np.float32 if dtype is torch.float32 else np.float64)
 
     def _next(self, convert: streams.Convert, shape: tuple[int, ...], dtype: type) -> Tensor:
