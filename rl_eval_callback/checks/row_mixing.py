@@ -64,8 +64,8 @@ def _mixes_rows(trials: Trials) -> bool:
         # An axis of another kind, such as an ensemble's, may be as long as the batch by chance.
         mixes = mixes and _mixes(trials, row_of(step, [*range(len(step.time)), -1]), draws)
         if plan.remembers and rows > 1 and not draws and not mixes:  # Its memory may count rows, where it means steps.
-            other_size = row_of(step, [0, 1] if rows > 2 else [0, 1, 0])
-            mixes = not _alike_across_sizes(_answer(trials, step), _answer(trials, other_size))
+            larger = row_of(step, [*range(len(step.time))] * 2)
+            mixes = not _alike(_answer(trials, step), _answer(trials, larger), 0)
     return mixes
 
 
