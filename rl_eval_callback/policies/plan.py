@@ -15,6 +15,7 @@ from rl_eval_callback.policies.convention import Convention
 from rl_eval_callback.policies.journal.records import Place
 from rl_eval_callback.policies.noise.serving import EpisodeNoise
 from rl_eval_callback.policies.outputs import Reader
+from rl_eval_callback.policies.scratch import Scratch
 from rl_eval_callback.support import trees
 
 UNREAD = Reading(lambda output: Actions(output, None), "its output as it is")
@@ -40,6 +41,8 @@ class Plan:
     """Whether a call takes random numbers."""
     noise: EpisodeNoise | None = None
     """The source of each episode's own random numbers, if the policy's draws can be served from one."""
+    scratch: Scratch | None = None
+    """All that its calls write, if no call is to read that."""
 
     @property
     def remembers(self) -> bool:
@@ -70,7 +73,7 @@ class Plan:
         self.convention.inputs.earlier = step.earlier
         if self.noise is not None:
             self.noise.begin_call(step)
-        output = self.convention.act(step)
+        output = self.convention.act(step) if self.scratch is None else self.scratch.call(self.convention.act, step)
         if self.pinned:
             self.copy.journal.rewind(self.pinned)
         return output

@@ -140,8 +140,9 @@ class Trials:
         return actions
 
     def state(self) -> list[Place]:
-        """What the calls so far have changed, other than statistics."""
-        return [place for place in self.journal.written if place not in self.plan.pinned]
+        """What the calls so far have changed, other than statistics and scratch data that is hidden from them."""
+        known = (*self.plan.pinned, *(self.plan.scratch.places if self.plan.scratch else ()))
+        return [place for place in self.journal.written if place not in known]
 
     def observing(self, change: Callable[[Array], Array], step: Step | None = None) -> Step:
         """The step with each array of its observations changed."""

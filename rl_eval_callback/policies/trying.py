@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
@@ -20,6 +21,7 @@ from rl_eval_callback.policies.journal.records import names_of
 from rl_eval_callback.policies.outputs import Reader
 from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.resetting import Key, Resets
+from rl_eval_callback.policies.rows import Apart, probe_rows_apart
 from rl_eval_callback.policies.trials import Trials
 from rl_eval_callback.support.foreign import Env
 
@@ -31,6 +33,8 @@ class Lessons:
     needs: Needs = field(default_factory=Needs)
     resets: set[Key] = field(default_factory=set)
     """The objects whose `reset()` was needed."""
+    reads_scratch: bool = False
+    """Whether a call has needed something that an earlier one wrote."""
 
 
 class Stage(NamedTuple):
@@ -59,6 +63,8 @@ class Evidence:
     """Those of the normalizer that were updated only as it played."""
     memory: str | None = None
     """What no `reset()` blanks. It is empty if answers change although nothing in the copy does."""
+    apart: Apart | None = None
+    """Set if it was seen to have no memory and to mix no rows."""
 
 
 def try_out(
@@ -86,7 +92,9 @@ def _try_out(
     resets = Resets(new_trials, lessons.resets)
     trials, rival = _choose(resets.try_first(), resets)
     trials, hasty = freezing.freeze_normalizer(trials)
-    if leaks := memory.probe_memory(trials):
+    on_read = None if lessons.reads_scratch else partial(setattr, lessons, "reads_scratch", True)
+    apart = probe_rows_apart(trials, on_read)
+    if leaks := apart is None and memory.probe_memory(trials):
         before = trials
         trials, inside = freezing.freeze_inside_policy(trials)
         hasty, leaks = hasty + inside, trials is before or memory.probe_memory(trials)
@@ -95,7 +103,7 @@ def _try_out(
         resets.needed.update(more)
         leaks = memory.probe_memory(trials := resets.given_to(trials))
     unblanked = names_of(trials.state()) if leaks else resets.probe_behind_faults()
-    return Evidence(_try_own_eval_mode(trials), resets, rival, names_of(hasty) or None, memory=unblanked)
+    return Evidence(_try_own_eval_mode(trials), resets, rival, names_of(hasty) or None, memory=unblanked, apart=apart)
 
 
 def _choose(trials: Trials, resets: Resets) -> Chosen:

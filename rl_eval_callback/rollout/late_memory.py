@@ -43,6 +43,8 @@ class LateMemory:
 
     def on_new_state(self, places: list[Place], calls: int) -> None:
         """Handle places that call number `calls` has changed, and that the trial calls left alone."""
+        if self._trials.plan.scratch is not None:  # It may have put a hidden value there.
+            self._trials.plan.scratch.give_up()
         self._judge_statistics(places)
         if not self._trials.plan.resets:
             self._copy.logs.update(filter(self._copy.may_be_users_log, places))

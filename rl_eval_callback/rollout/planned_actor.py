@@ -208,7 +208,9 @@ class PlannedActor:
         logs = memory.probe_logs(self._trials) if evidence.memory is None else []
         self._plain_trials = self._trials
         if not self._plan.reader.deterministic:
-            self._trials = with_episode_noise(self._trials, self._noise, self._stack)
+            self._trials = with_episode_noise(evidence, self._noise, self._stack)
+        if evidence.apart is not None and self._envs.can_build:  # A read makes us start over.
+            self._trials = self._trials.revised(self._trials.first, scratch=evidence.apart.scratch)
         evidence = self._evidence = replace(evidence, trials=with_shortcuts(self._trials))
         self._trials, self._plan = evidence.trials, evidence.trials.plan
         call = self._call = self._make_quickest_call()

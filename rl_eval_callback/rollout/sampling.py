@@ -8,6 +8,7 @@ from rl_eval_callback.policies.noise.learning import probe_episode_noise
 from rl_eval_callback.policies.noise.serving import replaced
 from rl_eval_callback.policies.plan import Plan
 from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.policies.trying import Evidence
 from rl_eval_callback.policies.windows import Act
 from rl_eval_callback.rollout.jobs import Noise
 from rl_eval_callback.support.generators import generator_fingerprint
@@ -25,13 +26,14 @@ def may_part_rows(envs: EnvBatch) -> bool:
     return envs.independent and envs.can_build
 
 
-def with_episode_noise(trials: Trials, expected: Noise | None, stack: ExitStack) -> Trials:
+def with_episode_noise(evidence: Evidence, expected: Noise | None, stack: ExitStack) -> Trials:
     """Give each episode its own noise, if the policy allows. `expected` is None if it plays in rounds anyway."""
+    trials, apart = evidence.trials, evidence.apart
     if expected is Noise.ONLY_BY_ROUND:
         return trials
     with ExitStack() as own:
         own.enter_context(replaced)
-        noise = probe_episode_noise(trials)
+        noise = (apart and apart.noise) or probe_episode_noise(trials)
         if expected is (Noise.BY_EPISODE if noise is None else Noise.BY_ROUND):
             raise OtherNoise(Noise.ONLY_BY_ROUND if noise is None else Noise.BY_EPISODE)
         if noise is None:

@@ -114,6 +114,10 @@ class PrivateCopy(ExitStack):
     def is_live(self, value: object) -> bool:
         return self._original.scope.is_live(value)
 
+    def owns(self, place: Place) -> bool:
+        """Whether the place is the copy's alone, so that no code of training's sees what is written there."""
+        return not self._is_to_undo(place.record.holder)
+
     def may_be_users_log(self, place: Place) -> bool:
         """Whether it is a list or a set that a function closes over. A method's global is the policy's own."""
         contents = place.record.contents

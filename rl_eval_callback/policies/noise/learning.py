@@ -40,13 +40,19 @@ def probe_episode_noise(trials: Trials) -> EpisodeNoise | None:
         if trials.plan.reader.unbatched:
             _call_with(trials, noise := EpisodeNoise(None), replace(trials.step, seed=np.int64(0)))
             return noise
-        rows = [row % len(trials.step.time) for row in range(_ROWS)]
-        step, guessing = replace(row_of(trials.step, rows), seed=np.arange(_ROWS)), _Guessing()
-        before = _call_with(trials, guessing, step)
-        after = _call_with(trials, noise := EpisodeNoise(guessing.layouts), row_of(step, _ROWS_AGAIN))
+        noise, step, before = guess_noise(trials)
+        after = _call_with(trials, noise, row_of(step, _ROWS_AGAIN))
         pairs = ((before.actions_and_scores(row), after.actions_and_scores(at)) for at, row in enumerate(_ROWS_AGAIN))
         return noise if all(agree(*pair, _tolerance(before)) for pair in pairs) else None
     return None
+
+
+def guess_noise(trials: Trials) -> tuple[EpisodeNoise, Step, Answer]:
+    """Guess each draw's row axis in one call. Gives the noise that follows, and that call's step and answer."""
+    rows = [row % len(trials.step.time) for row in range(_ROWS)]
+    step, guessing = replace(row_of(trials.step, rows), seed=np.arange(_ROWS)), _Guessing()
+    answer = _call_with(trials, guessing, step)
+    return EpisodeNoise(guessing.layouts), step, answer
 
 
 def _call_with(trials: Trials, noise: EpisodeNoise, step: Step) -> Answer:

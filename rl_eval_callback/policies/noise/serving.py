@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -138,6 +138,7 @@ def uncounted() -> Iterator[None]:
             noise.draws = draws
 
 
+@lru_cache(maxsize=len(OF_TORCH) + len(OF_A_TENSOR))
 def _served(original: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(original)
     def function(*arguments: Any, generator: object = None, **options: Any) -> Tensor:
