@@ -35,7 +35,7 @@ class Actions(NamedTuple):
 class EnvBatch(ABC):
     """Resets, steps and renders a batch of constant size, and keeps no scores.
 
-    Episode `i` is played in row `i % rows`.
+    Episode `i` belongs in row `i % rows`.
     """
 
     kind: str
@@ -45,6 +45,8 @@ class EnvBatch(ABC):
     step_limit: int | None
     independent: bool
     """Whether a row can start an episode while the others play on."""
+    rows_are_alike = False
+    """Whether any row can play any episode, with the same outcome."""
     may_reset_within_step = False
     """Whether the observation after an episode's last step may already be the next episode's first."""
 

@@ -13,6 +13,7 @@ from rl_eval_callback.envs.batch import Actions, LocalEnvs, may_be_non_finite, n
 from rl_eval_callback.envs.layers import declared_limit, env_name, layers
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.envs.slots import Prepare, Slots
+from rl_eval_callback.envs.starts.facts import Starts
 from rl_eval_callback.errors import EvalError, StartOver, quote
 from rl_eval_callback.results import Ending
 from rl_eval_callback.settings import Settings
@@ -48,6 +49,10 @@ class SingleEnvs(LocalEnvs):
     @property
     def env(self) -> Env:
         return self.starter.slots.held()[0].adapter.env if self.vector is None else self.vector
+
+    @property
+    def rows_are_alike(self) -> bool:  # type: ignore[override]
+        return self.vector is None and self.starter.facts.starts in (Starts.RESET_SEED, Starts.FACTORY_SEED)
 
     def choose_rows(self, in_rounds: bool) -> None:
         self.rows = self._row_counts[in_rounds]

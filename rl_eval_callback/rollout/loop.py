@@ -7,6 +7,7 @@ import numpy as np
 
 from rl_eval_callback.actor import Step
 from rl_eval_callback.envs.batch import EnvBatch
+from rl_eval_callback.rollout.lineup import Lineup
 from rl_eval_callback.rollout.observers import Observer
 from rl_eval_callback.rollout.planned_actor import PlannedActor
 from rl_eval_callback.rollout.random_actions import RandomActions
@@ -17,7 +18,7 @@ from rl_eval_callback.settings import Settings
 def play(
     envs: EnvBatch, actor: PlannedActor, observers: Sequence[Observer], episodes: range, settings: Settings
 ) -> Iterator[None]:
-    """Play these episodes, number `i` in row `i % rows`. It yields whenever workers are stepping the envs."""
+    """Play these episodes. It yields whenever workers are stepping the envs."""
     while episodes:
         played = yield from play_round(envs, actor, observers, episodes, settings)
         episodes = episodes[played:]
@@ -33,11 +34,11 @@ def play_round(
     before_act, observe = (_hooks(observers, name) for name in ("before_act", "observe"))
     if settings.stop_on_success:
         observe.insert(0, partial(end_successes, envs, success_keys(settings)))
-    waiting = {index % envs.rows: index for index in episodes[: actor.rows_at_once // episodes.step]}
-    while waiting or step.playing:
+    lineup = Lineup(episodes, envs.rows, actor.rows_at_once // episodes.step)
+    while lineup.due or step.playing:
         starting = None
-        if waiting and _between_chunks(step, actor.steps_between_calls):
-            starting, waiting = waiting, {}
+        if lineup.due and _between_chunks(step, actor.steps_between_calls):
+            starting = lineup.take_due()
             actor.pause()
             envs.reset(starting, step)
             step.playing |= starting
@@ -62,10 +63,10 @@ def play_round(
         for hook in observe:
             hook(step)
 
-        for row in step.ended:
-            following = step.playing.pop(row) + envs.rows
-            if following in episodes and envs.independent and not actor.in_rounds:
-                waiting[row] = following
+        if step.ended:
+            ended = [(row, step.playing.pop(row)) for row in step.ended]
+            if envs.independent and not actor.in_rounds:
+                lineup.refill(ended, actor.acts_alike_in_any_row and envs.rows_are_alike)
     actor.pause()
     return played
 

@@ -93,6 +93,11 @@ class PlannedActor:
         return self.is_stateless and self._envs.replayable and self._draws is not None and not self._draws.were_made
 
     @property
+    def acts_alike_in_any_row(self) -> bool:
+        """Whether it was seen that an episode's row changes no bit of its actions. Once true, it stays so."""
+        return self._call.ignores_the_row
+
+    @property
     def _has_episode_noise(self) -> bool:
         return self._plan.noise is not None and self._noise is not None
 

@@ -152,7 +152,7 @@ def take(batch: Tree, rows: int | slice | list[int] | Array) -> Tree:
         batch = list(batch)
     if isinstance(batch, tuple):
         return tuple(take(value, rows) for value in batch)
-    if isinstance(batch, list) and isinstance(rows, list):
+    if isinstance(batch, list) and isinstance(rows, list | np.ndarray):
         return [batch[row] for row in rows]
     return None if batch is None else batch[rows]
 

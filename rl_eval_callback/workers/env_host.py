@@ -22,7 +22,7 @@ from rl_eval_callback.workers.host import Host
 
 FACTS = (
     *("kind", "rows", "action_space", "step_limit", "independent", "may_reset_within_step"),
-    *("seed", "can_build", "is_seeded", "layout"),
+    *("seed", "can_build", "is_seeded", "layout", "rows_are_alike"),
 )
 
 

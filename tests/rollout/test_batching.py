@@ -5,10 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from torch import nn
 
 from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.rollout import speed
+from rl_eval_callback.rollout.loop import TimeLimits
 from rl_eval_callback.rollout.speed.timings import Split, Timings
 from tests.clocks import Clock, use_clock
 from tests.fakes import Opaque, Spy, mlp, sync
@@ -186,3 +189,53 @@ def test_threads_are_tried_on_the_whole_batch_although_a_smaller_size_gained_not
     for _ in range(100):
         timings.record(timings.whole, [2.0] * 4, live=32)
     assert timings.worth_a_trial(32, has_reference=True) == Split(32, 2)
+
+
+class OneSlowRow(Drift):
+    """Every eighth episode lasts 60 steps, and the others 6."""
+
+    def reset(self, *, seed=None, options=None):
+        start = super().reset(seed=seed)
+        self.left = 6 if (seed or 0) % 8 else 60
+        return start
+
+
+@pytest.mark.parametrize("make", [partial(mlp, 2, 2, 512), Attends])
+@pytest.mark.parametrize("settings", [{}, {"deterministic": False}])
+def test_an_episode_takes_any_free_row_and_no_bit_changes(monkeypatch, costly, make, settings):
+    (charge, _), net = costly, make()
+
+    def policy(obs):
+        return torch.distributions.Normal(net(charge(obs)), 0.1)
+
+    episodes = partial(play, monkeypatch, policy=policy, env=OneSlowRow, num_envs=16, num_episodes=64, **settings)
+    assert episodes(True) == episodes(False)
+
+
+@pytest.mark.parametrize(("by_row", "steps"), [(0, range(60, 120)), (1e-8, [4 * 60])])
+def test_an_episode_waits_for_its_own_row_only_if_that_changes_a_bit(monkeypatch, costly, by_row, steps):
+    (charge, _), ticks = costly, []
+
+    def policy(obs):
+        return charge(obs) * (-0.1 - by_row * torch.arange(len(obs))[:, None])
+
+    monkeypatch.setattr(speed, "WORTH_BATCHING_S", 0)
+    monkeypatch.setattr(TimeLimits, "tick", lambda *given, tick=TimeLimits.tick: ticks.append(tick(*given)))
+    with Evaluator(OneSlowRow, num_envs=16, num_episodes=64) as evaluator:
+        first = evaluator.evaluate(policy)
+        ticks.clear()
+        assert evaluator.evaluate(policy).episodes == first.episodes
+    assert len(ticks) in steps
+
+
+def test_the_rows_of_a_vector_env_keep_their_own_episodes(monkeypatch, costly):
+    charge, _ = costly
+
+    def paying(row):
+        return RecordEpisodeStatistics(TransformReward(OneSlowRow(), lambda _: float(row)))
+
+    def make():
+        return SyncVectorEnv([partial(paying, row) for row in range(16)])
+
+    episodes = play(monkeypatch, True, lambda obs: charge(obs) * -0.1, make, num_episodes=64)
+    assert [each.reward / each.length for each in episodes] == [*range(16)] * 4

@@ -33,7 +33,13 @@ class QuickestCall:
     def __init__(self, trials: Trials, measurements: Measurements, threads: int) -> None:
         self._trials, self._plan, self._measurements, self._threads = trials, trials.plan, measurements, threads
         self._seconds: list[float] = []
+        self._timings: Timings | None = None
         self.act: Act = self._plan.act
+
+    @property
+    def ignores_the_row(self) -> bool:
+        """Whether rows have kept their bits in other places of a batch."""
+        return self._timings is not None and self._timings.has_moved_rows
 
     def try_batching(self, drops_rows: bool) -> None:
         self._drops_rows, self.act = drops_rows, self._time_for_batching
@@ -74,7 +80,7 @@ class QuickestCall:
             timings = copy.deepcopy(timings)
         else:
             self._measurements.timings = timings
-        self.act = Batcher(self._trials, timings, self._drops_rows).act
+        self._timings, self.act = timings, Batcher(self._trials, timings, self._drops_rows).act
 
     def _architecture(self) -> object:
         return architecture_of(self._trials), self._drops_rows, self._threads

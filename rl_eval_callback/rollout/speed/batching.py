@@ -28,7 +28,7 @@ from rl_eval_callback.rollout.speed.comparing import (
 from rl_eval_callback.rollout.speed.timings import Split, Timings
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
-from rl_eval_callback.support.trees import Array
+from rl_eval_callback.support.trees import Array, Tree
 
 _STEPS_BETWEEN_CHOICES, _STEPS_BETWEEN_TRIALS = 4, 8
 
@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
 
     live: list[int]
     split: Split
-    rows: list[list[int]]
+    rows: list[Array]
     """Of each call. The last is padded."""
     positions: Array
     """For each row of the batch, its place among the answers. An idle row repeats the first."""
@@ -86,17 +86,19 @@ class Batcher:
             self._pieces = Pieces(live, split, list(_pieces(live, split.rows)), positions)
 
     def _act_in_pieces(self, step: Step, pieces: Pieces) -> Actions:
-        values, floats = [], []
+        answers = []
         for rows in pieces.rows:
+            if answers:  # The policy may write its next answer into the same tensor.
+                answers[-1] = trees.copied(answers[-1])
             output = self._plan.call(_input_of(step, rows))
-            actions = self._reading(output, len(rows)).read(output)
-            # Copies, since the policy may write its next answer into the same tensor.
-            values.append(own := trees.map_leaves(_as_own_array, actions.values))
-            floats.append(own if actions.floats is actions.values else trees.map_leaves(_as_own_array, actions.floats))
-        joined = trees.take(trees.concatenate(values), pieces.positions)
-        return Actions(
-            joined, joined if floats[0] is values[0] else trees.take(trees.concatenate(floats), pieces.positions)
-        )
+            answers.append(self._reading(output, len(rows)).read(output))
+
+        def joined(parts: list[Tree]) -> Tree:
+            return trees.take(trees.moved(trees.concatenate(parts), None), pieces.positions)
+
+        values = joined([each.values for each in answers])
+        are_the_floats = answers[-1].floats is answers[-1].values
+        return Actions(values, values if are_the_floats else joined([each.floats for each in answers]))
 
     def _reading(self, output: Any, rows: int) -> Reading:
         if rows not in self._readings:
@@ -108,7 +110,7 @@ class Batcher:
         # It may be tied to the batch's size, or fail on made-up observations.
         with suppress(Exception), kept_generators(self._plan.copy.generators):
             if self._expected is None:
-                own = _input_of(step, list(range(self._rows)))  # A copy, since the loop writes over its arrays.
+                own = _input_of(step, np.arange(self._rows))  # A copy, since the loop writes over its arrays.
                 self._made_up = replace(own, observation=trees.map_leaves(shaken, own.observation))
                 self._expected = []  # It stays so if the call fails.
                 self._expected = self._call_for_digests(self._made_up)
@@ -118,7 +120,7 @@ class Batcher:
                 return all(self._compare_piece(self._expected, rows) for rows in _pieces(order, split.rows))
         return False
 
-    def _compare_piece(self, expected: list[Array], rows: list[int]) -> bool:
+    def _compare_piece(self, expected: list[Array], rows: Array) -> bool:
         of_these_rows = [each[rows] for each in expected]
         return bool(expected) and same_bits(of_these_rows, self._call_for_digests(_input_of(self._made_up, rows)))
 
@@ -140,25 +142,21 @@ class Batcher:
 
         self._plan.copy.seed(0)
         with hearing_outputs(lambda module, given, output: note(output)):
-            output = self._plan.call(_input_of(step, list(range(rows))))
+            output = self._plan.call(_input_of(step, np.arange(rows)))
         note(output)
         actions = self._reading(output, rows).read(output)
         note([leaf.reshape(rows, -1) for _, leaf in trees.leaves(actions)])
         return found if sum(sizes) * self._rows >= FEWEST_VALUES and not any(has_nan) else []
 
 
-def _input_of(step: Step, rows: list[int]) -> Step:
+def _input_of(step: Step, rows: Array) -> Step:
     """What a policy without state reads of these rows. It is quicker than `row_of`."""
     earlier = step.earlier and [trees.take(frame, rows) for frame in step.earlier]
-    observation, mask = trees.take(step.observation, rows), trees.take(step.mask, rows)
+    observation, mask = trees.take(step.observation, rows), None if step.mask is None else trees.take(step.mask, rows)
     return Step(observation, None, None, step.time.take(rows), None, None, mask, earlier, seed=step.seed.take(rows))
 
 
-def _as_own_array(leaf: Array) -> Array:
-    return trees.to_numpy(leaf).copy()
-
-
-def _pieces(rows: list[int], size: int) -> Iterator[list[int]]:
+def _pieces(rows: list[int], size: int) -> Iterator[Array]:
     for first in range(0, len(rows), size):
         piece = rows[first : first + size]
-        yield piece + piece[:1] * (size - len(piece))
+        yield np.array(piece + piece[:1] * (size - len(piece)))

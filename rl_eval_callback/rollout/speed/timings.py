@@ -46,6 +46,8 @@ class Timings:
         """That factor for the last record alone."""
         self._steps: Counter[int] = Counter()
         """How many steps have been played with each number of rows in play."""
+        self.has_moved_rows = False
+        """Whether a split into smaller calls has kept the bits, and so shown that a row's place does not matter."""
 
     @property
     def total_steps(self) -> int:
@@ -60,6 +62,7 @@ class Timings:
         """Take note of a trial. Playing will show what the split really costs."""
         self.seconds[split] = self._hoped_for(split) if keeps_bits else math.inf
         self._first_calls[split] = []
+        self.has_moved_rows |= keeps_bits and split.rows < self.whole.rows
 
     def record(self, split: Split, calls: list[float], live: int) -> None:
         """Take note of the time of one call in each of some steps. Other thread counts slowly recover."""
