@@ -1,8 +1,4 @@
-"""Read the names in a function's bytecode. They say what to copy, and never decide a score.
-
-Python's versions compile the same source to different constants. From 3.14, for example, the keys of a dict display
-count as texts. That only adds names, and so makes a copy larger.
-"""
+"""Read the names in a function's bytecode. They say what to copy, and never decide a score."""
 
 import dis
 from collections.abc import Iterator
@@ -32,7 +28,8 @@ def with_inner(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(maxsize=4096)
 def texts_in(code: CodeType) -> frozenset[str]:
-    return frozenset(text for each in with_inner(code) for text in each.co_consts if isinstance(text, str))
+    """The texts among the code's constants, at any depth. The keywords of its calls are such constants too."""
+    return frozenset(_texts_among(tuple(each.co_consts for each in with_inner(code))))
 
 
 @lru_cache(maxsize=4096)
@@ -71,16 +68,19 @@ def may_change_in_place(code: CodeType) -> bool:
     names = names_in(code)
     steps = (step.opname for step in _instructions(code))
     has_torch_writer = any(name.endswith("_") and not name.endswith("__") for name in names)
-    # A call's keywords are compiled to one tuple or to a text each, depending on the call and on Python's version.
-    tuples = (each for inner in with_inner(code) for each in inner.co_consts if type(each) is tuple)
-    has_out = any("out" in each for each in (texts_in(code), *tuples))
-    return has_torch_writer or has_out or not _CHANGE_IN_PLACE.isdisjoint((*names, *steps))
+    return has_torch_writer or "out" in texts_in(code) or not _CHANGE_IN_PLACE.isdisjoint((*names, *steps))
 
 
 @lru_cache(maxsize=4096)
 def has_in_place_operator(code: CodeType) -> bool:
     """Whether the code has an operator such as `+=`, which changes an array under any name."""
     return any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in _instructions(code))
+
+
+def _texts_among(constant: object) -> list[str]:
+    if isinstance(constant, tuple | frozenset):
+        return [text for each in constant for text in _texts_among(each)]
+    return [constant] if isinstance(constant, str) else []
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
