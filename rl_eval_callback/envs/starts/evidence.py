@@ -49,25 +49,24 @@ def reset_for_generators(copy: EnvCopy, seed: int) -> GeneratorStates:
 
 def meddle_with_copy(recording: Recording, new_copy: Callable[[], EnvCopy], other: EnvCopy) -> Meddling:
     """Replay the recording twice alone, and once with another env being reset and stepped before each step."""
+    alone, again = _replay(recording, new_copy()), _replay(recording, new_copy())
+    return Meddling(alone, again, _replay(recording, new_copy(), other) if alone == again else ())
 
-    def replay(is_meddled_with: bool) -> Transcript:
-        copy = new_copy()
-        # They may be the user's, and the other env's too. Sharing a generator is not sharing a world.
-        generators = list(generators_of(copy.adapter.env).values())
 
-        def meddle(action: Tree) -> None:
-            if is_meddled_with:
-                with kept_generators(generators):
-                    other.reset(recording.seed + 1)
-                    other.step(action)
+def _replay(recording: Recording, copy: EnvCopy, meddler: EnvCopy | None = None) -> Transcript:
+    # They may be the user's, and the other env's too. Sharing a generator is not sharing a world.
+    generators = list(generators_of(copy.adapter.env).values())
 
-        with kept_generators(generators):
-            # An env that does not seed its own generators would never repeat itself, and so could show nothing.
-            seed_generators(recording.seed, generators)
-            return recording.replay(copy, _STEPS, meddle)
+    def meddle(action: Tree) -> None:
+        if meddler is not None:
+            with kept_generators(generators):
+                meddler.reset(recording.seed + 1)
+                meddler.step(action)
 
-    alone, again = replay(False), replay(False)
-    return Meddling(alone, again, replay(True) if alone == again else ())
+    with kept_generators(generators):
+        # An env that does not seed its own generators would never repeat itself, and so could show nothing.
+        seed_generators(recording.seed, generators)
+        return recording.replay(copy, _STEPS, meddle)
 
 
 def meddle_with_row(batch: EnvCopy, seed: int) -> Meddling | None:
