@@ -16,6 +16,11 @@ def quote(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "8 rows"."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence, with a leading space, that names the nearest choice. It is empty if none is near."""
     matches = get_close_matches(name, list(choices), n=1, cutoff=cutoff)

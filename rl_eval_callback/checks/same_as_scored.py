@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rl_eval_callback.checks.recording.centres import CENTRES
-from rl_eval_callback.errors import EvalError, blamed_on
+from rl_eval_callback.errors import EvalError, blamed_on, counted
 from rl_eval_callback.policies.agent import Agent
 from rl_eval_callback.policies.copying.stand_ins import starting_over_if_overlooked
 from rl_eval_callback.policies.isolation import Isolation
@@ -94,7 +94,7 @@ def other_opening(scored: Opening, played: Opening | None) -> str | None:
 
 
 def _other_env(what: str, steps: int) -> str:
-    when = f"after {steps} equal action{'s' * (steps > 1)}" if steps else "at its reset"
+    when = f"after {counted(steps, 'equal action')}" if steps else "at its reset"
     return (
         f"The env is not as it was when this checkpoint was scored: the first episode has another {what} {when}. Its "
         f"code, its data or a library's version may have changed, so the scores are not comparable. ({NAME})"

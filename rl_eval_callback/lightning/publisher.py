@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from rl_eval_callback.checkpoints import state_key
-from rl_eval_callback.errors import EvalError
+from rl_eval_callback.errors import EvalError, counted
 from rl_eval_callback.lightning import private
 from rl_eval_callback.lightning.config import Config, hparam_stem
 from rl_eval_callback.lightning.monitors import Monitors, PastTrainer
@@ -137,7 +137,7 @@ class Publisher:
             f"RLEvalCallback logs {config.prefix}/*\n"
             f"  policy:     {seen.policy}\n"
             f"  normalizer: {seen.normalizer}\n"
-            f"  env:        {tasks}{seen.env}, {seen.rows} rows, step limit {limit:,}\n"
+            f"  env:        {tasks}{seen.env}, {counted(seen.rows, 'row')}, step limit {limit:,}\n"
             f"  schedule:   {describe_schedule(config)}"
         )
         self.reports.log_settings(config.hyperparameters(seen.rows))

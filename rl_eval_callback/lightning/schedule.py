@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
+from rl_eval_callback.errors import counted
 from rl_eval_callback.lightning.config import Config
 
 BATCHES_BEFORE_STUCK = 1000
@@ -41,14 +42,14 @@ class Schedule:
 
 def describe_schedule(config: Config) -> str:
     workers = config.settings.workers
-    text = f"{config.settings.total_episodes} episodes {Schedule.of(config)}"
+    text = f"{counted(config.settings.total_episodes, 'episode')} {Schedule.of(config)}"
     if config.every_n_steps:
         counter = config.step_counter or "global_step"
         text += f" of {counter}" if isinstance(counter, str) else " of `step_counter`"
     if config.start_after:
         text += f", from {config.start_after:,} on"
     if workers:
-        text += f", {workers} workers" if workers > 1 else ", 1 worker"
+        text += f", {counted(workers, 'worker')}"
     return f"{text}, in the background" if config.background else text
 
 

@@ -70,6 +70,14 @@ def test_one_message_says_what_was_recognised(caplog):
         assert part in message
 
 
+def test_that_message_counts_one_episode_in_the_singular(caplog):
+    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
+    fit(Climber(), callback("tests.fakes:Echo", num_episodes=1, every_n_steps=1), max_steps=1)
+    logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
+    assert ", 1 row, " in caplog.text
+    assert " 1 episode every step" in caplog.text
+
+
 SETTINGS = {"env": "tests.fakes:Echo", "every_n_steps": "2e0", "num_episodes": 3.0, "env_kwargs": {"length": 5}}
 
 
