@@ -11,6 +11,7 @@ from rl_eval_callback.checkpoints.data.measuring import LIMIT
 from rl_eval_callback.checkpoints.formats import CALLED, State
 from rl_eval_callback.checkpoints.learned.capturing import Entry
 from rl_eval_callback.checkpoints.learned.finding import data_of
+from rl_eval_callback.checkpoints.learned.given import given_otherwise
 from rl_eval_callback.checkpoints.learned.restoring import LeftOut, put_back
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part, Target
 from rl_eval_callback.checks import same_as_scored
@@ -53,11 +54,9 @@ def rebuild(state: State, target: Target, agent: Callable[[], Agent], checks: Ch
 
 
 def _given_otherwise(state: State, target: Target) -> list[str]:
-    """The data that training never changed, and that the rebuilt policy has with another value."""
-    if not (given := state.get("given")):
-        return []
-    now = data_of(target, "policy", memory_in(state)).digests()
-    return [path for path, digest in given.items() if now.get(path, digest) != digest]
+    """The data that the checkpoint does not store, and that the rebuilt policy or normalizer has otherwise."""
+    given = state.get("given")
+    return given_otherwise(given, [data_of(target, part, memory_in(state)) for part in PARTS]) if given else []
 
 
 def other_answers(state: State, agent: Callable[[], Agent], left_out: LeftOut) -> str | None:

@@ -9,8 +9,9 @@ from rl_eval_callback.checkpoints.data.measuring import LIMIT, measure
 from rl_eval_callback.checkpoints.formats import CALLED
 from rl_eval_callback.checkpoints.learned.capturing import Capture, Entry
 from rl_eval_callback.checkpoints.learned.finding import Found, data_of
+from rl_eval_callback.checkpoints.learned.given import digests_of_read
 from rl_eval_callback.checkpoints.learned.target import PARTS, Part
-from rl_eval_callback.checkpoints.rebuilding import names
+from rl_eval_callback.checkpoints.rebuilding import entries_of, names
 from rl_eval_callback.lightning import private, timing
 from rl_eval_callback.lightning.view import ModuleView
 from rl_eval_callback.policies.memory_names import MemoryName
@@ -29,7 +30,10 @@ class LiveData:
 
     def digests(self) -> dict[str, Any]:
         by_part = {str(part): each.digests(only_read=part == "policy") for part, each in self.found.items()}
-        return by_part | {"env_statistics": measure(self.env_statistics).digest}
+        return by_part | {"env_statistics": measure(self.env_statistics).digest, "read": self.read()}
+
+    def read(self) -> dict[str, int]:
+        return {path: digest for each in self.found.values() for path, digest in digests_of_read(each).items()}
 
 
 @dataclass
@@ -106,21 +110,20 @@ class StoredState:
         # Until its first average, `WeightAveraging` saves other weights than those that are scored.
         is_scored = has_sample and not timing.awaits_first_average(self._view.trainer) and not self.has_moved(live)
         sample = scored.sample if scored is not None and is_scored else _NO_SAMPLE
-        read = live.found["policy"].digests(only_read=True) if sample["sample"] is None else {}
+        read = live.read() if sample["sample"] is None else {}
         return self._joined(self._learned(live), sample, read)
 
     def dump_checkpoint(self, scored: Scored) -> dict[str, Any]:
         """Lightning's whole checkpoint for a ranked evaluation, with the data that was captured when that began."""
         with patched(
-            self, "for_checkpoint", lambda: self._joined(scored.learned, scored.sample, scored.digests["policy"])
+            self, "for_checkpoint", lambda: self._joined(scored.learned, scored.sample, scored.digests["read"])
         ):
             return private.dump_checkpoint(self._view.trainer)
 
     def _joined(self, learned: dict[str, Any], sample: dict[str, Any], read: Mapping[str, Any]) -> dict[str, Any]:
-        """The stored state. `read` has a digest of each value that the policy reads."""
-        # Without a sample, only these digests can show that a rebuilt policy was given other values.
-        unstored = (path for path in read if path not in learned["policy_arrays"] and sample["sample"] is None)
-        given = {path: read[path] for path in unstored}
+        """The stored state. `read` has a digest of each value that the policy or the normalizer reads."""
+        stored = {path for part in PARTS for path in entries_of(learned, part)}
+        given = {path: digest for path, digest in read.items() if path not in stored and sample["sample"] is None}
         return learned | sample | {"given": given, "memory": sorted(self.memory), "unplaced": self.unplaced}
 
     def _learned(self, live: LiveData) -> dict[str, Any]:
@@ -128,7 +131,7 @@ class StoredState:
         policy, values = (self._captures[part].entries(live.found[part], replacements) for part in PARTS)
         self._tell_of_lost(policy, live.found["policy"])
         self._tell_of_lost(values, live.found["normalizer"])
-        called = {"kind": CALLED, "values": values} if live.found["normalizer"].exists else None
+        called = {"kind": CALLED, "values": values} if live.found["normalizer"].places is not None else None
         return {"policy_arrays": policy, "normalizer": live.env_statistics or called}
 
     def _tell_of_lost(self, entries: Mapping[str, Entry], found: Found) -> None:

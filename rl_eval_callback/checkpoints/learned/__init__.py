@@ -2,4 +2,5 @@
 
 `places` finds where such data can be, and `finding` reads it. `capturing` stores it, and `restoring` puts it back.
 Every way of opening a checkpoint goes through these. `resume_rules` says what is different for a resume.
+`given` compares what is read and not stored.
 """

@@ -32,8 +32,10 @@ class Found(NamedTuple):
     data: dict[str, Datum]
     with_buffer: set[int]
     """The identities of the objects that also hold what may be a replay buffer, which is not stored."""
-    exists: bool = True
-    """Whether there is such a part to call."""
+    unwritable: dict[str, Datum]
+    """What the code reads where a restore never writes, as in a class or in a library's globals."""
+    places: Places | None = None
+    """None if there is no such part to call."""
 
     def digests(self, only_read: bool = False) -> dict[str, int]:
         return {path: each.measure.digest for path, each in self.data.items() if each.place.is_read or not only_read}
@@ -49,7 +51,7 @@ def data_of(target: Target, part: Part, memory: Collection[MemoryName] = ()) -> 
     except Exception:
         places = None
     if places is None:
-        return Found({}, set(), exists=False)
+        return Found({}, set(), {})
     return _Finder(places, target.module, part, memory if part == "policy" else ()).found()
 
 
@@ -64,7 +66,7 @@ class _Finder:
         self._module = module
 
     def found(self) -> Found:
-        found, places = Found({}, set()), self._places.outermost.values()
+        found, places = Found({}, set(), {}, self._places), self._places.outermost.values()
         memory = [each for each in places if is_memory(each, self._memory)] if self._memory else []
         found.with_buffer.update(id(each.owner) for each in memory if may_be_a_buffer(each.read()))
         inside_memory = tuple(f"{each.path}{joint}" for each in memory for joint in ".[")
@@ -77,6 +79,8 @@ class _Finder:
                 found.with_buffer.add(id(place.owner))
             elif place.is_writable or (place.is_hparam and place.is_read) or (is_aside and is_container(place.read())):
                 found.data.update((datum.place.path, datum) for datum in self._data_at(place))
+            elif place.is_read:
+                found.unwritable.update((datum.place.path, datum) for datum in self._data_at(place))
         return found
 
     def _data_at(self, place: Place) -> Iterator[Datum]:

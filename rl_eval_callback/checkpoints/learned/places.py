@@ -21,7 +21,7 @@ from rl_eval_callback.checkpoints.learned.updates import needed_by_updates
 from rl_eval_callback.policies.journal.records import WHOLE
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.foreign import is_users, package_of
-from rl_eval_callback.support.walking.code import assigned_in, names_in
+from rl_eval_callback.support.walking.code import assigned_in, may_change_in_place, names_in
 from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_plain_layer, is_torchs
 from rl_eval_callback.support.walking.reach import Reach
@@ -95,6 +95,7 @@ class Places:
         A path starts with a root's name or, with `from_module`, at the module if that holds the object.
         """
         self._reach = _ReachFromModule(roots, module if from_module else None)
+        self.names = self._reach.names
         self._package = package_of(type(module))
         self.hparams = settings_in(getattr(module, "_hparams", None))
         """The identities of the tables and configs that the module's hparams consist of."""
@@ -115,12 +116,13 @@ class Places:
 
     def find(self, path: str) -> Place | None:
         """The place with this path. It may be empty so far, or be reached by another way to the same object."""
-        if path in self.outermost or not (match := _LAST_STEP.fullmatch(path)):
-            return self.outermost.get(path)
+        place = self.outermost.get(path)
+        if (place is not None and not _is_default(place)) or not (match := _LAST_STEP.fullmatch(path)):
+            return place
         start, attribute, key = match.groups()
-        parent = self.find(start)
+        parent = self.outermost.get(start) or self.find(start)
         if attribute is not None:
-            return self._attribute(self._objects.get(start, parent and parent.read()), attribute, path)
+            return self._attribute(self._objects.get(start, parent and parent.read()), attribute, path) or place
         if parent is None:
             return None
         return next((each for each in parent.inside() if each.path.endswith(f"[{key}]")), _new_entry(parent, key, path))
@@ -166,7 +168,10 @@ class Places:
         for key, value in entries_of(table).items():
             if key in hidden or not isinstance(key, str):
                 continue
-            is_read = not is_of_object or key in self._read_names or self._is_layers_own(owner, table, value)
+            if is_of_object:
+                is_read = key in self._read_names or self._is_layers_own(owner, table, value)
+            else:
+                is_read = is_writable or (key in self._read_names and not self._is_librarys_own(table, key, value))
             is_named = is_read or key in self._reach.names
             # The rest of an object may go with what is read of it. The rest of a LightningModule is training's own.
             is_own = is_named or not (isinstance(value, str) or is_torchs(owner) or is_training_module(owner))
@@ -198,11 +203,20 @@ class Places:
         """Whether it is a weight or a buffer that a library's code reads, by a name that we have not seen."""
         return isinstance(owner, nn.Module) and table is not vars(owner) and value in self._reach
 
+    def _is_librarys_own(self, view: View, name: str, value: object) -> bool:
+        """Whether it is a library's variable that the code itself writes, as a cache is, and so no setting."""
+        if self._is_users(view.source.get("__name__", "") if isinstance(view.source, dict) else view.source.__module__):
+            return False
+        codes = (each.__code__ for each in self._reach.functions if name in names_in(each.__code__))
+        return any(name in assigned_in(code) or (is_container(value) and may_change_in_place(code)) for code in codes)
+
+    def _is_users(self, module: str) -> bool:
+        return is_users(module) or module.partition(".")[0] == self._package
+
     def _is_writable(self, holder: Holder) -> bool:
         source = holder.contents.source if isinstance(holder.contents, View) else None
         if isinstance(source, dict):
-            name = source.get("__name__", "")
-            return is_users(name) or name.partition(".")[0] == self._package
+            return self._is_users(source.get("__name__", ""))
         is_of_code = isinstance(source, type) or (holder.is_attributes and isinstance(holder.owner, FunctionType))
         return not is_of_code and not (holder.is_attributes and id(holder.owner) in self.hparams)
 
@@ -245,6 +259,12 @@ class Places:
 
 def _is_table_of_names(holder: Holder) -> bool:
     return holder.is_attributes or isinstance(holder.contents, View)
+
+
+def _is_default(place: Place) -> bool:
+    """Whether it is a class's plain value, which an instance may override with an attribute of its own."""
+    value, is_of_class = place.read(), isinstance(getattr(place.table, "source", None), type)
+    return is_of_class and (type(value) in PLAIN or isinstance(value, trees.ARRAYS) or is_container(value))
 
 
 def _is_plain(layer: object) -> bool:
