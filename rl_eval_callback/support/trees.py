@@ -11,6 +11,7 @@ from rl_eval_callback.support.lazy_torch import Tensor, torch
 
 ARRAYS = (np.ndarray, Tensor)
 _SCALARS = (int, float, str, np.generic)
+_PIECE = 2**15
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor."""
@@ -98,10 +99,21 @@ def moved(tree: Tree, device: "torch.device | None") -> Tree:
 
 
 def same_leaf(one: Array, other: Array) -> bool:
-    """Whether two arrays are equal in shape and value, with NaN equal to NaN."""
-    if type(one) is not type(other) and not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+    """Whether two arrays are the same: NumPy arrays of one dtype to the bit, and others by value, with NaN as NaN."""
+    if isinstance(one, Tensor) != isinstance(other, Tensor) or one.shape != other.shape:
         return False
-    return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
+    if isinstance(one, np.ndarray) and one.dtype == other.dtype:
+        return _same_bytes(one, other)
+    is_equal = isinstance(one, Tensor) and torch.equal(one, other)  # The quick way.
+    return is_equal or bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def _same_bytes(one: Array, other: Array) -> bool:
+    """Large arrays are compared in pieces, so that neither is copied."""
+    if one.size <= _PIECE:
+        return bool(one.tobytes() == other.tobytes())
+    one, other = np.ravel(one), np.ravel(other)
+    return all(_same_bytes(one[at : at + _PIECE], other[at : at + _PIECE]) for at in range(0, one.size, _PIECE))
 
 
 def same(one: Tree, other: Tree) -> bool:

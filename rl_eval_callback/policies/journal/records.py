@@ -18,7 +18,6 @@ from rl_eval_callback.support.walking.structure import MANY
 
 WHOLE: Any = object()
 """The key of a sequence or an array, which changes and is put back as a whole."""
-_PIECE = 2**15
 
 
 class Record(ABC):
@@ -140,9 +139,7 @@ class ArrayRecord(Record):
                 array.data.copy_(value)
 
     def holds(self, key: Hashable, value: trees.Array) -> bool:
-        if isinstance(value, np.ndarray):
-            return _same_bytes(self.contents, value)
-        return torch.equal(self.contents, value) or trees.same_leaf(self.contents, value)
+        return trees.same_leaf(self.contents, value)
 
 
 class Place(NamedTuple):
@@ -207,13 +204,3 @@ def _is_same(one: object, other: object) -> bool:
 def names_of(places: Iterable[Place]) -> str:
     names = list(dict.fromkeys(f"`{place.name}`" for place in places))
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
-
-
-def _same_bytes(one: trees.Array, other: trees.Array) -> bool:
-    """Whether two arrays have the same bytes. They are compared in pieces, so that a large table is not copied."""
-    if one.size <= _PIECE or one.shape != other.shape:
-        return bool(one.tobytes() == other.tobytes())
-    one, other = one.reshape(-1), other.reshape(-1)
-    return all(
-        one[at : at + _PIECE].tobytes() == other[at : at + _PIECE].tobytes() for at in range(0, one.size, _PIECE)
-    )
