@@ -23,6 +23,7 @@ from rl_eval_callback.support import entries
 from rl_eval_callback.support.entries import Entries, Node, Parts, Path
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a, is_env
 from rl_eval_callback.support.generators import Generator, generator_state, is_generator
+from rl_eval_callback.support.walking.parts import attributes_of
 
 REPLAY: Path = ("replay",)
 _MOST_NODES = 10_000
@@ -208,7 +209,7 @@ def _parts(value: Any) -> Parts | None:
         return entries.plain_parts(value)
     if is_statistics(type(value)):  # It notes the time at each reset, and changes no episode.
         return {"env": vars(value).get("env")}
-    parts = entries.attributes_of(value)
+    parts = attributes_of(value)
     if "<locals>" in type(value).__qualname__:  # A factory has defined the class, and its variables are the env's.
         parts["__class__"] = {name: each for name, each in vars(type(value)).items() if type(each) is FunctionType}
     # While an env is in use, our own patches shadow these methods.
@@ -217,7 +218,7 @@ def _parts(value: Any) -> Parts | None:
 
 def _parts_with_counters(value: Any) -> Parts | None:
     is_table = isinstance(value, dict) or not (has_library_class(value) or isinstance(value, list | tuple))
-    return (value if isinstance(value, dict) else entries.attributes_of(value)) if is_table else None
+    return (value if isinstance(value, dict) else attributes_of(value)) if is_table else None
 
 
 def _is_generator(value: object) -> bool:

@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -26,11 +26,11 @@ from rl_eval_callback.support.foreign import (
     is_config,
     is_users,
     package_of,
-    slots_of,
     uncompiled,
 )
 from rl_eval_callback.support.walking.code import with_inner
 from rl_eval_callback.support.walking.holders import View
+from rl_eval_callback.support.walking.parts import WRAPPERS, attributes_of, contents_of, parts_of_wrapper, wrapped_by
 
 Path = tuple[Hashable, ...]
 """The keys, indices and attribute names that lead from the root to a value."""
@@ -121,29 +121,19 @@ def plain_parts(value: Any) -> Parts | None:
     if isinstance(value, _CONTAINERS):
         if len(value) > _LONGEST_TO_WALK:
             return None
-        if isinstance(value, dict):
-            return {key if type(key) in _COMMON_ATOMS else _name_of(key): item for key, item in list(value.items())}
-        return None if _COMMON_ATOMS.issuperset(map(type, value)) else dict(enumerate(value))
+        if not isinstance(value, dict) and _COMMON_ATOMS.issuperset(map(type, value)):
+            return None
+        return {key if type(key) in _COMMON_ATOMS else _name_of(key): item for key, item in contents_of(value).items()}
     if isinstance(value, FunctionType):
         return _held_by(uncompiled(value))
-    if isinstance(value, partial):
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, MethodType | staticmethod | classmethod):
-        return {"__func__": value.__func__, "__self__": getattr(value, "__self__", None)}
-    if isinstance(value, property):
-        return {"fget": value.fget}
+    if isinstance(value, WRAPPERS):
+        return parts_of_wrapper(value)
     if package_of(type(value)) == "omegaconf" and is_config(value):
         return plain_parts(sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False))
     is_data = is_a(value, "Namespace", "SimpleNamespace", "RunningMeanStd", "Module", "EnvSpec")
     if (is_data or not has_library_class(value)) and not is_a(value, "LightningModule"):
         return attributes_of(value) or None
     return None
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    cls: type = type(value)
-    slots = {name: getattr(value, name, None) for name in slots_of(cls)}
-    return {**getattr(value, "__dict__", {}), **slots}
 
 
 def digest_of(node: Node) -> Hashable:
@@ -213,7 +203,7 @@ def _name_of(value: Any) -> str:
 
 def _held_by(function: FunctionType) -> Parts:
     if not is_users(function.__globals__.get("__name__")):  # A decorator's own variables are machinery.
-        return {"__wrapped__": getattr(function, "__wrapped__", None)}
+        return wrapped_by(function)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
     return defaults | View.of_closure(function).copy() if function.__closure__ else defaults
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from rl_eval_callback.errors import EvalError, quote
 from rl_eval_callback.support.entries import Entries, Path, code_checksum, differing, is_under
 from rl_eval_callback.support.foreign import is_config, is_users, is_users_function, uncompiled
 from rl_eval_callback.support.walking.code import DEFAULTS
+from rl_eval_callback.support.walking.parts import WRAPPERS, wrapped_by
 from rl_eval_callback.workers import pickling
 from rl_eval_callback.workers.environment import set_variables
 from rl_eval_callback.workers.reading import Reader
@@ -198,12 +199,11 @@ def _dumps_what_it_can(table: dict[Home, object]) -> bytes:
 
 
 def function_in(value: Any) -> FunctionType | None:
-    """The plain function that the value is, or that is inside a method or a property; else None."""
+    """The plain function that the value is, or that it wraps; else None. A partial counts as data."""
     # By its type, since a module's or a proxy's `__getattr__` may raise anything.
-    if issubclass(type(value), MethodType | staticmethod | classmethod):
-        value = value.__func__
-    function = value.fget if issubclass(type(value), property) else value
-    function = uncompiled(function) if type(function) is FunctionType else None
+    while issubclass(type(value), WRAPPERS) and not issubclass(type(value), partial):
+        value = next(iter(wrapped_by(value).values()), None)
+    function = uncompiled(value) if type(value) is FunctionType else None
     return function if type(function) is FunctionType else None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from rl_eval_callback.support import entries
 from rl_eval_callback.support.entries import Entries, Parts, Path
 from rl_eval_callback.support.foreign import has_library_class, is_a, is_config, is_env
+from rl_eval_callback.support.walking.parts import WRAPPERS
 
 _PROGRESS = ("global_step", "current_epoch")
 
@@ -45,7 +46,8 @@ class Reader:
             parts = entries.plain_parts(whole)
             if parts is None:
                 return self._named_in(whole) if self.enters_machinery and not entries.is_data(whole) else None
-            if isinstance(whole, list | tuple) or _is_code(whole) or not any(map(is_machinery, parts.values())):
+            has_no_names = isinstance(whole, (list, tuple, FunctionType, *WRAPPERS))
+            if has_no_names or not any(map(is_machinery, parts.values())):
                 return parts
             is_read = self.enters_machinery or isinstance(whole, dict) or is_config(whole)
             return {key: part for key, part in parts.items() if is_read and key in self.names} or None
@@ -64,10 +66,3 @@ class Reader:
         tables = [vars(machinery), machinery._modules, machinery._buffers, machinery._parameters]
         named = {name: table[name] for table in tables for name in sorted(self.names & table.keys())}
         return {Namesake(name) if name in self.namesakes else name: part for name, part in named.items()} or None
-
-
-def _is_code(value: object) -> bool:
-    """Whether it is a function, a method or a partial. What those hold has no names of the user's."""
-    return isinstance(value, FunctionType) or is_a(
-        value, "partial", "method", "staticmethod", "classmethod", "property"
-    )

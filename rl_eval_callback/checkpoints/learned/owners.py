@@ -13,6 +13,7 @@ from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.support import entries, trees
 from rl_eval_callback.support.foreign import is_a, is_config, is_env
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_transparent
+from rl_eval_callback.support.walking.parts import attributes_of, contents_of
 from rl_eval_callback.support.walking.structure import MANY
 
 SMALL = 2**16
@@ -58,12 +59,10 @@ def _parts_of_setting(value: Any) -> entries.Parts | None:
     if is_config(value):
         if any(isinstance(each, FunctionType) and name[0] != "_" for name, each in vars(type(value)).items()):
             return None
-        value = getattr(value, "__dict__", {})
+        value = attributes_of(value)
     if not isinstance(value, dict | list | tuple):
         return {} if isinstance(value, trees.ARRAYS) else None
-    if len(value) > MANY:
-        return {}
-    return value if isinstance(value, dict) else dict(enumerate(value))
+    return {} if len(value) > MANY else contents_of(value)
 
 
 def state_tensors(module: nn.Module | None) -> Iterator[torch.Tensor]:

@@ -24,6 +24,7 @@ from rl_eval_callback.support.foreign import is_users, package_of
 from rl_eval_callback.support.walking.code import assigned_in, may_change_in_place, names_in
 from rl_eval_callback.support.walking.holders import ABSENT, Holder, View, entries_of
 from rl_eval_callback.support.walking.kinds import MODULE_INTERNALS, is_code, is_plain_layer, is_torchs
+from rl_eval_callback.support.walking.parts import contents_of, ends_of
 from rl_eval_callback.support.walking.reach import Reach
 from rl_eval_callback.support.walking.structure import MANY
 
@@ -67,7 +68,7 @@ class Place(NamedTuple):
         value = self.read()
         if not isinstance(value, dict | list | tuple) or len(value) > MANY:
             return
-        for key, item in entries_of(value).items() if isinstance(value, dict) else enumerate(value):
+        for key, item in contents_of(value).items():
             table, at = (item, WHOLE) if isinstance(value, tuple) else (value, key)
             yield self._replace(path=f"{self.path}[{key!r}]", table=table, key=at)
 
@@ -241,8 +242,7 @@ class Places:
             return
         named.add(id(value))
         if is_container(value) and not trees.is_tensordict(value) and (value in self._reach or type(value) is tuple):
-            items = value.values() if isinstance(value, dict) else value
-            for item in list(items) if len(value) <= MANY else _ends(items):
+            for item in (contents_of(value) if len(value) <= MANY else ends_of(value)).values():
                 self._note_contents(item, named)
 
     def _attribute(self, owner: object, name: str, path: str) -> Place | None:
@@ -279,11 +279,6 @@ def _with_distinct_paths(holders: list[Holder]) -> Iterator[Holder]:
         while path and owners.setdefault(path, identity) != identity:
             path += "'"
         yield holder._replace(path=path)
-
-
-def _ends(items: Any) -> list[Any]:
-    """The first and the last item, which are all that the walk has seen of a long container."""
-    return [next(iter(items)), *([items[-1]] if hasattr(items, "__getitem__") else [])]
 
 
 def _new_entry(parent: Place, key_text: str, path: str) -> Place | None:

@@ -10,6 +10,7 @@ from rl_eval_callback.policies.copying.sealed import SealedCopier
 from rl_eval_callback.support.foreign import is_library, is_users
 from rl_eval_callback.support.walking.code import assigned_in, globals_in, names_in
 from rl_eval_callback.support.walking.holders import Holder, View
+from rl_eval_callback.support.walking.parts import wrapped_by
 from rl_eval_callback.support.walking.structure import Structure
 
 
@@ -51,7 +52,7 @@ class Contents(Structure):
         if not is_users(module := namespace.get("__name__")):  # Of a package's function, only the closure is ours.
             if function.__closure__ and not is_library(module) and self._copier.known(function) is function:
                 self._visit_view(View.of_closure(function), "", owner, count)
-            return [getattr(function, "__wrapped__", None)]
+            return list(wrapped_by(function).values())
         if not self._copier.is_own_namespace(namespace) and not self._scope.is_live(function):
             return []  # A method that is shadowed, or that reaches nothing.
         if unassigned := sorted((assigned_in(code) & globals_in(code)) - namespace.keys()):

@@ -29,6 +29,7 @@ from rl_eval_callback.support.walking.code import (
 )
 from rl_eval_callback.support.walking.holders import Holder, View
 from rl_eval_callback.support.walking.kinds import ATOMS, MODULE_INTERNALS, is_code
+from rl_eval_callback.support.walking.parts import wrapped_by
 from rl_eval_callback.support.walking.reach import Reach
 
 
@@ -191,9 +192,8 @@ def _functions_in(member: Any) -> Iterator[FunctionType]:
     """A method, what its decorators wrap, or the functions of a property."""
     if isinstance(member, FunctionType):
         yield member
-    for name in ("__wrapped__", "__func__", "fget", "fset", "func"):
-        if not isinstance(member, type | ModuleType) and (inner := getattr(member, name, None)) is not None:
-            yield from _functions_in(inner)
+    for inner in () if isinstance(member, type | ModuleType) else wrapped_by(member).values():
+        yield from _functions_in(inner)
 
 
 def _has_outer_state(function: FunctionType) -> bool:

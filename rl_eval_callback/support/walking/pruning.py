@@ -8,16 +8,17 @@ from typing import Any
 import gymnasium as gym
 from torch import nn
 
+from rl_eval_callback.support.entries import MetBefore, Parts, walk
 from rl_eval_callback.support.foreign import can_be_looked_at, has_library_class, is_a, is_library
 from rl_eval_callback.support.trees import ARRAYS, is_lazy
-from rl_eval_callback.support.walking.holders import items_of
 from rl_eval_callback.support.walking.kinds import ATOMS, has_library_behaviour, is_outside
+from rl_eval_callback.support.walking.parts import attributes_of, contents_of
 from rl_eval_callback.support.walking.reach import Reach
 
 LARGEST_LIGHT_ARRAY, LONGEST_LIGHT_CONTAINER = 2**14, 256
 _MOST_LIGHT_ITEMS = 1024
 """The most items in all containers of a light value together. It bounds the time that `is_light` takes."""
-_PLAIN = (*ATOMS, PurePath, gym.Space, range, slice)
+_PLAIN = (*ATOMS, PurePath, gym.Space, range, slice, MetBefore)
 
 
 def is_taken_along(name: str, value: object, reach: Reach) -> bool:
@@ -34,13 +35,10 @@ def can_be_pruned(holder: object) -> bool:
 
 def is_light(value: Any, depth: int = 3) -> bool:
     """Whether it is small plain data, which is cheaper to copy than to reason about."""
-    waiting, count = [(value, depth)], 0
-    while waiting:
-        parts = _parts_if_light(*(latest := waiting.pop()))
-        if parts is None or (count := count + len(parts)) > _MOST_LIGHT_ITEMS:
-            return False
-        waiting += ((part, latest[1] - 1) for part in parts if type(part) not in ATOMS)
-    return True
+    return all(
+        count <= _MOST_LIGHT_ITEMS and (not node.is_leaf or _is_light_leaf(node.value))
+        for count, node in enumerate(walk(value, _parts_if_light, depth))
+    )
 
 
 def length_of(value: Any) -> int | None:
@@ -50,16 +48,17 @@ def length_of(value: Any) -> int | None:
         return None
 
 
-def _parts_if_light(value: Any, depth: int) -> list[object] | None:
-    if not can_be_looked_at(value):
+def _is_light_leaf(value: Any) -> bool:
+    if can_be_looked_at(value) and isinstance(value, ARRAYS):
+        return not is_lazy(value) and math.prod(value.shape) <= LARGEST_LIGHT_ARRAY
+    return issubclass(type(value), _PLAIN)
+
+
+def _parts_if_light(value: Any) -> Parts | None:
+    if isinstance(value, (*_PLAIN, *ARRAYS)):
         return None
-    if isinstance(value, _PLAIN):
-        return []
-    if isinstance(value, ARRAYS):
-        return [] if not is_lazy(value) and math.prod(value.shape) <= LARGEST_LIGHT_ARRAY else None
     if isinstance(value, dict | list | tuple | deque | set | frozenset):
-        is_short = depth > 0 and len(value) <= LONGEST_LIGHT_CONTAINER
-        return items_of(value.values() if isinstance(value, dict) else value) if is_short else None
+        return contents_of(value) if len(value) <= LONGEST_LIGHT_CONTAINER else None
     plain_object = hasattr(value, "__dict__") and not callable(value) and not is_outside(value)
     own = not has_library_class(value) or is_a(value, "RunningMeanStd", "SimpleNamespace", "Namespace")
-    return [vars(value)] if plain_object and own else None
+    return {"": attributes_of(value)} if plain_object and own else None

@@ -2,12 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property, partial
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -16,17 +13,15 @@ from torch import nn
 from rl_eval_callback.support.foreign import (
     can_be_looked_at,
     has_library_class,
-    is_a,
     is_env,
     is_library,
     is_users,
-    slots_of,
     uncompiled,
 )
 from rl_eval_callback.support.generators import is_generator
 from rl_eval_callback.support.trees import ARRAYS, Array
 from rl_eval_callback.support.walking.code import names_in
-from rl_eval_callback.support.walking.holders import CopiesOnAccess, Holder, StandIn, View, entries_of, items_of
+from rl_eval_callback.support.walking.holders import CopiesOnAccess, Holder, StandIn, View
 from rl_eval_callback.support.walking.kinds import (
     ATOMS,
     BORROWED_FROM_OUTSIDE,
@@ -40,6 +35,14 @@ from rl_eval_callback.support.walking.kinds import (
     is_transparent,
     is_unbuilt,
     referent,
+)
+from rl_eval_callback.support.walking.parts import (
+    WRAPPERS,
+    contents_of,
+    ends_of,
+    parts_of_wrapper,
+    tables_of,
+    wrapped_by,
 )
 
 MANY = 4096
@@ -150,14 +153,8 @@ class Structure:
             self.compiled, parts = True, [uncompiled(value)]
         elif isinstance(value, FunctionType):
             parts = self._visit_function(value, owner, count)
-        elif isinstance(value, MethodType | staticmethod | classmethod):
-            parts = getattr(value, "__self__", None), value.__func__
-        elif isinstance(value, property | cached_property):
-            parts = [value.fget if isinstance(value, property) else value.func]
-        elif is_a(value, "_lru_cache_wrapper"):
-            parts = [value.__wrapped__]
-        elif isinstance(value, partial):
-            parts = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, WRAPPERS):
+            parts = parts_of_wrapper(value).values()
         elif isinstance(value, gym.Space):
             parts = self._generator_of(value), getattr(value, "spaces", None)
         elif isinstance(value, type):
@@ -174,16 +171,18 @@ class Structure:
         if not isinstance(container, tuple | frozenset):
             self.holders.append(Holder(container, path, owner, near=count == 1))
         if not isinstance(container, CopiesOnAccess):
-            entries = _entries_to_visit(container, count)
-            self._waiting.extend(
-                (item, f"{path}[{key!r}]", owner, count) for key, item in entries if self._is_worth_a_visit(item, count)
-            )
+            items = ends_of(container) if count > MANY else {}
+            if not items or isinstance(next(iter(items.values())), nn.Module):  # No layer may be missed.
+                items = contents_of(container)
+            for key, item in items.items():
+                if self._is_worth_a_visit(item, count):
+                    self._waiting.append((item, f"{path}[{key!r}]", owner, count))
 
     def _is_worth_a_visit(self, item: object, count: int) -> bool:
         return type(item) not in ATOMS
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
-        parts = [getattr(function, "__wrapped__", None)]
+        parts = list(wrapped_by(function).values())
         if not self._reads_code(function.__globals__.get("__name__")):
             return parts
         self.functions.append(function)
@@ -242,14 +241,10 @@ class Structure:
         self.objects.append((path, value))
         if not is_plain_layer(cls):
             self._waiting.append((cls, path, value, count))
-        if slots := slots_of(cls):
-            view = View.of_slots(value, list(slots))
-            self._visit_table(view, path, value, count, view.copy())
-        attributes = getattr(value, "__dict__", None)
-        if isinstance(attributes, dict):
-            hidden = MODULE_INTERNALS if is_module else ()
-            entries = {name: item for name, item in attributes.copy().items() if name not in hidden}
-            self._visit_table(attributes, path, value, count, entries)
+        hidden = MODULE_INTERNALS if is_module else ()
+        for table in tables_of(value):
+            entries = {name: item for name, item in table.copy().items() if name not in hidden}
+            self._visit_table(table, path, value, count, entries)
         if is_module:
             self._visit_module(value, path, count)
 
@@ -281,15 +276,3 @@ class Structure:
             self._waiting.append(entry)
         else:
             self._passed_over.append((name, entry))
-
-
-def _entries_to_visit(container: Any, count: int) -> Iterable[tuple[object, object]]:
-    is_dict = isinstance(container, dict)
-    if count > MANY:
-        with suppress(RuntimeError, IndexError):  # Another thread has changed it.
-            ends = list(islice(container.items() if is_dict else enumerate(container), 1))
-            if ends and isinstance(container, list | deque):
-                ends.append((len(container) - 1, container[-1]))
-            if not ends or not isinstance(ends[0][1], nn.Module):
-                return ends
-    return entries_of(container).items() if is_dict else enumerate(items_of(container))
