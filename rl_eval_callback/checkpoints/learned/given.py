@@ -25,7 +25,9 @@ def given_otherwise(given: Mapping[str, int], parts: list[Found]) -> list[str]:
 
     def is_lacking(path: str) -> bool:
         places = (found.places.find(path) for found in parts if found.places is not None)
-        return any(place is not None and place.read() is ABSENT for place in places)
+        empty = (place for place in places if place is not None and place.read() is ABSENT)
+        # A class's attribute goes by the path of its first instance, which may be another one now.
+        return any(not hasattr(type(place.owner), str(place.key)) for place in empty)
 
     return [path for path, digest in given.items() if (now[path] != digest if path in now else is_lacking(path))]
 
