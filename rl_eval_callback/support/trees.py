@@ -64,7 +64,7 @@ def first_leaf(tree: Tree) -> Array:
 
 
 def is_lazy(leaf: Array) -> bool:
-    return isinstance(leaf, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
+    return isinstance(leaf, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
 def copy_leaf(leaf: Array) -> Array:

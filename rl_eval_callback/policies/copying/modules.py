@@ -17,13 +17,14 @@ State = dict[str, Any]
 
 def copy_state(module: nn.Module, copy: Copy, copy_attributes: Callable[[State], State]) -> State:
     """Copy a module's `__dict__`. `copy_attributes` may leave out the attributes and submodules that no code names."""
-    state = dict(vars(module))
-    internals = {name: state.pop(name) for name in MODULE_INTERNALS if name in state}
+    state = vars(module).copy()
     state.pop("_compiled_call_impl", None)
-    state = copy_attributes(state)
-    for name, table in internals.items():
+    own = copy_attributes({name: each for name, each in state.items() if name not in MODULE_INTERNALS})
+    for name, table in state.items():
+        if name in own or type(table) in ATOM_TYPES:
+            continue
         if not table:
-            state[name] = table if type(table) in ATOM_TYPES else type(table)()
+            state[name] = type(table)()
         elif name == "_modules":
             state[name] = copy_attributes(dict(table))
         elif name.endswith("_hooks"):  # Those of `wandb.watch` would log our calls.
@@ -33,6 +34,7 @@ def copy_state(module: nn.Module, copy: Copy, copy_attributes: Callable[[State],
             state[name] = {key: copy(each) for key, each in table.copy().items()}
         else:
             state[name] = copy(table)
+    state |= own
     return state | LOGGING_METHODS if is_a(module, "LightningModule") else state
 
 

@@ -21,6 +21,7 @@ from rl_eval_callback.policies.journal.records import WHOLE, Place
 from rl_eval_callback.policies.tracing import Trace
 from rl_eval_callback.support.foreign import Env
 from rl_eval_callback.support.generators import Generator, kept_generators, seed_generators
+from rl_eval_callback.support.trees import is_lazy
 from rl_eval_callback.support.walking.code import globals_in
 from rl_eval_callback.support.walking.holders import Holder, items_of
 from rl_eval_callback.support.walking.structure import Structure
@@ -144,10 +145,11 @@ class PrivateCopy(ExitStack):
     def _is_saved_late(self, holder: Holder) -> bool:
         """Whether the journal waits for a write before it saves the values."""
         tensor = holder.contents
-        if not isinstance(tensor, torch.Tensor):
+        if not isinstance(tensor, torch.Tensor) or is_lazy(tensor):  # Making its first values is no write to undo.
             return False
-        is_shared_weight = isinstance(tensor, nn.Parameter) and (self.is_live(tensor) or not is_dense(tensor))
-        return is_shared_weight or self._copier.loans.is_borrowed(tensor)
+        if self._copier.loans.is_borrowed(tensor):
+            return True
+        return isinstance(tensor, nn.Parameter) and (self.is_live(tensor) or not is_dense(tensor))
 
     def _enter_eval_mode(self, parents: Iterable[nn.Module]) -> None:
         live, was_training = self._original.scope.live, self._isolation.was_training

@@ -5,10 +5,9 @@ Code that writes to it calls one of its methods, and those first move it to memo
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import nn
@@ -62,7 +61,7 @@ class Loans:
 
     def __init__(self, replacements: Replacements) -> None:
         self._replacements = replacements
-        self._borrowers: dict[int, WeakValueDictionary[int, torch.Tensor]] = {}
+        self._borrowers: dict[int, dict[int, ref[torch.Tensor]]] = {}
         """The tensors on each piece of memory that is still the user's, by its address."""
         self._cloned: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
@@ -102,8 +101,8 @@ class Loans:
         if not is_ours or (address := address_of(tensor)) not in self._borrowers:
             return
         own = tensor.untyped_storage().clone()
-        for each in (*self._borrowers.pop(address).values(), tensor):
-            if address_of(each) == address:
+        for each in (*(borrower() for borrower in self._borrowers.pop(address).values()), tensor):
+            if each is not None and address_of(each) == address:
                 _DATA.__set__(each, _on(own, each))
 
     def was_bypassed(self) -> bool:
@@ -122,9 +121,8 @@ class Loans:
 
     def _lend(self, tensor: Any, address: int) -> torch.Tensor:
         tensor._loans = self
-        if address not in self._borrowers:
-            self._borrowers[address] = WeakValueDictionary()
-        self._borrowers[address][id(tensor)] = tensor
+        # By `id`, so that the view that each step makes takes the place of an earlier step's.
+        self._borrowers.setdefault(address, {})[id(tensor)] = ref(tensor)
         return tensor  # type: ignore[no-any-return]
 
 
@@ -137,9 +135,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    with suppress(RuntimeError):  # Inside `vmap`, a tensor has no memory.
+    try:
         return tensor.untyped_storage().data_ptr()
-    return 0
+    except RuntimeError:  # Inside `vmap`, a tensor has no memory.
+        return 0
 
 
 _DATA = vars(torch._C.TensorBase)["data"]

@@ -7,7 +7,7 @@ import torch
 from rl_eval_callback.policies.copying.tensors import address_of
 from rl_eval_callback.policies.journal.records import Place, Record, record_of, size_of
 from rl_eval_callback.policies.journal.watch import Watch
-from rl_eval_callback.support.trees import ARRAYS, Array
+from rl_eval_callback.support.trees import ARRAYS
 from rl_eval_callback.support.walking.holders import Holder
 
 
@@ -30,20 +30,18 @@ class Journal:
 
     def add(self, holders: Iterable[Holder]) -> None:
         for holder in holders:
-            contents = holder.contents
-            if id(contents) in self._seen or (isinstance(contents, ARRAYS) and not _can_change(contents)):
-                continue
-            self._seen.add(id(contents))
-            if self._is_saved_late(holder):
-                self._unsaved.append(holder)
-            else:
-                self._records.append(record_of(holder))
+            if id(holder.contents) not in self._seen:
+                self._seen.add(id(holder.contents))
+                if self._is_saved_late(holder):
+                    self._unsaved.append(holder)
+                elif _can_change(holder.contents):
+                    self._records.append(record_of(holder))
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Record the tensors that share this one's memory."""
         while self._unsaved:
-            holder = self._unsaved.pop()
-            self._unsaved_at.setdefault(address_of(holder.contents), []).append(holder)
+            if _can_change((holder := self._unsaved.pop()).contents):
+                self._unsaved_at.setdefault(address_of(holder.contents), []).append(holder)
         self._records += [record_of(each._replace(near=False)) for each in self._unsaved_at.pop(address_of(tensor), ())]
 
     def changes(self, thorough: bool = False) -> list[Place]:
@@ -96,5 +94,7 @@ class Journal:
         return new
 
 
-def _can_change(array: Array) -> bool:
-    return size_of(array) is not None and (isinstance(array, torch.Tensor) or array.flags.writeable)
+def _can_change(contents: object) -> bool:
+    if not isinstance(contents, ARRAYS):
+        return True
+    return size_of(contents) is not None and (isinstance(contents, torch.Tensor) or contents.flags.writeable)

@@ -28,9 +28,9 @@ def items_of(container: Any) -> list[Any]:
 
 def entries_of(mapping: Any) -> dict[Any, Any]:
     """The entries of a dict or a `View`, taken at once as well."""
-    if isinstance(mapping, CopiesOnAccess):
-        return dict(mapping.plain.items(mapping))
-    return mapping.copy() if type(mapping) in (dict, View) else dict(list(mapping.items()))
+    if type(mapping) in (dict, View):
+        return mapping.copy()  # type: ignore[no-any-return]
+    return dict(list(mapping.plain.items(mapping) if isinstance(mapping, CopiesOnAccess) else mapping.items()))
 
 
 class Holder(NamedTuple):

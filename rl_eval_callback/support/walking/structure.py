@@ -1,13 +1,14 @@
 """Walk what a policy holds: attributes, containers, closures and the globals that its functions name."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
+import torch
 from torch import nn
 
 from rl_eval_callback.support.foreign import (
@@ -23,6 +24,7 @@ from rl_eval_callback.support.trees import ARRAYS, Array
 from rl_eval_callback.support.walking.code import names_in
 from rl_eval_callback.support.walking.holders import CopiesOnAccess, Holder, StandIn, View
 from rl_eval_callback.support.walking.kinds import (
+    ATOM_TYPES,
     ATOMS,
     BORROWED_FROM_OUTSIDE,
     MODULE_INTERNALS,
@@ -126,9 +128,7 @@ class Structure:
     def _walk(self) -> None:
         while self._waiting:
             value, path, owner, count = self._waiting.popleft()
-            if id(value) in self._owners or issubclass(type(value), StandIn):
-                continue
-            if can_be_looked_at(value) and not issubclass(type(value), ATOMS):
+            if id(value) not in self._owners and _is_entered(value):
                 self._owners[id(value)] = value, owner
                 path = path if len(path) <= _LONGEST_PATH else f"{path[:100]}...{len(self._owners)}"
                 self._visit(value, path, owner, count)
@@ -179,7 +179,7 @@ class Structure:
                     self._waiting.append((item, f"{path}[{key!r}]", owner, count))
 
     def _is_worth_a_visit(self, item: object, count: int) -> bool:
-        return type(item) not in ATOMS
+        return type(item) not in ATOM_TYPES
 
     def _visit_function(self, function: FunctionType, owner: object, count: int) -> list[object]:
         parts = list(wrapped_by(function).values())
@@ -241,10 +241,8 @@ class Structure:
         self.objects.append((path, value))
         if not is_plain_layer(cls):
             self._waiting.append((cls, path, value, count))
-        hidden = MODULE_INTERNALS if is_module else ()
         for table in tables_of(value):
-            entries = {name: item for name, item in table.copy().items() if name not in hidden}
-            self._visit_table(table, path, value, count, entries)
+            self._visit_table(table, path, value, count, table.copy(), MODULE_INTERNALS if is_module else ())
         if is_module:
             self._visit_module(value, path, count)
 
@@ -252,22 +250,23 @@ class Structure:
         self.modules.append(module)
         self.compiled |= module._compiled_call_impl is not None
         for table in (module._parameters, module._buffers, module._modules):
-            if entries := dict(table.items()):
-                self._visit_table(table, path, module, count, entries)
-        if (
-            not is_torchs(module) and not module._buffers and not has_library_class(module)
-        ):  # It may register one as it runs.
+            if table:
+                self._visit_table(table, path, module, count, dict(table.items()))
+        # It may register a buffer as it runs.
+        if not is_torchs(module) and not module._buffers and not has_library_class(module):
             self._visit_table(module._buffers, path, module, count, {})
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._waiting.append((hook, path, module, count))
 
-    def _visit_table(self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any]) -> None:
+    def _visit_table(
+        self, table: Any, path: str, owner: Any, count: int, entries: dict[str, Any], hidden: Container[str] = ()
+    ) -> None:
         of_torch = is_torchs(owner)
         # TorchScript's tables are no dicts. A lazy layer that has made its weights cannot go back.
         if isinstance(table, dict | View) and not is_unbuilt(owner):
             self.holders.append(Holder(table, path, owner, "{path}.{key}", count == 1 and not of_torch))
         for name, item in entries.items():
-            if type(item) not in ATOMS:
+            if name not in hidden and type(item) not in ATOM_TYPES:
                 self._follow(None if of_torch else name, item, f"{path}.{name}", owner, count)
 
     def _follow(self, name: str | None, value: object, path: str, owner: object, count: int) -> None:
@@ -276,3 +275,10 @@ class Structure:
             self._waiting.append(entry)
         else:
             self._passed_over.append((name, entry))
+
+
+def _is_entered(value: object) -> bool:
+    cls: type = type(value)
+    # Most of a policy is layers and weights, which skip the slower tests.
+    is_common = is_plain_layer(cls) or issubclass(cls, torch.Tensor)
+    return is_common or (not issubclass(cls, (StandIn, *ATOMS)) and can_be_looked_at(value))
