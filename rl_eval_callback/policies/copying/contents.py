@@ -1,7 +1,7 @@
 """The walk over a private copy, which tells its own parts from those that are still the user's."""
 
 from collections.abc import Iterator, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import gymnasium as gym
@@ -37,11 +37,8 @@ class Contents(Structure):
             return not self._copier.is_own_namespace(source)
         return isinstance(source, type) or self._scope.is_live(source)
 
-    def _globals_of(self, function: FunctionType) -> frozenset[str]:
-        return globals_in(function.__code__)
-
-    def _attributes_of(self, function: FunctionType) -> frozenset[str]:
-        return names_in(function.__code__)
+    def _names_in(self, code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+        return globals_in(code), names_in(code)
 
     def _generator_of(self, space: gym.Space[Any]) -> object:
         """The space's generator, if the code may sample. It is created here if need be, so that it can be seeded."""

@@ -36,11 +36,8 @@ from rl_eval_callback.support.walking.reach import Reach
 class LiveReach(Reach):
     """A `Reach` that follows true globals only. `self.actor` must not keep a script's global `actor` live."""
 
-    def _globals_of(self, function: FunctionType) -> frozenset[str]:
-        return globals_in(function.__code__)
-
-    def _attributes_of(self, function: FunctionType) -> frozenset[str]:
-        return names_in(function.__code__)
+    def _names_in(self, code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+        return globals_in(code), names_in(code)
 
     def _reads_code(self, module: str | None) -> bool:
         return is_users(module)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -89,12 +89,13 @@ class Reach(Structure):
             for name in imported_in(function.__code__):
                 for module in filter(None, map(sys.modules.get, (name, f"{package}.{name}".rstrip(".")))):
                     if self._reads_module(module.__name__, function.__globals__.get("__name__", "")):
-                        names = self._attributes_of(function)
+                        _, names = self._names_in(function.__code__)
                         self._visit_globals(vars(module), names, names, owner, count)
         return parts
 
-    def _globals_of(self, function: FunctionType) -> frozenset[str]:
-        return names_in(function.__code__) | mentioned_in(function.__code__)
+    def _names_in(self, code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+        names = names_in(code) | mentioned_in(code)
+        return names, names
 
     def _reads_code(self, module: str | None) -> bool:
         """Read all code but our libraries'. Gymnasium's tasks are read too, since people change their constants."""

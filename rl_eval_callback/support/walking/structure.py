@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -114,12 +114,9 @@ class Structure:
         """Whether to follow `module.name` where the module `reader` has it in its code."""
         return is_users(module)
 
-    def _globals_of(self, function: FunctionType) -> frozenset[str]:
-        return names_in(function.__code__)
-
-    def _attributes_of(self, function: FunctionType) -> frozenset[str]:
-        """The names that the function may read from a module."""
-        return self._globals_of(function)
+    def _names_in(self, code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+        """The names that the code may read from its globals, and from a module."""
+        return names_in(code), names_in(code)
 
     def _generator_of(self, space: gym.Space[Any]) -> object:
         """The space's generator, if it has one. Reading `np_random` would create one."""
@@ -188,9 +185,7 @@ class Structure:
         self.functions.append(function)
         if function.__closure__:
             self._visit_view(View.of_closure(function), "", owner, count)
-        self._visit_globals(
-            function.__globals__, self._globals_of(function), self._attributes_of(function), owner, count
-        )
+        self._visit_globals(function.__globals__, *self._names_in(function.__code__), owner, count)
         attributes = {name: value for name, value in vars(function).copy().items() if not name.startswith("__")}
         if attributes:
             self._visit_table(vars(function), function.__name__, function, count, attributes)
