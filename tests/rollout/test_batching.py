@@ -239,3 +239,21 @@ def test_the_rows_of_a_vector_env_keep_their_own_episodes(monkeypatch, costly):
 
     episodes = play(monkeypatch, True, lambda obs: charge(obs) * -0.1, make, num_episodes=64)
     assert [each.reward / each.length for each in episodes] == [*range(16)] * 4
+
+
+def test_a_small_call_that_costs_more_than_its_share_does_not_count_against_threads():
+    timings = Timings(None, 32, 6.0, threads=2, drops_rows=True)
+    for split, seconds in ((Split(32, 2), 4.0), (Split(4, 2), 2.0)):
+        timings.add(split, keeps_bits=True)
+        for _ in range(20):
+            timings.record(split, [seconds] * 4, live=split.rows)
+    assert timings.quickest(32) == Split(32, 2)
+
+
+def test_threads_that_were_first_timed_on_a_busy_machine_get_another_chance():
+    timings = Timings(None, 8, 8.0, threads=2, drops_rows=False)
+    timings.add(Split(8, 2), keeps_bits=True)
+    timings.record(Split(8, 2), [12.0] * 4, live=8)
+    assert timings.quickest(8).threads == 1
+    timings.give_threads_another_chance()
+    assert timings.quickest(8).threads == 2

@@ -52,6 +52,7 @@ class Batcher:
         plan = trials.plan
         self._plan, self._drops_rows, self._rows = plan, drops_rows, plan.reader.rows
         self._timings = timings
+        timings.give_threads_another_chance()
         self._readings: dict[int, Reading] = {self._rows: plan.reading}
         self._expected: list[Array] | None = None
         """The whole batch's digests for the made-up observations; empty if they cannot tell."""

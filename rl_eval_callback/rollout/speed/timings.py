@@ -16,7 +16,9 @@ _RECOVERY = 0.02
 _FITS_THE_CACHE, _HOPE_FOR_THE_CACHE = 16, 0.9
 """A size of piece that is often quicker than its row count predicts, and the factor that we hope for."""
 _LEAST_FROM_THREADS = 0.9
-"""The most that a call on several threads is taken to cost on an idle machine, in calls on one."""
+"""What a call on several threads is hoped to cost at most, in calls on one, when it gets another chance."""
+_SIGN_OF_LOAD = 2
+"""Threads that take so many times as long as one thread are waiting for a core."""
 _COST_OF_COMPARING = 1.5
 """The cost of a call whose layers are compared, in plain calls."""
 
@@ -67,19 +69,24 @@ class Timings:
     def record(self, split: Split, calls: list[float], live: int) -> None:
         """Take note of the time of one call in each of some steps. Other thread counts slowly recover."""
         self._steps[live] += len(calls)
-        if (first := self._first_calls.get(split)) is None:
-            self.seconds[split] = min(self.seconds[split], *calls)
-        else:
-            first += (each / self._slowdown[split.threads] for each in calls)
-            if len(first) >= _CALLS_TO_TIME:
-                # Threads that gain nothing are put down to the load, so that they get another chance.
-                most = _LEAST_FROM_THREADS * self._hoped_for(Split(split.rows, 1)) if split.threads > 1 else math.inf
-                self.seconds[split] = min(*self._first_calls.pop(split), most)
         for threads, factor in self._slowdown.items():
             self._slowdown[threads] = max(factor - _RECOVERY, 1)
+        first = self._first_calls.get(split)
+        if first is not None and (split.threads == 1 or min(calls) < _SIGN_OF_LOAD * self._at_most(split.rows)):
+            first += (each / self._slowdown[split.threads] for each in calls)
+            if len(first) >= _CALLS_TO_TIME:
+                self.seconds[split] = min(self._first_calls.pop(split))
+            return  # That a guess was wrong says nothing of the load.
+        self.seconds[split] = min(self.seconds[split], *calls)
         before, self._latest = self._latest, fmean(calls) / (self.seconds[split] or 1)
         # The lesser of two, since one stall says little of the load.
         self._slowdown[split.threads] += 0.3 * (min(before, self._latest) - self._slowdown[split.threads])
+
+    def give_threads_another_chance(self) -> None:
+        """Where they gained nothing, the machine may have been busy."""
+        for split, seconds in self.seconds.items():
+            if split.threads > 1 and (hope := _LEAST_FROM_THREADS * self._at_most(split.rows)) < seconds < math.inf:
+                self.seconds[split], self._first_calls[split] = hope, []
 
     def worth_a_trial(self, live: int, has_reference: bool) -> Split | None:
         """The untried split that would have saved most so far, if that is more than its trial costs.
@@ -97,6 +104,11 @@ class Timings:
         trial = _COST_OF_COMPARING * self._costs(untried, hoped, [self.whole.rows])[:, 0]
         gains = saved - trial - (0 if has_reference else _COST_OF_COMPARING * self.seconds[self.whole])
         return untried[gains.argmax()] if gains.max() > 0 else None
+
+    def _at_most(self, rows: int) -> float:
+        """The most that a call on one thread takes: the time of the quickest that has at least so many rows."""
+        timed = (each for each in self.seconds if each.threads == 1 and each not in self._first_calls)
+        return min(self.seconds[each] for each in timed if each.rows >= rows)
 
     def _sizes_for(self, counts: list[int]) -> list[int]:
         """Kernels work on blocks of rows, so a rounded size more often gives the same bits."""
@@ -117,8 +129,8 @@ class Timings:
         timed = sorted((each.rows, time) for each, time in self.seconds.items() if each.threads == split.threads)
         points = [each for each in timed if each[1] < math.inf]
         if split.threads > 1 and (not points or points[-1][0] < split.rows):
-            # Larger sizes gain more from threads. Those may change the bits of some sizes, which lowers the hope.
-            failures = len(timed) - len(points)
+            # Larger sizes gain more from threads. Those may change the bits of such sizes, which lowers the hope.
+            failures = sum(rows > max(points, default=(0,))[0] for rows, _ in timed)
             return self._hoped_for(Split(split.rows, 1)) / math.pow(split.threads, 1 / (1 + failures))
         rows, seconds = zip((0, 0.0), *points, strict=True)
         hoped = float(np.interp(split.rows, rows, seconds))
