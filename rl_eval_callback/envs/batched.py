@@ -109,14 +109,16 @@ class BatchedEnv(LocalEnvs):
             first, *_, last = *step.playing.values(), *step.playing.values()
             where = f"episodes {first} to {last} (seeds {self.seed + first} to {self.seed + last})"
             raise EvalError(f"Stepping the env in {where}, step {step.time.max() + 1} raised {quote(error)}") from error
-        parts = actions.floats, reward, terminated, truncated
-        on_host = {} if self._device is None or self._device.type in HOST_DEVICES else self._read(parts, step.info)
-        step.unclipped, reward, terminated, truncated = (
-            on_host[id(part)] if id(part) in on_host else trees.to_numpy(part) for part in parts
-        )
-        if np.size(reward) != self.rows:
-            raise not_one_reward(reward)
-        step.reward = np.asarray(reward, np.float64).reshape(self.rows)
+        parts: Iterable[Any] = actions.floats, reward, terminated, truncated
+        on_host = {}
+        if self._device is not None and self._device.type not in HOST_DEVICES:
+            on_host = self._read(parts, step.info)
+            parts = [on_host.get(id(part), part) for part in parts]
+        step.unclipped, reward, terminated, truncated = map(trees.to_numpy, parts)
+        try:
+            step.reward = np.asarray(reward, np.float64).reshape(self.rows)
+        except (TypeError, ValueError):
+            raise not_one_reward(reward) from None
         if step.unclipped is not None and may_be_non_finite(step.unclipped):
             self.refuse_non_finite_actions(step)
         if may_be_non_finite(step.reward):

@@ -71,7 +71,7 @@ class EnvPoolAdapter(VectorAdapter):
             rows = result[4]["env_id"]
             for (_, kept), (_, new) in zip(trees.leaves(self._all_rows), trees.leaves(result), strict=True):
                 kept[rows] = new
-        if (done := result[2] | result[3]).any():
+        if np.count_nonzero(done := result[2] | result[3]):  # Quicker than `any`.
             self._unfinished = rows[~done]
         observations, reward, terminated, truncated, info = self._all_rows
         return observations, info["reward"] if self._clips_reward else reward, terminated, truncated, info

@@ -1,6 +1,8 @@
 """The deterministic action of a distribution."""
 
 import copy
+from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -63,13 +65,12 @@ def _noiseless_sample(distribution: Any) -> Any:
 
 
 def draw(distribution: Any) -> Any:
-    """Sample from the distribution, by `rsample` if a subclass overrides only that."""
-    cls = type(distribution)
-    return (
-        distribution.rsample()
-        if _is_torchs(cls, "sample") and not _is_torchs(cls, "rsample")
-        else distribution.sample()
-    )
+    return sampler_of(type(distribution))(distribution)
+
+
+def sampler_of(cls: type) -> Callable[[Any], Any]:
+    """The way to sample from a distribution of this class. That is `rsample` if a subclass overrides only that."""
+    return methodcaller("rsample" if _is_torchs(cls, "sample") and not _is_torchs(cls, "rsample") else "sample")
 
 
 def _no_mode(distribution: Any) -> EvalError:

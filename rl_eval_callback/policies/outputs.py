@@ -13,12 +13,13 @@ from torch import distributions as D
 from rl_eval_callback.envs.batch import Actions
 from rl_eval_callback.errors import EvalError
 from rl_eval_callback.policies.action_spaces import Reading, Space, TensorReader
-from rl_eval_callback.policies.distributions import draw, greedy, is_distribution
+from rl_eval_callback.policies.distributions import draw, greedy, is_distribution, sampler_of
 from rl_eval_callback.policies.noise.serving import uncounted
 from rl_eval_callback.settings import Settings
 from rl_eval_callback.support import trees
 
 _ACTION_KEYS = ("action", "actions", "logits", "action_value")
+_CHOICES = (D.Categorical, D.Bernoulli)
 
 
 @dataclass(frozen=True)
@@ -110,18 +111,18 @@ class Reader(TensorReader):
         choose = greedy if self.deterministic else draw
         with uncounted():
             inner = self.choose_reading(choose(output), _from_zero(space))
-        start = getattr(space, "start", 0)
+        start, cls = getattr(space, "start", 0), type(output)
+        offset, choose_alike = bool(np.any(start)), greedy if self.deterministic else sampler_of(cls)
 
         def read(distribution: Any) -> Actions:
-            values, floats, _ = inner.read(choose(distribution))
+            values, floats, _ = inner.read((choose_alike if type(distribution) is cls else choose)(distribution))
             base = distribution.base_dist if isinstance(distribution, D.Independent) else distribution
-            if isinstance(base, D.Categorical | D.Bernoulli):
+            if isinstance(base, _CHOICES):
                 # The choice among NaNs looks like any other.
                 probs = base.probs[None] if self.unbatched else base.probs
                 floats = (probs[:, : self.n_action_steps] if self.n_action_steps else probs).reshape(*self._axes, -1)
             return Actions(values + torch.as_tensor(start, device=values.device) if offset else values, floats)
 
-        offset = bool(np.any(start))
         verb = "the mode of" if self.deterministic else "a sample from"
         return Reading(read, f"{verb} a {type(output).__name__}", draws_are_unused=True)
 

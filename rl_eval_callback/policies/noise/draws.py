@@ -32,8 +32,9 @@ class Unserved(Exception):
 
 
 def _normal_(source: Source, tensor: Tensor, mean: float = 0, std: float = 1) -> Tensor:
-    values = source.normal(tensor.shape)
-    return tensor.copy_(values if (mean, std) == (0, 1) else mean + std * values)
+    if (mean, std) == (0, 1):
+        return tensor.copy_(source.normal(tensor.shape, tensor.dtype))
+    return tensor.copy_(mean + std * source.normal(tensor.shape))
 
 
 def _uniform_(source: Source, tensor: Tensor, low: float = 0, to: float = 1, **options: float) -> Tensor:
@@ -73,7 +74,7 @@ def _new_like(fill: Callable[..., Tensor], source: Source, input: Tensor, **opti
 def _filled(fill: Callable[..., Tensor], source: Source, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         raise Unserved
-    fill(source, tensor.detach())
+    fill(source, tensor.detach() if tensor.requires_grad else tensor)
     return tensor
 
 

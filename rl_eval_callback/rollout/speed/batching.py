@@ -87,7 +87,7 @@ class Batcher:
             self._pieces = Pieces(live, split, list(_pieces(live, split.rows)), positions)
 
     def _act_in_pieces(self, step: Step, pieces: Pieces) -> Actions:
-        answers = []
+        answers: list[Actions] = []
         for rows in pieces.rows:
             if answers:  # The policy may write its next answer into the same tensor.
                 answers[-1] = trees.copied(answers[-1])
