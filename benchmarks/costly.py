@@ -106,6 +106,14 @@ class Denoiser(nn.Module):
         return action.clamp(-1, 1)
 
 
+class Scheduled(Denoiser):
+    """Each call first stores its time steps, as with the schedulers of diffusers."""
+
+    def forward(self, obs):
+        self.timesteps = torch.arange(4).flip(0)
+        return super().forward(obs)
+
+
 def costly_policies(rounds):
     costly_policy("A transformer, uneven episodes", Uneven, Transformer().eval(), rounds)
     costly_policy("A CNN on 64x64 pixels, uneven episodes", partial(Uneven, pixels=True), Cnn(), rounds)
@@ -115,6 +123,7 @@ def costly_policies(rounds):
     costly_policy("A transformer, less uneven", milder, Transformer().eval(), rounds)
     costly_policy("A CNN, less uneven", partial(milder, pixels=True), Cnn(), rounds)
     costly_policy("A four-step denoiser, less uneven", milder, Denoiser(), rounds, deterministic=False)
+    costly_policy("The same with a scheduler", milder, Scheduled(), rounds, deterministic=False)
     cheetah = partial(maker("HalfCheetah-v5"), max_episode_steps=300)
     costly_policy("A 3x1024 MLP on HalfCheetah, equal lengths", cheetah, wide_mlp(17, 6, 1024), rounds)
 

@@ -257,3 +257,10 @@ def test_threads_that_were_first_timed_on_a_busy_machine_get_another_chance():
     assert timings.quickest(8).threads == 1
     timings.give_threads_another_chance()
     assert timings.quickest(8).threads == 2
+
+
+def test_a_hook_for_all_modules_hears_each_layer_of_a_chain_at_each_step():
+    spy = Spy()
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: spy(type(module))):
+        evaluate(mlp(2, 2, 8), Long, num_episodes=4)
+    assert spy.seen.count(nn.Linear) > spy.seen.count(nn.Sequential) >= 60

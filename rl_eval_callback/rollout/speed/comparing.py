@@ -18,13 +18,13 @@ FEWEST_VALUES = 32
 def architecture_of(trials: Trials) -> object:
     """The policy's layers and shapes. They choose the kernels, so a comparison holds for later weights too."""
     layers = [type(module) for module in trials.first.trace.modules]
-    shapes = [(each.shape, each.dtype) for each in _weights(trials)]
+    shapes = [(each.shape, each.dtype) for each in weights_of(trials)]
     return trials.plan.convention.description, trials.plan.reader.rows, layers, shapes
 
 
 def has_blank_weights(trials: Trials) -> bool:
     """Whether a weight matrix is still zero. That hides a difference which later weights would show."""
-    return any(each.ndim > 1 and not each.flatten()[:64].any() for each in _weights(trials))
+    return any(each.ndim > 1 and not each.flatten()[:64].any() for each in weights_of(trials))
 
 
 def shaken(leaf: Array) -> Array:
@@ -49,7 +49,8 @@ def on_threads(threads: int) -> Iterator[None]:
             torch.set_num_threads(1)
 
 
-def _weights(trials: Trials) -> list[torch.Tensor]:
+def weights_of(trials: Trials) -> list[torch.Tensor]:
+    """The weights of the modules that a call runs."""
     return [each for module in trials.first.trace.modules for each in module.parameters(recurse=False)]
 
 

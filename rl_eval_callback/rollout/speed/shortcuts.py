@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from rl_eval_callback.policies.trials import Trials
+from rl_eval_callback.rollout.speed.comparing import weights_of
 from rl_eval_callback.support import trees
 
 Layer = Callable[[Any], Any]
 
 _MOST_WEIGHTS = 100_000
-"""The most weights in chains that are unrolled. Larger ones gain less than the call that checks them costs."""
+"""The most weights of the policy for each unrolled layer. With more, the call that checks it costs what it gains."""
 _IN_PLACE: dict[type, Layer] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
@@ -34,14 +35,14 @@ def _unroll_chains(trials: Trials) -> None:
     """Call the layers of each `nn.Sequential` directly, unless a trial shows that this changes the actions."""
     own = (each for each in trials.first.trace.modules if trials.copy.original_of(each) is not each)
     chains = [module for module in own if type(module) is nn.Sequential and "forward" not in vars(module)]
-    if not chains or sum(each.numel() for chain in chains for each in chain.parameters()) > _MOST_WEIGHTS:
+    if not chains or sum(map(torch.numel, weights_of(trials))) > _MOST_WEIGHTS * sum(map(len, chains)):
         return
 
     def keep_forwards() -> None:
         trials.journal.keep(place for place in trials.journal.changes() if place.key == "forward")
 
     for chain in chains:
-        vars(chain)["forward"] = partial(_run, _steps(chain))
+        vars(chain)["forward"] = partial(_run, list(chain), _steps(chain))
     keep_forwards()
     with suppress(Exception):
         if trees.same(trials.first.actions, trials.call_fresh().actions):
@@ -69,7 +70,8 @@ def _linear(parameters: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
     return nn.functional.linear(values, parameters["weight"], parameters["bias"])
 
 
-def _run(steps: list[Layer], input: Any) -> Any:
-    for step in steps:
+def _run(layers: list[Layer], steps: list[Layer], input: Any) -> Any:
+    # Whoever listens to all modules must hear each layer, as the comparison of batch sizes does.
+    for step in layers if nn.modules.module._global_forward_hooks else steps:
         input = step(input)
     return input
