@@ -62,6 +62,8 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
+    elif isinstance(state, tuple):  # NumPy reads a twister's words one by one, which is slow from an array.
+        generator.set_state((state[0], state[1].tolist(), *state[2:]))
     else:
         generator.set_state(state)
 
