@@ -1,8 +1,13 @@
 PYTHON ?= python3
-PARALLEL_PYTEST = pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
+# Only the plugins that we use. Each process would also import Hydra's and AnyIO's, and rewrite their assertions.
+PLUGINS = --disable-plugin-autoload -p xdist -p _hypothesis_pytestplugin
+PARALLEL_PYTEST = pytest $(PLUGINS) --numprocesses=logical --maxprocesses=8 --dist=worksteal
 
 # Threads that spin while they wait would take the cores from the other processes' tests.
 test-behaviour test-oldest: export OMP_WAIT_POLICY = PASSIVE
+# Or each new process would compile the package and the tests again.
+test-behaviour test-oldest: export PYTHONDONTWRITEBYTECODE =
+test-behaviour test-oldest: export PYTHONPATH = $(CURDIR)/tests/startup
 
 .PHONY: demo test test-types test-behaviour test-ecosystem test-mjlab test-lerobot test-oldest test-mutants bench
 
@@ -18,8 +23,6 @@ test-types: .venv/test.installed
 	.venv/bin/mypy
 
 test-behaviour: .venv/test.installed
-	@# Or, under PYTHONDONTWRITEBYTECODE, each new process would compile the package again.
-	.venv/bin/python -m compileall -q rl_eval_callback
 	.venv/bin/$(PARALLEL_PYTEST)
 
 test-ecosystem: .venv-ecosystem/installed

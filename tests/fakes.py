@@ -149,6 +149,17 @@ def identity(observations):
     return observations
 
 
+class Actor(nn.Module):
+    """On `Echo` it scores its weight, or `scores[weight]`."""
+
+    def __init__(self, scores=None):
+        super().__init__()
+        self.weight, self.scores = nn.Parameter(torch.zeros(())), scores
+
+    def forward(self, obs):
+        return obs * (self.weight if self.scores is None else self.scores.get(round(self.weight.item()), 0.0))
+
+
 def mlp(inputs, outputs, width=64):
     return nn.Sequential(
         nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, outputs)

@@ -25,12 +25,12 @@ import torch
 from lightning.pytorch.strategies.launchers import subprocess_script
 from loky.backend.process import LokyProcess
 
-from tests.processes import ROOT, finish, start_script
+from tests.processes import QUICK_PATH, finish, start_script
 
 _CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
 """Neither Apple's libraries nor CUDA bear it. There, all processes are new interpreters."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_SERVERS_ENVIRONMENT = os.environ | _ONE_THREAD | {"PYTHONPATH": str(ROOT)}
+_SERVERS_ENVIRONMENT = os.environ | _ONE_THREAD | {"PYTHONPATH": QUICK_PATH}
 _start_interpreter = LokyProcess._Popen
 
 
@@ -97,7 +97,7 @@ def start_forked(source, *arguments, forks_workers=True):
         return start_script(source, *arguments)
     Path("script.py").write_text(textwrap.dedent(source))
     readers, writers = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(2)), strict=True)
-    return _Script(["script.py", *arguments], {"PYTHONPATH": str(ROOT)}, writers, readers, forks_workers)
+    return _Script(["script.py", *arguments], {"PYTHONPATH": QUICK_PATH}, writers, readers, forks_workers)
 
 
 def _start_rank(command, env, cwd):

@@ -8,6 +8,8 @@ for name in (
     "torch",  # Before NumPy, as in the tests' own process.
     "lightning",
     "tensordict",
+    "omegaconf",  # Lightning imports these two once it is used.
+    "hydra",
     "hypothesis.strategies",
     "rl_eval_callback.evaluator",
     "rl_eval_callback.lightning.callback",

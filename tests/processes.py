@@ -10,18 +10,21 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parent.parent
+QUICK_PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tests/startup")))
+"""A `PYTHONPATH` with which an interpreter starts and exits sooner."""
 PATIENCE_S = 120
 
 
-def start_script(source, *arguments, **options):
+def start_script(source, *arguments, collects_at_exit=False, **options):
+    """`collects_at_exit` is for a test of how a program ends: its last garbage is then finalized as a user's is."""
     Path("script.py").write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT) if collects_at_exit else QUICK_PATH}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "script.py", *arguments], env=environment, **{**pipes, **options})
 
 
-def run_script(source, *arguments, succeeds=True):
-    return finish(start_script(source, *arguments), succeeds)
+def run_script(source, *arguments, succeeds=True, **options):
+    return finish(start_script(source, *arguments, **options), succeeds)
 
 
 def finish(process, succeeds):

@@ -60,7 +60,7 @@ def test_the_readmes_program_prints_and_logs_a_score_that_its_command_repeats(no
 
     Path("train.py").write_text(program)
     _, *arguments = shlex.split(blocks(README, "bash")[0])
-    scored = run_script("from rl_eval_callback.cli import main; raise SystemExit(main())", *arguments, "--json")
+    scored = run_forked("from rl_eval_callback.cli import main; raise SystemExit(main())", *arguments, "--json")
     assert f"{json.loads(scored.stdout)['metrics']['avg_reward']:.5g}" == printed
 
 

@@ -5,22 +5,10 @@ import itertools
 import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
-from torch import nn
 
 from rl_eval_callback import RLEvalCallback
 from rl_eval_callback.support.foreign import is_lightnings
-from tests.fakes import Echo
-
-
-class Actor(nn.Module):
-    """On `Echo` it scores its weight, or `scores[weight]`."""
-
-    def __init__(self, scores=None):
-        super().__init__()
-        self.weight, self.scores = nn.Parameter(torch.zeros(())), scores
-
-    def forward(self, obs):
-        return obs * (self.weight if self.scores is None else self.scores.get(round(self.weight.item()), 0.0))
+from tests.fakes import Actor, Echo
 
 
 class Climbs:
@@ -49,6 +37,13 @@ class Climbs:
 
 class Climber(Climbs, L.LightningModule):
     pass
+
+
+class QuietClimber(Climber):
+    """For fits of many batches, in which `self.log` would take longer than the step."""
+
+    def training_step(self, batch, batch_idx):
+        return -self.actor.weight
 
 
 class Validated(Climber):

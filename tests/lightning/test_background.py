@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -92,7 +93,8 @@ HOVERS = """
             return super().step(action)
 
     settings = {"blocking": {}, "workers": {"num_workers": 1}, "background": {"background": True}}[sys.argv[1]]
-    fit(Climber(), callback(Hovers, every_n_steps=1, **settings), max_steps=99, logger=CSVLogger("csv"))
+    evaluation = callback(Hovers, policy="actor", every_n_steps=1, **settings)  # So a worker imports no Lightning.
+    fit(Climber(), evaluation, max_steps=99, logger=CSVLogger("csv"))
 """
 
 
@@ -106,7 +108,8 @@ HOVERS = """
 def test_a_signal_ends_the_trainer_and_its_workers_and_the_finished_score_stays(mode, number):
     # One case shows how a whole interpreter exits. In all, the workers are the script's own children.
     is_whole = (mode, number) == ("background", signal.SIGINT)
-    with start_script(HOVERS, mode) if is_whole else start_forked(HOVERS, mode, forks_workers=False) as process:
+    start = partial(start_script, collects_at_exit=True) if is_whole else partial(start_forked, forks_workers=False)
+    with start(HOVERS, mode) as process:
         try:
             wait_until(lambda: (Path("hovering").exists() and logged_rows()) or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)

@@ -12,7 +12,10 @@ from tests.plain_envs import Timed
 from tests.processes import children, wait_until
 from tests.workers.test_env_workers import REMOTE
 from tests.workers.test_own_globals import score_with_a_signal_handler
-from tests.workers.test_workers import assert_a_killed_workers_episodes_are_replayed_once
+from tests.workers.test_workers import (
+    assert_a_killed_workers_episodes_are_replayed_once,
+    assert_the_bits_are_those_of_one_process,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -23,6 +26,10 @@ def running_ray():
     with connected():
         yield
     wait_until(lambda: children() <= before)
+
+
+def test_the_bits_on_ray_are_those_of_one_process():
+    assert_the_bits_are_those_of_one_process(num_workers=2, backend="ray")
 
 
 def test_env_workers_on_ray_give_the_scores_of_one_process():

@@ -30,10 +30,7 @@ class Remembers(nn.Module):
         return (state := self.cell(obs, state)) * 2, state
 
 
-@pytest.mark.parametrize(
-    "backend", [{"num_workers": 3}, pytest.param({"num_workers": 2, "backend": "ray"}, marks=pytest.mark.ray)]
-)
-def test_the_bits_are_those_of_one_process(backend):
+def assert_the_bits_are_those_of_one_process(**backend):
     settings = {"num_episodes": 11, "num_envs": 3, "max_episode_steps": 40}
     wide = nn.Sequential(mlp(3, 348), mlp(348, 1, width=256))
     training = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
@@ -44,6 +41,10 @@ def test_the_bits_are_those_of_one_process(backend):
             assert shared.evaluate(*subject).episodes == alone.evaluate(*subject).episodes
         wide[0][0].weight.data += 1
         assert shared.evaluate(wide).episodes == alone.evaluate(wide).episodes
+
+
+def test_the_bits_are_those_of_one_process():
+    assert_the_bits_are_those_of_one_process(num_workers=3)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_a_program_that_never_closes_its_evaluator_exits_quietly():
         evaluator = Evaluator(Echo, num_workers=1, num_episodes=1)
         print(evaluator.evaluate(lambda obs: obs).metrics["avg_reward"])
     """
-    output = run_script(script)
+    output = run_script(script, collects_at_exit=True)
     assert (output.stdout, output.stderr) == ("1.0\n", "")
 
 
