@@ -10,10 +10,14 @@ PAGE = (ROOT / "docs/architecture.md").read_text()
 MERELY_RECOGNISED = {"stable_baselines3", "sb3_contrib", "torchrl", "envpool", "mani_skill", "rsl_rl", "ale_py"}
 
 
+def serves_annotations(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
 def imports(path):
     """Those that run: one that only serves annotations may point either way."""
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+    tree.body = [node for node in tree.body if not serves_annotations(node)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)

@@ -8,12 +8,12 @@ from torch import nn
 
 from rl_eval_callback import EvalError, evaluate
 from tests.fakes import Echo
-from tests.training import Climber, callback, fit
+from tests.training import QuietClimber, callback, fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
 
 
-class Explores(Climber):
+class Explores(QuietClimber):
     def __init__(self, seed, scale=1.0, repeats=1, drift=0.0, epsilon=0.0):
         super().__init__()
         torch.manual_seed(seed)
@@ -68,7 +68,7 @@ class DrawsFromABeta(Explores):
         for _ in range(4):
             sample = self.beta(torch.tensor(self.obs)).sample().numpy()
             self.obs = self.env.step(self.scale * sample - self.scale // 2)[0]
-        return Climber.training_step(self, batch, batch_idx)
+        return QuietClimber.training_step(self, batch, batch_idx)
 
 
 @pytest.mark.parametrize("seed", range(3))

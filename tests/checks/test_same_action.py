@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from rl_eval_callback import EvalError
-from tests.training import Climber, callback, fit
+from tests.training import QuietClimber, callback, fit
 
 pytestmark = pytest.mark.filterwarnings("error:.*skip_checks")
 
@@ -38,7 +38,7 @@ class Scatter(gym.Env):
         return self.np_random.normal(size=4).astype("f"), float(np.ravel(action)[0]), False, False, {}
 
 
-class Loop(Climber):
+class Loop(QuietClimber):
     """`explore(self, obs)` gives training's actions, and `act(self, obs)` the evaluation's."""
 
     def __init__(self, explore, act, space=BOX, rows=None, seed=0, steps=1, outputs=None):

@@ -170,8 +170,10 @@ def test_sigterm_ends_a_rank_that_waits_for_another(playing):
     run_forked(f"""
         import os
         from pathlib import Path
+        from rl_eval_callback.lightning import ranks
         from tests.lightning.test_ddp import Climber, EndlessOnOneRank, callback, trainer_with
 
+        ranks.PATIENCE_AFTER_SIGTERM_S = 0.5
         os.environ.setdefault("FIRST_RANKS_PID", str(os.getpid()))
         evaluation = callback(lambda: EndlessOnOneRank({playing}), every_n_steps=2, max_episode_steps=10**6)
         trainer = trainer_with(evaluation, strategy="ddp", devices=2, max_steps=9)

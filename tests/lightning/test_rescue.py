@@ -260,7 +260,10 @@ class FaultyOnOneRank(Climber):
 
 def test_a_rank_that_alone_meets_a_fault_of_ours_saves_alone():
     script = """
+        from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
         from tests.lightning.test_rescue import FaultyOnOneRank, callback, fit
+
+        _ChildProcessObserver.__init__.__defaults__ = (0.2,)  # How often Lightning looks for a rank that has died.
         fit(FaultyOnOneRank(), callback(), strategy="ddp", devices=2, max_steps=9)
     """
     assert "was saved to" in run_forked(script, succeeds=False).stderr
