@@ -48,7 +48,8 @@ def scratch_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    torch.manual_seed(0)
+    # Without a device, `torch.manual_seed` would only format the stack, for each kind that might yet start.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
