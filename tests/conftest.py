@@ -72,7 +72,7 @@ def quick_workers(request, monkeypatch):
     """Other libraries' simulators, and CUDA, are tested in workers as users get them."""
     is_elsewhere = not set(request.path.relative_to(ROOT).parts).isdisjoint(request.config.getini("norecursedirs"))
     if not is_elsewhere:
-        fork_workers(monkeypatch, only_with_torch=bool(request.node.get_closest_marker("workers_without_torch")))
+        fork_workers(monkeypatch, may_lack_torch=bool(request.node.get_closest_marker("workers_without_torch")))
 
 
 @pytest.fixture

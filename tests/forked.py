@@ -25,6 +25,7 @@ import torch
 from lightning.pytorch.strategies.launchers import subprocess_script
 from loky.backend.process import LokyProcess
 
+from tests import preloaded_without_torch
 from tests.processes import QUICK_PATH, finish, start_script
 
 _CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
@@ -50,14 +51,30 @@ def _fork(process):
     return popen_forkserver.Popen(process)
 
 
-def _fork_without_the_script(process):
+@cache
+def _server_without_torch():
+    server = forkserver.ForkServer()
+    with mock.patch.dict(os.environ, _SERVERS_ENVIRONMENT, clear=True):
+        server.set_forkserver_preload([preloaded_without_torch.__name__])
+        server.ensure_running()
+    return server
+
+
+def _fork_without_torch(process):
+    arguments = os.environ | process.env, process._target, *process._args
+    process._target, process._args = preloaded_without_torch.begin, arguments
+    with mock.patch.object(forkserver, "connect_to_new_process", _server_without_torch().connect_to_new_process):
+        return popen_forkserver.Popen(process)
+
+
+def _fork_without_the_script(process, fork=_fork):
     preparation = spawn.get_preparation_data
 
     def without_main(name):
         return {key: value for key, value in preparation(name).items() if not key.startswith("init_main")}
 
     with mock.patch.object(spawn, "get_preparation_data", without_main):
-        return _fork(process)
+        return fork(process)
 
 
 class _Fork(SpawnProcess):
@@ -72,15 +89,15 @@ def _begin(environment, key, target, *arguments):
     # A fork has the server's address, but would start a server of its own.
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     forkserver._forkserver._forkserver_authkey = key
-    fork_workers(pytest.MonkeyPatch(), only_with_torch=False)
+    fork_workers(pytest.MonkeyPatch(), may_lack_torch=False)
     SpawnProcess._Popen = staticmethod(_fork)
     target(*arguments)
 
 
-def fork_workers(monkeypatch, only_with_torch):
+def fork_workers(monkeypatch, may_lack_torch):
     def start(process):
         has_torch = "torch" in process._args  # A worker is told what to import first.
-        return _start_interpreter(process) if only_with_torch and not has_torch else _fork_without_the_script(process)
+        return _fork_without_the_script(process, _fork_without_torch if may_lack_torch and not has_torch else _fork)
 
     if _CAN_FORK:
         monkeypatch.setattr(LokyProcess, "_Popen", staticmethod(start))
