@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -65,9 +66,15 @@ def under_a_prefix():
     return next(Path("local").rglob("shelf")).parent
 
 
+@cache
+def left_in_a_target():
+    """The files that pip writes there. It is run once, since it takes a second."""
+    pip_install(SOURCE, "--target", "once", "--no-compile")
+    return {path.relative_to("once"): path.read_text() for path in Path("once").rglob("*") if path.is_file()}
+
+
 def in_a_target(folder):
-    pip_install(SOURCE, "--target", folder)
-    return folder
+    return written_to(folder, left_in_a_target())
 
 
 def by_an_old_pip():
