@@ -7,6 +7,8 @@ from typing import Any
 
 from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.description import counters_of
+from rl_eval_callback.envs.leftovers import Leftovers
+from rl_eval_callback.envs.plain_state import PlainState
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
@@ -27,14 +29,20 @@ class EnvCopy:
     built_with: int
     options: Callable[[int], dict[str, Any]]
     """A function from a seed to the other arguments of a reset with that seed."""
+    leftovers: Leftovers | None
+    """None for an env that is batched, or that we cannot build again."""
     resets: int = 0
     plays: int = 0
+    is_stepped: bool = False
+    as_new: PlainState | None = None
+    """Its attributes after the last reset before its first step."""
     patches: ExitStack | None = None
     """What undoes the env's preparation for an evaluation. It is None between evaluations."""
     heartbeat: Callable[[], object] = tuple
 
     def step(self, action: Tree) -> Transition:
         self.heartbeat()
+        self.is_stepped = True
         return self.adapter.step(trees.copied(action))
 
     def reset(self, seed: int) -> tuple[Tree, object]:
@@ -42,7 +50,12 @@ class EnvCopy:
         self.resets += 1
         if self.adapter.may_draw_globally:
             seed_generators(seed)
-        return self.adapter.reset(seed, **self.options(seed))
+        if self.leftovers and self.as_new and self.is_stepped:
+            self.leftovers.put_back(self.as_new)
+        start = self.adapter.reset(seed, **self.options(seed))
+        if self.leftovers and not self.is_stepped:
+            self.as_new = self.leftovers.note_new(self.adapter.env)
+        return start
 
     def start(self, seed: int) -> int:
         """Reset, and give a digest of the first observation."""

@@ -9,6 +9,7 @@ from typing import NoReturn
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_eval_callback.envs.adapter import Adapter, BatchAdapter
+from rl_eval_callback.envs.leftovers import Leftovers
 from rl_eval_callback.envs.replay import EnvCopy
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Checks, EvalError, StartOver, quote
@@ -39,7 +40,8 @@ class Slots:
         self.stays_fresh = first.stays_fresh
         self._build = build if self.can_be_built_again else None
         self.can_build, self.is_batch = self._build is not None, isinstance(first, BatchAdapter)
-        self.copies = [None if each is None else EnvCopy(each, self.seed, source.reset_arguments) for each in adapters]
+        self.leftovers = Leftovers() if self.can_build and not self.is_batch else None
+        self.copies = [None if each is None else self._hold(each, self.seed) for each in adapters]
         self.start_count = -(-source.settings.num_episodes // self.rows)
         self.held_out_resets = 0 if source.settings.held_out_from is None else self.start_count
         """How many starts of the env's own sequence a held-out evaluation skips: those of the usual one."""
@@ -111,6 +113,9 @@ class Slots:
             for copy in self.held():
                 stack.callback(self.source.close, copy.adapter.env)
 
+    def _hold(self, adapter: Adapter, seed: int) -> EnvCopy:
+        return EnvCopy(adapter, seed, self.source.reset_arguments, self.leftovers)
+
     def _enter(self, copy: EnvCopy) -> EnvCopy:
         if copy.patches is None:
             copy.patches, copy.heartbeat = ExitStack(), self.checks.heartbeat
@@ -137,7 +142,7 @@ class Slots:
             raise EvalError(
                 "The env factory returned the same env twice. Build a new one in it, or pass the env itself."
             )
-        return self._enter(EnvCopy(adapter, seed, self.source.reset_arguments))
+        return self._enter(self._hold(adapter, seed))
 
     def _refuse_second_instance(self, build: Build, slot: int, seed: int, error: Exception) -> None:
         """After a failed build, close our other envs and build again. If that works, explain the failure."""
@@ -146,7 +151,7 @@ class Slots:
         self.close()
         self.copies = [None] * len(self.copies)
         with suppress(Exception):
-            self.copies[slot] = EnvCopy(build(slot, seed), seed, self.source.reset_arguments)
+            self.copies[slot] = self._hold(build(slot, seed), seed)
         if self.held():
             raise EvalError(
                 f"The env cannot be built while another copy is open. {ONE_ENV_FOR_EACH_PROCESS} ({quote(error)})"

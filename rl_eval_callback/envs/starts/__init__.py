@@ -10,6 +10,7 @@ have a "sequence": each reset moves on to the next start, whatever its seed.
 | `audit` | Replays a recorded episode on used envs, and makes the facts more cautious where that fails |
 | `witness` | Builds a new env between evaluations, to see whether the kept ones are out of date |
 
+Wear that shows in an env's attributes is also caught at each reset, by `envs/leftovers.py`.
 A revision of the facts that spoils the episodes so far raises `StartOver`.
 """
 
@@ -75,7 +76,7 @@ class Starter:
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
-        copy.plays += 1
+        copy.plays, copy.is_stepped = copy.plays + 1, True
         self._numbers.add(number)
         if audit.recording is not None:
             return observation, info, None

@@ -72,13 +72,13 @@ class Audit:
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
         assert copy is not None
         if not slots.can_build or self.facts.starts is Starts.CHANCE:
-            return True
+            return self._try_putting_back(slot)
         seed_matters = slots.source.takes("seed") and not slots.is_batch
         built_for_it = not seed_matters or copy.built_with == seed
         if recording is None or not copy.resets:
             return built_for_it
         if self._proofs >= REPLAYS_BEFORE_TRUST or not self.can_replay:
-            return True
+            return self._try_putting_back(slot)
         if seed_matters and not self._has_another_seed(copy, recording):
             return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
@@ -130,6 +130,19 @@ class Audit:
         self.facts = revised
         if spoiled_by is not None:
             raise StartOver(spoiled_by)
+
+    def _try_putting_back(self, slot: int) -> bool:
+        """Put back any leftovers for which that is untried, and say whether the env then plays as a new one.
+
+        It may not, since a simulator can keep a count of its own that has to match the env's.
+        """
+        leftovers, copy = self._slots.leftovers, self._slots.make_ready(slot)
+        if not (leftovers and copy.as_new and self.recording and (paths := leftovers.put_back_on_trial(copy.as_new))):
+            return True
+        if self.can_replay and _try_replay(self.recording, copy) != self.recording.expected():
+            return False
+        leftovers.accept(paths)
+        return True
 
     def _note_global_draws(self, recording: Recording) -> None:
         if recording.drew_globally and not self.facts.draws_globally:

@@ -46,6 +46,8 @@ def probe(slots: Slots, seed: int, judge: Judge) -> Facts:
     # The first episode is recorded on an env that is as good as new. A sequence builds its own.
     if slots.copies[0] is not first.copy and facts.starts is not Starts.SEQUENCE:
         slots.renew(0, slots.seed)
+    elif facts.starts is Starts.RESET_SEED and slots.leftovers and len(slots.copies) == 1 < slots.start_count:
+        first.copy.reset(seed + 1)  # No other new env will show which attributes only follow the seed.
     return facts
 
 

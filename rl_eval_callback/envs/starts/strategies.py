@@ -35,7 +35,7 @@ class Strategy(ABC):
 
 
 class BySeed(Strategy):
-    """Reset the env that the slot holds."""
+    """Reset the env that the slot holds, and replace it if its attributes are then not a new env's."""
 
     def __init__(self, slots: Slots, facts: Facts, admit: Callable[[int, int], bool]) -> None:
         """`admit(slot, seed)` decides whether that slot's env may play the episode with that seed."""
@@ -45,9 +45,20 @@ class BySeed(Strategy):
     def start(self, slot: int, number: int) -> Started:
         slots, seed = self.slots, self.slots.seed_of(number)
         if slots.copies[slot] is not None and self._admit(slot, seed):
-            return self._reset(slots.make_ready(slot), number)
+            return self._without_leftovers(self._reset(slots.make_ready(slot), number), slot, number)
         serves_all_rounds = slots.is_batch and self.facts.starts is Starts.RESET_SEED
         return self._reset(slots.renew(slot, slots.seed if serves_all_rounds else seed), number)
+
+    def _without_leftovers(self, started: Started, slot: int, number: int) -> Started:
+        slots, as_new = self.slots, started.copy.as_new
+        if not (
+            slots.leftovers and as_new and started.copy.is_stepped and (found := slots.leftovers.found_since(as_new))
+        ):
+            return started
+        started = self._reset(slots.renew(slot, slots.seed_of(number)), number)
+        assert started.copy.as_new is not None
+        slots.leftovers.learn(found, as_new, started.copy.as_new)
+        return started
 
 
 class ByBuilding(Strategy):

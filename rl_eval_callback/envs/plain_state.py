@@ -1,0 +1,162 @@
+"""The plain data in a single env's attributes, which can be compared and put back.
+
+It is read at every reset, so it covers less than a `Description` does, in a tenth of the time.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rl_eval_callback.envs.layers import layers
+from rl_eval_callback.envs.wrappers import is_statistics
+from rl_eval_callback.support import trees
+from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.foreign import Env, has_library_class, is_library, is_users, lineage, package_of
+
+Table = dict[Any, Any]
+"""The attributes of an object, or a dict whose keys are names."""
+
+_ATOMS = frozenset({bool, int, str, type(None)})
+_NUMBERS_AND_ATOMS = _ATOMS | {float}
+_CONTAINERS = (list, tuple, deque, set, dict)
+_DEPTH, _MOST_ITEMS, _BYTES_FOR_AN_ITEM = 4, 4096, 64
+"""Of an attribute that holds more than this, only the size is read."""
+_HANDLE, _ABSENT = object(), object()
+
+
+class PlainState:
+    """The env's plain data at one moment. Layers that Gymnasium defines, and the `skipped` paths, are left out."""
+
+    def __init__(self, env: Env, skipped: Collection[Path]) -> None:
+        self._env = env
+        own = [(depth, each) for depth, each in enumerate(layers(env)) if not has_library_class(each)]
+        self._layers: list[tuple[Path, Table]] = [
+            ((at,), vars(each)) for at, each in own if not is_statistics(type(each))
+        ]
+        self._packages = frozenset(package_of(type(each)) for _, each in own)
+        self.readings, self._tables = self._read(skipped)
+        self._values = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
+        read_in_full = (path for path, each in self.readings.items() if type(each) in (list, bytes))
+        self._contents = {path: _contents(self._values[path]) for path in read_in_full}
+
+    def changes(self, skipped: Collection[Path], shared: Collection[Path]) -> set[Path]:
+        """The paths that hold other data by now. Of the `shared` ones, only another object counts."""
+        now, tables = self._read(skipped, shared)
+        then = {
+            path: id(self._values[path]) if path in shared else reading
+            for path, reading in self.readings.items()
+            if path[:-1] in tables and path not in skipped
+        }
+        # A handle that has been opened since, such as a window, is no data.
+        return set() if now == then else {path for path in differing(now, then) if now.get(path) is not _HANDLE}
+
+    def shared_with(self, other: "PlainState") -> set[Path]:
+        """The paths at which two envs hold one and the same container or object, which is then the user's."""
+        if self._env is other._env:
+            return set()
+        holders = (path for path, reading in self.readings.items() if type(reading) in (list, bytes, type))
+        return {path for path in holders if self._values[path] is other._values.get(path)}
+
+    def put_back(self, path: Path, shared: Collection[Path]) -> None:
+        """Give the path its old object, and that its old contents. Others may hold the object, so no copy would do."""
+        if any(path[:end] in shared for end in range(len(path))):
+            return
+        table, value = self._tables.get(path[:-1], {}), self._values.get(path, _ABSENT)
+        if value is _ABSENT:
+            table.pop(path[-1], None)
+            return
+        table[path[-1]], contents = value, None if path in shared else self._contents.get(path)
+        with suppress(Exception):  # It may be read-only.
+            if isinstance(contents, trees.ARRAYS):
+                value[...] = contents
+            elif contents is not None:
+                value.clear()
+                (value.extend if isinstance(value, list | deque) else value.update)(contents)
+
+    def _read(
+        self, skipped: Collection[Path], shared: Collection[Path] = ()
+    ) -> tuple[dict[Path, object], dict[Path, Table]]:
+        readings: dict[Path, object] = {}
+        tables, seen = list(self._layers), {id(table) for _, table in self._layers}
+        for prefix, table in tables:  # It grows on the way.
+            for key, value in list(table.items()):
+                if (path := (*prefix, key)) in skipped:
+                    continue
+                try:
+                    if path in shared:
+                        readings[path] = id(value)
+                    elif type(value) in _ATOMS:
+                        readings[path] = value
+                    elif len(prefix) < _DEPTH and (inner := self._table_of(value)) is not None:
+                        readings[path] = list(value) if inner is value else type(value)
+                        if id(inner) not in seen:
+                            seen.add(id(inner))
+                            tables.append((path, inner))
+                    else:
+                        readings[path] = self._reading(value, _MOST_ITEMS)
+                except Exception:  # Such as a sparse tensor, or a list that another thread adds to.
+                    readings[path] = _HANDLE
+        return readings, dict(tables)
+
+    def _table_of(self, value: Any) -> Table | None:
+        if _has_plain_attributes(type(value), self._packages):
+            return getattr(value, "__dict__", None)
+        is_table = issubclass(type(value), dict) and len(value) <= _MOST_ITEMS and {str}.issuperset(map(type, value))
+        return value if is_table else None
+
+    def _reading(self, value: Any, room: int) -> object:
+        """Something that equals another reading if the data does. It covers about `room` items."""
+        kind = type(value)
+        if kind in _ATOMS or issubclass(kind, Enum):
+            return value
+        if issubclass(kind, int | float | np.generic):
+            return value if value == value else "nan"
+        if issubclass(kind, _CONTAINERS):
+            if len(value) > room:
+                return len(value)
+            items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+            if not _NUMBERS_AND_ATOMS.issuperset(map(type, items)):
+                items = [self._reading(each, room // (len(value) + 1)) for each in items]
+            return items
+        if _is_array(value):
+            fits = value.nbytes <= room * _BYTES_FOR_AN_ITEM
+            return trees.to_numpy(value).tobytes() if fits else tuple(value.shape)
+        return _HANDLE if (table := self._table_of(value)) is None else self._reading(table, room)
+
+
+def differing(one: dict[Path, object], other: dict[Path, object]) -> set[Path]:
+    return {
+        path for path in one.keys() | other.keys() if not _is_same(one.get(path, _ABSENT), other.get(path, _ABSENT))
+    }
+
+
+def _is_same(one: object, other: object) -> bool:
+    return [one] == [other]
+
+
+@lru_cache(maxsize=1024)
+def _has_plain_attributes(kind: type, packages: frozenset[str]) -> bool:
+    """Whether the class is part of the env's own code. Another library's objects are left to that library."""
+    is_own = not is_library(kind.__module__) and (package_of(kind) in packages or is_users(kind.__module__))
+    return kind is SimpleNamespace or (
+        is_own and lineage(kind).isdisjoint(("Module", "Space", "Enum", "type", "dict", "list"))
+    )
+
+
+def _is_array(value: object) -> bool:
+    return issubclass(type(value), np.ndarray) or type(value).__name__ == "Tensor"
+
+
+def _contents(value: Any) -> Any:
+    """A shallow copy of what can be changed in place, or None."""
+    if _is_array(value):
+        return trees.copy_leaf(value)
+    if isinstance(value, list | deque | set | dict):
+        return dict(value) if isinstance(value, dict) else list(value)
+    return None

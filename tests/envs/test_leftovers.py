@@ -1,0 +1,174 @@
+"""What one episode leaves in an env reaches no other, whichever episodes write it and whichever read it."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from rl_eval_callback import Evaluator
+from tests.fakes import SEED, Spy, plain_loop, records, sync, zeros
+
+GOAL, PIT = 1, 2
+
+
+class Ends(gym.Env):
+    """The seed decides whether an episode ends at the goal, in the pit, or nowhere, as the first one does."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.end = 0, (seed - SEED) % 3
+        self.begin()
+        return np.array([self.end], np.float64), {}
+
+    def step(self, action):
+        self.t += 1
+        is_over = self.t == 6
+        return np.array([self.end], np.float64), float(self.pay() if is_over else 0), is_over, False, {}
+
+    def begin(self):
+        pass
+
+
+class BonusPaidOnce(Ends):
+    def pay(self):
+        if self.end != GOAL or hasattr(self, "is_paid"):
+            return 0
+        self.is_paid = True
+        return 10
+
+
+class LevelRisesAtTheNextReset(Ends):
+    level, has_won = 0, False
+
+    def begin(self):
+        self.level, self.has_won = self.level + self.has_won, False
+
+    def pay(self):
+        self.has_won = self.end == GOAL
+        return self.has_won * (10 - self.level)
+
+
+class HandicapForOneEpisode(Ends):
+    has_won = False
+
+    def begin(self):
+        self.handicap, self.has_won = self.has_won, False
+
+    def pay(self):
+        self.has_won = self.end == GOAL
+        return self.end * (10 - self.handicap)
+
+
+class Coin:
+    is_taken = False
+
+
+EASY, HARD = [0], [1]
+KEEPS = {
+    "shared list": (lambda: EASY, lambda env: setattr(env, "kept", HARD), sum),
+    "number": (lambda: 0, lambda env: setattr(env, "kept", env.kept + 1), lambda kept: kept),
+    "list": (list, lambda env: env.kept.append(1), len),
+    "set": (set, lambda env: env.kept.add((1, 2)), len),
+    "array": (lambda: np.zeros(3), lambda env: env.kept.fill(1), np.sum),
+    "table": (dict, lambda env: env.kept.update({(1, 2): 1}), len),
+    "entry": (lambda: {"wins": 0}, lambda env: env.kept.update(wins=1), lambda kept: kept["wins"]),
+    "namespace": (lambda: SimpleNamespace(wins=0), lambda env: setattr(env.kept, "wins", 1), lambda kept: kept.wins),
+    "object": (Coin, lambda env: setattr(env.kept, "is_taken", True), lambda kept: kept.is_taken),
+    "objects": (lambda: [Coin()], lambda env: setattr(env.kept[0], "is_taken", True), lambda kept: kept[0].is_taken),
+}
+
+
+class OnlyThePitReads(Ends):
+    def __init__(self, keeps, written_at=(GOAL,)):
+        self.keeps, self.written_at, self.kept = keeps, written_at, KEEPS[keeps][0]()
+
+    def pay(self):
+        _, write, read = KEEPS[self.keeps]
+        if self.end in self.written_at:
+            write(self)
+        return -5 * read(self.kept) if self.end == PIT else 1
+
+
+WORN = {each.__name__: each for each in (BonusPaidOnce, LevelRisesAtTheNextReset, HandicapForOneEpisode)}
+WORN |= {f"the goal writes {keeps}": partial(OnlyThePitReads, keeps) for keeps in KEEPS}
+WORN["all write"] = partial(OnlyThePitReads, "number", (0, GOAL, PIT))
+
+
+def hold_to_the_plain_loop(make, env=None, **settings):
+    with Evaluator(env or make, num_episodes=12, **settings) as evaluator:
+        assert [records(evaluator.evaluate(zeros)) for _ in range(3)] == [plain_loop(make, lambda _: 0, 12)] * 3
+
+
+@pytest.mark.parametrize("num_envs", [1, 4, None])
+@pytest.mark.parametrize("name", WORN)
+def test_wear_that_the_first_episode_does_not_show_changes_no_score(name, num_envs):
+    hold_to_the_plain_loop(WORN[name], num_envs=num_envs)
+
+
+def test_nor_does_it_in_a_vector_env_or_in_workers():
+    hold_to_the_plain_loop(BonusPaidOnce, partial(sync, BonusPaidOnce))
+    hold_to_the_plain_loop(BonusPaidOnce, num_envs=4, num_workers=2, policy_in_workers=False)
+
+
+class Tallies(Ends):
+    """It keeps many things that never matter. Only `log` is the user's."""
+
+    def __init__(self, built, log):
+        built(1)
+        self.log, self.steps, self.resets, self.counts, self.ends = log, 0, 0, {"wins": 0}, []
+
+    def begin(self):
+        self.resets += 1
+
+    def step(self, action):
+        self.steps, self.last_action = self.steps + 1, action
+        return super().step(action)
+
+    def pay(self):
+        self.counts["wins"] += self.end == GOAL
+        self.ends.append(self.end)
+        self.log.append(self.end)
+        return self.end
+
+
+@pytest.mark.parametrize("num_envs", [1, 4, None])
+def test_an_env_whose_counts_never_matter_is_kept_and_the_users_log_is_left_alone(num_envs):
+    built, log = Spy(), []
+    with Evaluator(lambda: Tallies(built, log), num_episodes=12, num_envs=num_envs) as evaluator:
+        for _ in range(2):
+            evaluator.evaluate(zeros)
+        built.seen.clear()
+        before = list(log)
+        assert evaluator.evaluate(zeros).returns.tolist() == [0, GOAL, PIT] * 4
+    assert (built.seen, log[: len(before)]) == ([1], before)  # The witness.
+    assert log[len(before) :].count(PIT) == 4
+
+
+def test_one_env_that_only_starts_differently_is_built_once():
+    class Plain(Ends):
+        def pay(self):
+            return self.end
+
+    built = Spy()
+    with Evaluator(lambda: built(1) or Plain(), num_episodes=12, num_envs=1) as evaluator:
+        evaluator.evaluate(zeros)
+    assert built.seen == [1]
+
+
+@pytest.mark.parametrize("num_envs", [1, 4, None])
+@pytest.mark.parametrize("complains", [True, False])
+def test_an_env_whose_count_must_match_its_simulators_is_built_anew(complains, num_envs):
+    class Client(Ends):
+        def __init__(self):
+            self.sent, self.server = 0, (each for each in range(10**6))
+
+        def pay(self):
+            is_in_step, self.sent = self.sent == next(self.server), self.sent + 1
+            assert is_in_step or not complains
+            return is_in_step
+
+    hold_to_the_plain_loop(Client, num_envs=num_envs)
