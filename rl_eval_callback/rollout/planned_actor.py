@@ -17,7 +17,6 @@ from rl_eval_callback.policies.memory_names import MemoryName, probe_memory_name
 from rl_eval_callback.policies.trying import Evidence, Lessons, Stage, try_out
 from rl_eval_callback.policies.windows import Act, Chunks, History
 from rl_eval_callback.rollout.checkpoint_sample import Sample, Sampler
-from rl_eval_callback.rollout.global_draws import GlobalDraws
 from rl_eval_callback.rollout.jobs import Job
 from rl_eval_callback.rollout.late_memory import LateMemory
 from rl_eval_callback.rollout.policy_checks import PolicyChecks
@@ -26,6 +25,7 @@ from rl_eval_callback.rollout.speed import Measurements, QuickestCall
 from rl_eval_callback.rollout.speed.shortcuts import with_shortcuts
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
+from rl_eval_callback.support.global_draws import GlobalDraws
 from rl_eval_callback.support.trees import Tree
 
 
