@@ -12,13 +12,11 @@ from rl_eval_callback.envs.plain_state import PlainState
 from rl_eval_callback.envs.reward import Transition
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
-from rl_eval_callback.support.generators import generator_fingerprint, seed_generators
+from rl_eval_callback.support.generators import seed_generators
 from rl_eval_callback.support.trees import Tree
 
 Transcript = tuple[int, ...]
 """A digest of a start, and one of each step after it."""
-
-_STEPS_TO_WATCH_DRAWS = 100
 
 
 @dataclass
@@ -83,19 +81,15 @@ class Recording:
     actions: list[Tree] = field(default_factory=list)
     counted: list[Path] = field(default_factory=list)
     """The counters that a reset of the last replayed env did not bring back."""
-    drew_globally: bool = False
 
-    def recorded(self, step: Callable[[Tree], Transition], watches_draws: bool = False) -> Callable[[Tree], Transition]:
+    def recorded(self, step: Callable[[Tree], Transition]) -> Callable[[Tree], Transition]:
         """Wrap the env's `step`, so that it adds to this recording."""
 
         def recording_step(action: Tree) -> Transition:
             if len(self.actions) >= self.longest:
                 return step(action)
             self.actions.append(trees.copied(action))
-            watches = watches_draws and not self.drew_globally and len(self.actions) <= _STEPS_TO_WATCH_DRAWS
-            undrawn = generator_fingerprint() if watches else None
             self.outcomes.append(trees.digest((transition := step(action))[:4]))
-            self.drew_globally |= watches and undrawn != generator_fingerprint()
             return transition
 
         return recording_step

@@ -89,7 +89,7 @@ class SingleEnvs(LocalEnvs):
             env_step = (
                 with_own_draws(adapter.fastest_step) if self.starter.facts.draws_globally else adapter.fastest_step
             )
-            self._steps[row] = recording.recorded(env_step, adapter.may_draw_globally) if recording else env_step
+            self._steps[row] = recording.recorded(env_step) if recording else env_step
 
     def observe(self) -> Tree:
         batch = self._observations
@@ -122,7 +122,9 @@ class SingleEnvs(LocalEnvs):
         steps: list[Callable[[Tree], Transition]] = self._steps
         ended: dict[int, Ending] = {}
         reward: Any = 0.0
-        total = 0.0
+        total, draws = 0.0, self.starter.draws
+        if draws is not None:
+            draws.before_step()
         try:
             for row in step.playing:
                 observations[row], reward, terminated, truncated, infos[row] = steps[row](by_row[row])
@@ -136,9 +138,16 @@ class SingleEnvs(LocalEnvs):
             if isinstance(reward, Mapping) or trees.flat_values(reward).size > 1:
                 raise not_one_reward(reward) from error
             raise EvalError(f"Stepping the env in {self.locate(step, row)} raised {quote(error)}") from error
+        if draws is not None:
+            draws.after_step()
         step.reward, step.ended = rewards, ended
         if total - total:  # It is not finite.
             self.refuse_non_finite_rewards(step)
+
+    def finish_episode(self, row: int) -> tuple[float | None, int | None]:
+        if self.starter.draws is not None:
+            self.starter.draws.pause()
+        return super().finish_episode(row)
 
     def render(self, row: int) -> Any:
         return self.starter[row].env.render()

@@ -8,6 +8,7 @@ have a "sequence": each reset moves on to the next start, whatever its seed.
 | `probe` | Resets new envs before the first episode, and gives frozen `facts` |
 | `strategies` | Start an episode by its seed, by building an env, or by the env's `sequence`. The facts choose one. |
 | `audit` | Replays a recorded episode on used envs, and makes the facts more cautious where that fails |
+| `draws` | Tells the audit whether the scored steps have drawn from the global generators |
 | `witness` | Builds a new env between evaluations, to see whether the kept ones are out of date |
 
 Wear that shows in an env's attributes is also caught at each reset, by `envs/leftovers.py`.
@@ -22,6 +23,7 @@ from rl_eval_callback.envs.adapter import Adapter
 from rl_eval_callback.envs.replay import Recording
 from rl_eval_callback.envs.slots import Prepare, Slots
 from rl_eval_callback.envs.starts.audit import Audit
+from rl_eval_callback.envs.starts.draws import StepDraws
 from rl_eval_callback.envs.starts.evidence import Judge
 from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.probe import probe
@@ -46,6 +48,8 @@ class Starter:
         """The numbers of the starts in this evaluation."""
         self._early: dict[tuple[int, int], Started] = {}
         """The starts that were made before they were asked for, by slot and number."""
+        self.draws: StepDraws | None = None
+        """What single envs must report their steps to, if those may yet turn out to draw from the global generators."""
 
     def __getitem__(self, slot: int) -> Adapter:
         copy = self.slots.copies[slot]
@@ -68,11 +72,14 @@ class Starter:
         with self.slots.in_use(prepare, checks):
             self._audit = self._audit or Audit(self.slots, self._probe(judge, first), judge)
             self._audit.before_play()
+            self.draws = StepDraws(self.facts.may_draw_unseen) if self._may_yet_draw() else None
             yield
 
     def start(self, slot: int, number: int) -> tuple[Tree, object, Recording | None]:
         """Reset the slot's env. The first episode comes with a recording, which its steps should go through."""
         audit, started = self.audit, self._early.pop((slot, number), None)
+        if self.draws is not None:
+            audit.judge_draws(self.draws)
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
@@ -85,9 +92,17 @@ class Starter:
 
     def finish(self, steps: int) -> None:
         """Audit the envs after `steps` scored steps. Raises `StartOver` if a plain loop may have played otherwise."""
+        if self.draws is not None:
+            self.audit.judge_draws(self.draws)
         self.audit.after_play(steps, self._numbers)
         if (usual_seed := self.slots.source.settings.held_out_from) is not None:
             self._compare_held_out_starts(usual_seed)
+
+    def _may_yet_draw(self) -> bool:
+        slots = self.slots
+        if not slots.can_build or slots.is_batch or self.facts.draws_globally:
+            return False
+        return any(copy.adapter.may_draw_globally for copy in slots.held())
 
     def _probe(self, judge: Judge, first: int) -> Facts:
         slots = self.slots

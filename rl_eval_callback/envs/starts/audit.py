@@ -14,6 +14,7 @@ from rl_eval_callback.envs.description import counters_of
 from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import evidence
+from rl_eval_callback.envs.starts.draws import StepDraws
 from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.probe import UNSEEDED
 from rl_eval_callback.envs.starts.sequence import OwnSequence
@@ -82,7 +83,6 @@ class Audit:
         if seed_matters and not self._has_another_seed(copy, recording):
             return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
-        self._note_global_draws(recording)
         if recording.verify_on(slots.make_ready(slot)):
             return True
         if self._has_another_seed(copy, recording):
@@ -90,6 +90,14 @@ class Audit:
         else:
             self._explain_failure(slot, recording)
         return slots.is_batch and self.facts.is_noisy
+
+    def judge_draws(self, draws: StepDraws) -> None:
+        """Start over if the steps so far may have shared the global generators. No replay would repeat those."""
+        draws.pause()
+        if draws.by_the_env:
+            self._revise("The env draws from a global generator.", draws_globally=True)
+        if draws.by_anyone:
+            self._revise("The env or the policy draws from a global generator.", may_draw_unseen=True)
 
     def give_up_shortcut(self) -> None:
         """Revise the facts after a used env did not start as a new one does at that point of its sequence."""
@@ -103,7 +111,6 @@ class Audit:
         slots, recording = self._slots, self.recording
         if recording is None or not numbers:
             return
-        self._note_global_draws(recording)
         briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
         if self.sequence is not None:
             self._verify_sequence(self.sequence, recording, briefly)
@@ -143,10 +150,6 @@ class Audit:
             return False
         leftovers.accept(paths)
         return True
-
-    def _note_global_draws(self, recording: Recording) -> None:
-        if recording.drew_globally and not self.facts.draws_globally:
-            self._revise("The env draws from a global generator.", draws_globally=True)
 
     def _run_first_tests(self, recording: Recording) -> None:
         """Run the tests that are needed only once. They follow the first episodes, so that they shift no start."""

@@ -41,5 +41,7 @@ class Facts:
     """Whether a `Bookmark` is not enough to bring it back to a point of its sequence."""
     draws_globally: bool = False
     """Whether its steps take from the global generators, so that each episode needs their state to itself."""
+    may_draw_unseen: bool = False
+    """Whether somebody has drawn from them during a stretch of steps, so that each step has to be watched."""
     is_noisy: bool = False
     """Whether not even a new env repeats an episode, so that a replay proves nothing."""
