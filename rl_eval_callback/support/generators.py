@@ -17,6 +17,7 @@ Generator: TypeAlias = Any
 """One of Python's, NumPy's or torch's."""
 _TWISTER_BYTES = 4 * (624 + 1)
 """Its words and its position."""
+_PYTHONS_TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 
 
 def is_generator(value: object) -> bool:
@@ -93,7 +94,10 @@ def generator_fingerprint(own: Sequence[Generator] = ()) -> list[object]:
     # NumPy is slow to hand a twister's state over, so it is read in place.
     is_twister = type(numpy) is np.random.MT19937
     state = ctypes.string_at(numpy.ctypes.state_address, _TWISTER_BYTES) if is_twister else generator_state(np.random)
-    return [random.getstate(), state, *map(generator_state, _with_global(own)[2:])]
+    # So is Python's, whose object holds nothing else between its header and the end of the C type.
+    python: Any = random.random.__self__  # type: ignore[attr-defined]
+    words = ctypes.string_at(id(python) + object.__basicsize__, _PYTHONS_TWISTER_BYTES)
+    return [words, python.gauss_next, state, *map(generator_state, _with_global(own)[2:])]
 
 
 def _get_states(own: Sequence[Generator] = ()) -> list[tuple[Generator, Any]]:
