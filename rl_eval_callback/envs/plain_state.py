@@ -18,13 +18,15 @@ from rl_eval_callback.envs.wrappers import is_statistics
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
 from rl_eval_callback.support.foreign import Env, has_library_class, is_library, is_users, lineage, package_of
+from rl_eval_callback.support.generators import generator_state
 
 Table = dict[Any, Any]
 """The attributes of an object, or a dict whose keys are names."""
 
-_ATOMS = frozenset({bool, int, str, type(None)})
-_NUMBERS_AND_ATOMS = _ATOMS | {float}
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+_SINGLE_VALUES = (*_ATOMS, np.generic, Enum)
 _CONTAINERS = (list, tuple, deque, set, dict)
+_GENERATORS = ("Generator", "RandomState", "Random")
 _DEPTH, _MOST_ITEMS, _BYTES_FOR_AN_ITEM = 4, 4096, 64
 """Of an attribute that holds more than this, only the size is read."""
 _HANDLE, _ABSENT = object(), object()
@@ -60,7 +62,7 @@ class PlainState:
         """The paths at which two envs hold one and the same container or object, which is then the user's."""
         if self._env is other._env:
             return set()
-        holders = (path for path, reading in self.readings.items() if type(reading) in (list, bytes, type))
+        holders = (path for path, reading in self.readings.items() if isinstance(reading, list | bytes | type))
         return {path for path in holders if self._values[path] is other._values.get(path)}
 
     def put_back(self, path: Path, shared: Collection[Path]) -> None:
@@ -91,8 +93,10 @@ class PlainState:
                 try:
                     if path in shared:
                         readings[path] = id(value)
-                    elif type(value) in _ATOMS:
+                    elif type(value) in _ATOMS and value == value:
                         readings[path] = value
+                    elif _is_handle(type(value), self._packages):
+                        readings[path] = _HANDLE
                     elif len(prefix) < _DEPTH and (inner := self._table_of(value)) is not None:
                         readings[path] = list(value) if inner is value else type(value)
                         if id(inner) not in seen:
@@ -113,20 +117,20 @@ class PlainState:
     def _reading(self, value: Any, room: int) -> object:
         """Something that equals another reading if the data does. It covers about `room` items."""
         kind = type(value)
-        if kind in _ATOMS or issubclass(kind, Enum):
-            return value
-        if issubclass(kind, int | float | np.generic):
+        if issubclass(kind, _SINGLE_VALUES):
             return value if value == value else "nan"
         if issubclass(kind, _CONTAINERS):
             if len(value) > room:
                 return len(value)
             items = [*value, *value.values()] if isinstance(value, dict) else list(value)
-            if not _NUMBERS_AND_ATOMS.issuperset(map(type, items)):
+            if not _ATOMS.issuperset(map(type, items)):
                 items = [self._reading(each, room // (len(value) + 1)) for each in items]
             return items
-        if _is_array(value):
+        if _is_array(kind):
             fits = value.nbytes <= room * _BYTES_FOR_AN_ITEM
             return trees.to_numpy(value).tobytes() if fits else tuple(value.shape)
+        if not lineage(kind).isdisjoint(_GENERATORS):
+            return generator_state(value)
         return _HANDLE if (table := self._table_of(value)) is None else self._reading(table, room)
 
 
@@ -149,13 +153,19 @@ def _has_plain_attributes(kind: type, packages: frozenset[str]) -> bool:
     )
 
 
-def _is_array(value: object) -> bool:
-    return issubclass(type(value), np.ndarray) or type(value).__name__ == "Tensor"
+@lru_cache(maxsize=1024)
+def _is_handle(kind: type, packages: frozenset[str]) -> bool:
+    is_data = issubclass(kind, (*_SINGLE_VALUES, *_CONTAINERS)) or _is_array(kind)
+    return not is_data and lineage(kind).isdisjoint(_GENERATORS) and not _has_plain_attributes(kind, packages)
+
+
+def _is_array(kind: type) -> bool:
+    return issubclass(kind, np.ndarray) or kind.__name__ == "Tensor"
 
 
 def _contents(value: Any) -> Any:
     """A shallow copy of what can be changed in place, or None."""
-    if _is_array(value):
+    if _is_array(type(value)):
         return trees.copy_leaf(value)
     if isinstance(value, list | deque | set | dict):
         return dict(value) if isinstance(value, dict) else list(value)

@@ -77,6 +77,7 @@ KEEPS = {
     "table": (dict, lambda env: env.kept.update({(1, 2): 1}), len),
     "entry": (lambda: {"wins": 0}, lambda env: env.kept.update(wins=1), lambda kept: kept["wins"]),
     "namespace": (lambda: SimpleNamespace(wins=0), lambda env: setattr(env.kept, "wins", 1), lambda kept: kept.wins),
+    "generator": (lambda: np.random.default_rng(0), lambda env: env.kept.random(), lambda kept: kept.integers(99)),
     "object": (Coin, lambda env: setattr(env.kept, "is_taken", True), lambda kept: kept.is_taken),
     "objects": (lambda: [Coin()], lambda env: setattr(env.kept[0], "is_taken", True), lambda kept: kept[0].is_taken),
 }

@@ -5,10 +5,11 @@ from collections.abc import Hashable
 import numpy as np
 
 from rl_eval_callback.envs.adapter import SingleAdapter
-from rl_eval_callback.envs.description import StateHistory, counters_of, generator_states
+from rl_eval_callback.envs.description import StateHistory, counters_of, generator_at, generator_states
 from rl_eval_callback.envs.replay import EnvCopy
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.generators import generator_state
 from rl_eval_callback.support.trees import Tree
 
 _START: Path = ("start",)
@@ -25,7 +26,8 @@ class Resets:
         first, counters = self._reset(), counters_of(copy.adapter.env)
         before = generator_states(copy.adapter.env) if isinstance(copy.adapter, SingleAdapter) else {}
         second = self._reset()
-        after = generator_states(copy.adapter.env) if before else {}
+        found = ((path, generator_at(copy.adapter.env, path)) for path in before)
+        after = {path: generator_state(each) for path, each in found if each is not None}
         self.draws = {path: state for path, state in before.items() if after.get(path) != state}
         """The generators that a reset advances. The starts may not show it, since two draws often agree by chance."""
         self._traces = self.history.traces() | dict(counters_of(copy.adapter.env).items() - counters.items())
