@@ -48,7 +48,7 @@ CHANNELS = {
         lambda value, _: in_database(f"pragma user_version = {int(value)}"),
     ),
 }
-SEEN_WITHOUT_A_LOOK = ("append", "variable", "file")
+SEEN_WITHOUT_A_LOOK = ("append", "variable", "file", "database")
 
 
 class LateBonus(Echo):
@@ -189,6 +189,62 @@ def test_a_slow_env_follows_a_file_that_an_attribute_names(slow):
 
     with Evaluator(slow(FromMap), num_episodes=2) as evaluator:
         assert scores(evaluator, lambda size: Path("map.bin").write_bytes(b"x" * size), [3, 7]) == [3, 7]
+
+
+MAP = Path("named.bin")
+
+
+class FromGlobalPath(LateBonus):
+    def __init__(self):
+        super().__init__(lambda: os.stat(MAP).st_size)
+
+
+def size_of_map():
+    return os.stat("named.bin").st_size
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        FromGlobalPath,
+        lambda: LateBonus(size_of_map),
+        partial(lambda path: LateBonus(lambda: os.stat(path).st_size), "named.bin"),
+    ],
+    ids=["global", "in a function", "argument"],
+)
+def test_a_slow_env_follows_a_file_that_its_code_names(make, slow):
+    with Evaluator(slow(make), num_episodes=2) as evaluator:
+        assert scores(evaluator, lambda size: MAP.write_bytes(b"x" * size), [3, 7]) == [3, 7]
+
+
+@pytest.mark.parametrize("address", ["{}.db", "file:{}.db?mode=ro"])
+def test_a_slow_env_follows_a_database_with_a_computed_name_and_a_writer_that_stays_connected(address, slow):
+    def read():
+        with closing(sqlite3.connect(address.format("levels"), uri=True)) as connection:
+            return connection.execute("pragma user_version").fetchone()[0]
+
+    with closing(sqlite3.connect("levels.db")) as writer:
+        writer.execute("pragma journal_mode = wal")
+        with Evaluator(slow(partial(LateBonus, read)), num_episodes=1) as evaluator:
+            found = scores(evaluator, lambda value: writer.execute(f"pragma user_version = {value}"), [10, 50, 70])
+    assert found == [10, 50, 70]
+
+
+def test_a_slow_env_that_logs_to_a_database_is_kept(slow):
+    class Logs(Echo):
+        def __init__(self):
+            super().__init__()
+            in_database("create table if not exists log (text)")
+
+        def step(self, action):
+            in_database("insert into log values (zeroblob(5000))")
+            return super().step(action)
+
+    with Evaluator(slow(Logs), num_episodes=1) as evaluator:
+        evaluator.evaluate(identity)
+        slow.built.clear()
+        found = scores(evaluator, lambda _: in_database("insert into log values (zeroblob(5000))"), range(2))
+        assert (found, slow.built) == ([1] * 2, [])
 
 
 STEPS = {"count": 0}

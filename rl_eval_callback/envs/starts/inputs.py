@@ -7,13 +7,13 @@ import builtins
 import io
 import os
 import stat
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
-
-from rl_eval_callback.support.entries import Entries, Watch
+from urllib.parse import unquote, urlsplit
 
 
 def environment() -> dict[Any, Any]:
@@ -28,6 +28,8 @@ class Inputs:
         self._files: dict[str, object] = {}
         self._written: set[str] = set()
         self._variables: dict[str, str | None] = {}
+        self.databases: set[str] = set()
+        """The paths of the SQLite files that it has opened. They are for `NamedFiles`, since it may only log to them."""
 
     @contextmanager
     def noted(self) -> Iterator[None]:
@@ -40,6 +42,13 @@ class Inputs:
                 self._note_file(file, mode)
             return open_file(file, mode, *rest, **keywords)
 
+        def on_connect(connect: Callable[..., Any], database: Any, *rest: Any, **keywords: Any) -> Any:
+            connection = connect(database, *rest, **keywords)
+            if threading.get_ident() == thread:
+                path = os.fsdecode(database)
+                self.databases.add(unquote(urlsplit(path).path) if path.startswith("file:") else path)
+            return connection
+
         def on_get(table: Any, name: Any) -> Any:
             if threading.get_ident() == thread and table is os.environ and name not in self._variables:
                 self._variables[name] = None
@@ -50,6 +59,8 @@ class Inputs:
         with ExitStack() as stack:
             # A partial, since a function would become a method of any class that keeps `open` as an attribute.
             listeners = [(owner, "open", partial(on_open, owner.open)) for owner in (builtins, io)]
+            for sqlite in filter(None, map(sys.modules.get, ("sqlite3", "sqlite3.dbapi2"))):
+                listeners.append((sqlite, "connect", partial(on_connect, sqlite.connect)))
             for owner, name, listener in [*listeners, (variables, "__getitem__", on_get)]:
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, listener)
@@ -63,7 +74,7 @@ class Inputs:
     def changed(self) -> str | None:
         """The name of a file or a variable that has changed, or None."""
         variables = (name for name, value in self._variables.items() if os.environ.get(name) != value)
-        files = (path for path, stamp in self._files.items() if path not in self._written and _stamp(path) != stamp)
+        files = (path for path, old in self._files.items() if path not in self._written and stamp(path) != old)
         return next(variables, None) or next(files, None)
 
     def _note_file(self, file: Any, mode: str) -> None:
@@ -72,32 +83,10 @@ class Inputs:
             if set(mode) & set("wax+"):
                 self._written.add(path)
             elif path not in self._files:
-                self._files[path] = _stamp(path)
+                self._files[path] = stamp(path)
 
 
-class NamedFiles:
-    """The files whose paths are among an env's attributes. A simulator may have read them without Python."""
-
-    def __init__(self, values: Iterable[object]) -> None:
-        texts = {str(each) for each in values if issubclass(type(each), str | os.PathLike)}
-        self._paths = [text for text in texts if "." in text and _stamp(text) is not None]
-        self._watch = Watch(self._stamps())
-
-    def have_changed(self) -> bool:
-        return bool(self._watch.foreign(self._watch.changed(self._stamps())))
-
-    def accept(self) -> None:
-        self._watch.restart(self._stamps())
-
-    def note_own_changes(self) -> None:
-        """Count the changes so far as the env's own. Call it after the env has run, since it may write a log."""
-        self._watch.note_own(self._stamps())
-
-    def _stamps(self) -> Entries:
-        return {(path,): _stamp(path) for path in self._paths}
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
+def stamp(path: str) -> tuple[int, int] | None:
     """A file's time and size. None for an empty file, a device or an entry of /proc."""
     with suppress(OSError, ValueError):
         status = os.stat(path)

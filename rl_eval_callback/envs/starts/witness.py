@@ -20,7 +20,8 @@ from rl_eval_callback.envs.replay import Recording
 from rl_eval_callback.envs.slots import Prepare
 from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.envs.starts.audit import SHORTEST_REPLAY
-from rl_eval_callback.envs.starts.inputs import Inputs, NamedFiles, environment
+from rl_eval_callback.envs.starts.inputs import Inputs, environment
+from rl_eval_callback.envs.starts.named_files import NamedFiles, named_by
 from rl_eval_callback.errors import Checks
 from rl_eval_callback.support.entries import Path, is_under
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a
@@ -44,7 +45,8 @@ class Witness:
         """`env` is new, and took `build_s` to build from those `inputs`."""
         self.source, self.inputs, self._build_s = source, inputs, build_s
         self._as_built, held = describe(env), list(held_by(env))
-        self._named_files, self._environment = NamedFiles(held), environment()
+        named = named_by(source.factory, source.settings.env_kwargs, *map(type, all_layers(env, rows=1)))
+        self._named_files, self._environment = NamedFiles([*held, *named, *inputs.databases]), environment()
         self.env_holds_module = any(is_a(each, "LightningModule") for each in held)
         factory = source.factory.func if isinstance(source.factory, partial) else source.factory
         is_made_by_id = factory in (None, gym.make, gym.make_vec)
@@ -60,6 +62,7 @@ class Witness:
     def after_evaluation(self, seconds: float) -> None:
         """Record how long the evaluation took, and count what changed during it as the envs' own doing."""
         self._evaluation_s, self._environment = seconds, environment()
+        self._named_files.add(self.inputs.databases)  # Its first reset may have opened more.
         self._named_files.note_own_changes()
 
     def examine(self, kept: LocalEnvs, prepare: Prepare, checks: Checks) -> str | None:
