@@ -6,7 +6,7 @@ from rl_eval_callback.support.global_draws import GlobalDraws
 class StepDraws:
     """Watches the steps of a batch, for one try at an evaluation.
 
-    Reading the generators at each step is slow. So they are read only around whole stretches of steps, unless the policy
+    Reading the generators at each step is slow. So they are read only around stretches of steps, unless the policy
     or another thread draws in between. A policy that samples shows after the first step, which spares a second try.
     """
 

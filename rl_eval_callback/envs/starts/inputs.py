@@ -29,7 +29,7 @@ class Inputs:
         self._written: set[str] = set()
         self._variables: dict[str, str | None] = {}
         self.databases: set[str] = set()
-        """The paths of the SQLite files that it has opened. They are for `NamedFiles`, since it may only log to them."""
+        """The SQLite files that it has opened. They are for `NamedFiles`, since it may only log to them."""
 
     @contextmanager
     def noted(self) -> Iterator[None]:
