@@ -70,6 +70,7 @@ class BatchedEnv(LocalEnvs):
         except Exception as error:
             seed = self.seed + number * self.rows
             raise EvalError(f"The env's reset with seed {seed} raised {quote(error)}") from error
+        _require_rows(self._observations, self.rows)
         self._step = recording.recorded(self._adapter.step) if recording else self._adapter.step
         leaf = trees.first_leaf(self._observations)
         self._device = leaf.device if isinstance(leaf, Tensor) else None
@@ -154,6 +155,20 @@ class BatchedEnv(LocalEnvs):
         flat = torch.cat([each.reshape(-1).to(dtype) for each in tensors]).numpy(force=True)
         pieces = np.split(flat, np.cumsum([each.numel() for each in tensors])[:-1])
         return {id(each): piece.reshape(each.shape) for each, piece in zip(tensors, pieces, strict=True)}
+
+
+def _require_rows(part: Tree, rows: int, name: str = "observation") -> None:
+    if isinstance(part, Mapping):
+        for key, each in part.items():
+            _require_rows(each, rows, f"{name}[{key!r}]")
+        return
+    try:
+        trees.take(part, rows - 1)
+    except (TypeError, IndexError):
+        raise EvalError(
+            f"The batched env's `{name}` has no entry for each of its {rows} rows. Repeat the value for each, as "
+            "`np.full(num_envs, value)` does, or move it to `info`."
+        ) from None
 
 
 def _without_float64(leaf: Array) -> Array:

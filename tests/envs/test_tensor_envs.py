@@ -2,13 +2,15 @@
 
 import math
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from rl_eval_callback import EvalError, evaluate
 from rl_eval_callback.envs import batched
-from tests.fakes import TensorCorridor, mlp
+from tests.fakes import Echo, TensorCorridor, mlp, sync
 
 
 @pytest.fixture(autouse=True)
@@ -48,3 +50,14 @@ def test_a_non_finite_value_on_the_device_is_found():
     env.reward[0] = math.inf
     with pytest.raises(EvalError, match=r"non-finite reward in episode 0 \(seed 1000000\), step 1"):
         evaluate(mlp(2, 2), env)
+
+
+@pytest.mark.parametrize("value", [0.5, np.float32(0.5), np.array(0.5), torch.tensor(0.5)], ids=repr)
+def test_an_entry_of_a_batchs_observation_that_has_no_rows_is_named(value):
+    class WithClock(gym.vector.VectorWrapper):
+        def reset(self, **keywords):
+            observations, info = self.env.reset(**keywords)
+            return {"place": observations, "extra": {"clock": value}}, info
+
+    with pytest.raises(EvalError, match=r"`observation\['extra'\]\['clock'\]` has no entry for each of its 2 rows"):
+        evaluate(lambda obs: obs["place"], lambda: WithClock(sync(Echo)), num_episodes=2)
