@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_eval_callback.envs.layers import layers, sub_envs
+from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.errors import Finding
 from rl_eval_callback.normalizers import learns_its_own
 from rl_eval_callback.normalizers.protocol import Normalizer
@@ -45,14 +46,14 @@ def _finding(message: str) -> Finding:
     return Finding("env_statistics", message, always_refuses=True)
 
 
-def learning_wrapper(env: Env) -> Finding | None:
+def learning_wrapper(env: Env, source: EnvSource) -> Finding | None:
     """Find a wrapper of the user's own that updates statistics as it plays."""
     for chain in (layers(each) for each in (env, *sub_envs(env)[:1])):
         for wrapper, inner in pairwise(chain):
             name = None
             if not has_library_class(wrapper):
                 with suppress(Exception):  # It need not bear an env that we made up.
-                    name = _learned_from_observations(wrapper, inner)
+                    name = _learned_from_observations(wrapper, inner, source)
             if name is not None:
                 return Finding(
                     "env_statistics",
@@ -63,7 +64,7 @@ def learning_wrapper(env: Env) -> Finding | None:
     return None
 
 
-def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
+def _learned_from_observations(wrapper: Env, inner: Env, source: EnvSource) -> str | None:
     """The name of an array that the wrapper learns from observations, if there is one.
 
     The wrapper is fed one start twice, with other observations in between, and is put back afterwards.
@@ -88,7 +89,7 @@ def _learned_from_observations(wrapper: Env, inner: Env) -> str | None:
     feed, cls = cycle(others), type(wrapper)  # Through the class, since the evaluation listens on the instance.
 
     def restart() -> int:
-        return trees.digest(cls.reset(wrapper, seed=0)[0])
+        return trees.digest(cls.reset(wrapper, seed=0, **source.reset_arguments(0))[0])
 
     with ExitStack() as stack:
         stack.callback(lambda: journal.rewind(journal.changes()))

@@ -4,6 +4,7 @@ import copy
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gymnasium.wrappers import TimeLimit
 
 from rl_eval_callback.envs.description import Description, describe
 from rl_eval_callback.envs.layers import layers
+from rl_eval_callback.envs.source import EnvSource
 from rl_eval_callback.support import entries, trees
 from rl_eval_callback.support.entries import Path
 from rl_eval_callback.support.foreign import Env, patched
@@ -35,25 +37,26 @@ class Difference(NamedTuple):
         return f"`{name}` is {reprlib.repr(self.theirs)} in training and {reprlib.repr(self.ours)} here"
 
 
-def differences(training: Env, new_env: Callable[[], Env], seed: int) -> list[Difference]:
+def differences(training: Env, new_env: Callable[[], Env], source: EnvSource) -> list[Difference]:
     """Compare two single envs. What resets and steps write, and what differs between new envs, does not count."""
     env, trainings = new_env(), {type(layer): layer for layer in layers(training)}
+    seed, replay = source.settings.seed, partial(_replay, source)
     as_built = list(map(describe, layers(env)))
-    _replay(env, seed, 2)
-    _replay(env, seed + 1, 2)
+    replay(env, seed, 2)
+    replay(env, seed + 1, 2)
     found = [
         difference
         for layer, built in zip(layers(env), as_built, strict=True)
         if type(layer) in trainings and not isinstance(layer, TimeLimit)
         for difference in _of_layer(layer, built, trainings[type(layer)])
     ]
-    mattering = [each for each in found[:_MOST_TRIALS] if _matters(each, env, seed)]
+    mattering = [each for each in found[:_MOST_TRIALS] if _matters(each, partial(replay, env, seed))]
     mattering = [each for each in mattering if each.path[0] not in _assigned_in_play(type(each.layer))]
     if not mattering:
         return []
     second = new_env()
     for episode in range(_EPISODES_FOR_LATE_WRITES):
-        _replay(second, seed + episode)
+        replay(second, seed + episode)
     by_class = {type(layer): layer for layer in layers(second)}
     return [each for each in mattering if _is_same(_value_at(by_class[type(each.layer)], each.path), each.ours)]
 
@@ -86,23 +89,23 @@ def _of_layer(layer: Env, as_built: Description, theirs: Env) -> Iterator[Differ
                 yield Difference(layer, path, *values)
 
 
-def _matters(difference: Difference, env: Env, seed: int) -> bool:
+def _matters(difference: Difference, replay: Callable[[], list[int]]) -> bool:
     """Whether our env plays otherwise with training's value."""
     layer, (name, *key), _, theirs = difference
     value = copy.deepcopy(theirs)
     value = {**_value_at(layer, (name,)), key[0]: value} if key else value  # The dict may be the user's own.
-    before = _replay(env, seed)
+    before = replay()
     with patched(layer, str(name), value):
         try:
-            is_other = _replay(env, seed) != before
+            is_other = replay() != before
         except Exception:  # It goes with other values, as a size does with the arrays that were made from it.
             is_other = True
-    return is_other and _replay(env, seed) == before
+    return is_other and replay() == before
 
 
-def _replay(env: Env, seed: int, steps: int = _REPLAYED_STEPS) -> list[int]:
+def _replay(source: EnvSource, env: Env, seed: int, steps: int = _REPLAYED_STEPS) -> list[int]:
     seed_generators(seed)
-    seen = [trees.digest(env.reset(seed=seed)[0])]
+    seen = [trees.digest(env.reset(seed=seed, **source.reset_arguments(seed))[0])]
     space = copy.deepcopy(env.action_space)
     space.seed(seed)
     for _ in range(steps):

@@ -90,7 +90,7 @@ class WrapperListener:
         with suppress(Exception):
             self.play(self.env if remote_envs(self.env) else copy.deepcopy(self.env))
 
-    def play(self, env: Env) -> None:
+    def play(self, env: Env, **options: Any) -> None:
         """Play random actions, and listen. Of an env whose rows are in other processes, one row is built here."""
         with kept_generators(), ExitStack() as stack:
             if remote_envs(env):
@@ -99,10 +99,10 @@ class WrapperListener:
             seed_generators(0)
             space = copy.deepcopy(env.action_space)
             space.seed(0)
-            env.reset(seed=0)
+            env.reset(seed=0, **copy.deepcopy(options))
             for _ in range(_STEPS_OF_A_COPY):
                 if trees.flat_values(env.step(space.sample())[2:4]).any():
-                    env.reset()
+                    env.reset(**copy.deepcopy(options))
 
     def _listen_around(self, wrapper: Env, inner: Env, stack: ExitStack) -> None:
         outside: list[Any] = []

@@ -80,7 +80,7 @@ def _open_sub_envs(env: Env, source: EnvSource) -> LocalEnvs | None:
     """
     *outer, core = layers(env)
     is_remote = isinstance(core, vector.AsyncVectorEnv)
-    hides_reward = is_remote and _probe_hidden_reward(env)
+    hides_reward = is_remote and _probe_hidden_reward(env, source)
     is_sync = getattr(type(core), "step", None) is vector.SyncVectorEnv.step
     if not (hides_reward or (is_remote and source.must_split) or (is_sync and source.may_split)):
         return None
@@ -130,7 +130,7 @@ def _is_function_of_a_batch(wrapper: Env) -> bool:
     return any(cls.step is base.step and cls.reset is base.reset for base in bases)
 
 
-def _probe_hidden_reward(env: Env) -> bool:
+def _probe_hidden_reward(env: Env, source: EnvSource) -> bool:
     """Find out whether wrappers in subprocesses change the task's reward.
 
     Where their classes do not tell, a throwaway sub-env is built in this process and played at random.
@@ -145,10 +145,10 @@ def _probe_hidden_reward(env: Env) -> bool:
         adapter, space = SingleAdapter(single), copy.deepcopy(single.action_space)
         adapter.enter(stack, checks)
         space.seed(0)
-        adapter.reset(0)
+        adapter.reset(0, **source.reset_arguments(0))
         for _ in range(_STEPS_TO_LISTEN):
             if any(adapter.step(space.sample())[2:4]):
-                adapter.reset(0)
+                adapter.reset(0, **source.reset_arguments(0))
         adapter.finish_episode(0)
         lives = adapter.lives_lost
     return bool(checks.notes or lives)

@@ -86,7 +86,7 @@ class TrainingTasks:
                 built.append(env)
                 return single
 
-            found = same_env.differences(theirs, new_env, settings.seed)
+            found = same_env.differences(theirs, new_env, source)
             self.why_not_compared = None
             if (trainings := declared_limit(theirs)) != (own := declared_limit(built[0])):
                 self.meant.append(f"the time limit is {trainings} in training and {own} here")
@@ -118,7 +118,7 @@ class TrainingTasks:
             if not all(each.certain for each in self._extras) and (source := self._source()).owned:
                 with suppress(Exception), ExitStack() as stack:
                     heard = WrapperListener(env := _built(source, stack), ours)
-                    heard.play(env)
+                    heard.play(env, **source.reset_arguments(source.settings.seed))
                     self._extras = [each for each in heard.task.wrappers if each.certain and each.name in names]
         return self._extras
 
