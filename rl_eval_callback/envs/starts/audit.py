@@ -72,14 +72,16 @@ class Audit:
         """
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
         assert copy is not None
+        if not self._try_putting_back(slot):
+            return False
         if not slots.can_build or self.facts.starts is Starts.CHANCE:
-            return self._try_putting_back(slot)
+            return True
         seed_matters = slots.source.takes("seed") and not slots.is_batch
         built_for_it = not seed_matters or copy.built_with == seed
         if recording is None or not copy.resets:
             return built_for_it
         if self._proofs >= REPLAYS_BEFORE_TRUST or not self.can_replay:
-            return self._try_putting_back(slot)
+            return True
         if seed_matters and not self._has_another_seed(copy, recording):
             return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
