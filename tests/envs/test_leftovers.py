@@ -1,5 +1,6 @@
 """What one episode leaves in an env reaches no other, whichever episodes write it and whichever read it."""
 
+import itertools
 from functools import partial
 from types import SimpleNamespace
 
@@ -113,6 +114,28 @@ def test_wear_that_the_first_episode_does_not_show_changes_no_score(name, num_en
 def test_nor_does_it_in_a_vector_env_or_in_workers():
     hold_to_the_plain_loop(BonusPaidOnce, partial(sync, BonusPaidOnce))
     hold_to_the_plain_loop(BonusPaidOnce, num_envs=4, num_workers=2, policy_in_workers=False)
+
+
+@pytest.mark.filterwarnings("ignore:The env ignores")
+@pytest.mark.parametrize("num_envs", [1, 4, None])
+@pytest.mark.parametrize("keeps", ["number", "array", "table"])
+@pytest.mark.parametrize("starts", ["counter", "iterator", "chance"])
+def test_nor_does_it_in_an_env_that_ignores_its_seed(starts, keeps, num_envs):
+    class OwnStarts(OnlyThePitReads):
+        def __init__(self, keeps):
+            super().__init__(keeps)
+            self.resets, self.numbers = 0, itertools.count() if starts == "iterator" else None
+
+        def reset(self, *, seed=None, options=None):
+            self.resets += 1
+            number = (
+                next(self.numbers) if starts == "iterator" else self.resets - 1 if starts == "counter" else seed - SEED
+            )
+            observation, info = super().reset(seed=SEED + number)
+            return observation + (starts == "chance") * np.random.default_rng().random(), info
+
+    with Evaluator(partial(OwnStarts, keeps), num_episodes=12, num_envs=num_envs) as evaluator:
+        assert [evaluator.evaluate(zeros).returns.tolist() for _ in range(3)] == [[1, 1, 0] * 4] * 3
 
 
 class Tallies(Ends):

@@ -80,6 +80,7 @@ class Starter:
         audit, started = self.audit, self._early.pop((slot, number), None)
         if self.draws is not None:
             audit.judge_draws(self.draws)
+        audit.try_putting_back(slot)
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started

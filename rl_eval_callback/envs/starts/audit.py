@@ -72,8 +72,6 @@ class Audit:
         """
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
         assert copy is not None
-        if not self._try_putting_back(slot):
-            return False
         if not slots.can_build or self.facts.starts is Starts.CHANCE:
             return True
         seed_matters = slots.source.takes("seed") and not slots.is_batch
@@ -92,6 +90,22 @@ class Audit:
         else:
             self._explain_failure(slot, recording)
         return slots.is_batch and self.facts.is_noisy
+
+    def try_putting_back(self, slot: int) -> None:
+        """Put back any of the slot's leftovers for which that is untried, and replace the env if a replay then fails.
+
+        It may fail, since a simulator can keep a count of its own that has to match the env's.
+        """
+        slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
+        if not (slots.leftovers and copy and copy.as_new and recording) or self.facts.wears:
+            return
+        if paths := slots.leftovers.put_back_on_trial(copy.as_new):
+            with suppress(Exception):
+                on_kept = self.replay_on_kept(recording, slot) if self.can_replay else None
+                if on_kept in (None, recording.expected()):
+                    slots.leftovers.accept(paths)
+                    return
+            slots.renew(slot, copy.built_with)
 
     def judge_draws(self, draws: StepDraws) -> None:
         """Start over if the steps so far may have shared the global generators. No replay would repeat those."""
@@ -125,12 +139,12 @@ class Audit:
             self._run_first_tests(recording)
         self._has_passed = True
 
-    def replay_on_kept(self, recording: Recording, steps: int) -> Transcript | None:
-        """Replay the recording on a kept env. Gives None if kept envs are never reused."""
+    def replay_on_kept(self, recording: Recording, slot: int, steps: int | None = None) -> Transcript | None:
+        """Replay the recording on the slot's env. Gives None if kept envs are never taken back to an earlier start."""
         if self.sequence is not None and self.sequence.jumps(self.facts):
-            return recording.replay(self.sequence.jump(recording.slot, recording.earlier_resets), steps)
+            return recording.replay(self.sequence.jump(slot, recording.earlier_resets), steps)
         is_reused = self.facts.starts is Starts.RESET_SEED and not self.facts.wears
-        return recording.replay(self._slots.make_ready(recording.slot), steps) if is_reused else None
+        return recording.replay(self._slots.make_ready(slot), steps) if is_reused else None
 
     def _revise(self, spoiled_by: str | None, **changes: Any) -> None:
         """Change the facts. If that spoils the episodes so far, `spoiled_by` says why, and they start over."""
@@ -139,19 +153,6 @@ class Audit:
         self.facts = revised
         if spoiled_by is not None:
             raise StartOver(spoiled_by)
-
-    def _try_putting_back(self, slot: int) -> bool:
-        """Put back any leftovers for which that is untried, and say whether the env then plays as a new one.
-
-        It may not, since a simulator can keep a count of its own that has to match the env's.
-        """
-        leftovers, copy = self._slots.leftovers, self._slots.make_ready(slot)
-        if not (leftovers and copy.as_new and self.recording and (paths := leftovers.put_back_on_trial(copy.as_new))):
-            return True
-        if self.can_replay and _try_replay(self.recording, copy) != self.recording.expected():
-            return False
-        leftovers.accept(paths)
-        return True
 
     def _run_first_tests(self, recording: Recording) -> None:
         """Run the tests that are needed only once. They follow the first episodes, so that they shift no start."""

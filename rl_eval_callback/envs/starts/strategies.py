@@ -33,6 +33,16 @@ class Strategy(ABC):
     def _reset(self, copy: EnvCopy, number: int) -> Started:
         return Started(copy, *copy.reset(self.slots.seed_of(number)))
 
+    def _without_leftovers(self, started: Started, number: int, build: Callable[[], EnvCopy]) -> Started:
+        """This start, or the same on the env that `build` gives, if earlier episodes may have left something."""
+        leftovers, as_new = self.slots.leftovers, started.copy.as_new
+        if not (leftovers and as_new and started.copy.is_stepped and (found := leftovers.found_since(as_new))):
+            return started
+        started = self._reset(build(), number)
+        assert started.copy.as_new is not None
+        leftovers.learn(found, as_new, started.copy.as_new)
+        return started
+
 
 class BySeed(Strategy):
     """Reset the env that the slot holds, and replace it if its attributes are then not a new env's."""
@@ -45,20 +55,10 @@ class BySeed(Strategy):
     def start(self, slot: int, number: int) -> Started:
         slots, seed = self.slots, self.slots.seed_of(number)
         if slots.copies[slot] is not None and self._admit(slot, seed):
-            return self._without_leftovers(self._reset(slots.make_ready(slot), number), slot, number)
+            started = self._reset(slots.make_ready(slot), number)
+            return self._without_leftovers(started, number, lambda: slots.renew(slot, seed))
         serves_all_rounds = slots.is_batch and self.facts.starts is Starts.RESET_SEED
         return self._reset(slots.renew(slot, slots.seed if serves_all_rounds else seed), number)
-
-    def _without_leftovers(self, started: Started, slot: int, number: int) -> Started:
-        slots, as_new = self.slots, started.copy.as_new
-        if not (
-            slots.leftovers and as_new and started.copy.is_stepped and (found := slots.leftovers.found_since(as_new))
-        ):
-            return started
-        started = self._reset(slots.renew(slot, slots.seed_of(number)), number)
-        assert started.copy.as_new is not None
-        slots.leftovers.learn(found, as_new, started.copy.as_new)
-        return started
 
 
 class ByBuilding(Strategy):
@@ -81,6 +81,13 @@ class BySequence(Strategy):
     def start(self, slot: int, number: int) -> Started | None:
         sequence, slots = self._sequence, self.slots
         position = sequence.position_of(slot, number)
+        started = self._start_at(slot, number, position)
+        return started and self._without_leftovers(
+            started, number, lambda: sequence.walk(slots.renew(slot, slots.seed), slot, position)
+        )
+
+    def _start_at(self, slot: int, number: int, position: int) -> Started | None:
+        sequence, slots = self._sequence, self.slots
         may_be_used = not self.facts.wears and not self._needs_new_env()
         if may_be_used and sequence.jumps(self.facts):
             with suppress(Exception):  # The env may fail in a state that we have pieced together.

@@ -124,7 +124,7 @@ class Witness:
         may_be_harmed = not (paths or _are_several(kept) or self._comparison_s)
         if recording is not None and (paths == {REPLAY} or may_be_harmed):
             with suppress(Exception), kept.starter.slots.in_use(prepare, checks):
-                on_kept = audit.replay_on_kept(recording, SHORTEST_REPLAY)
+                on_kept = audit.replay_on_kept(recording, recording.slot, SHORTEST_REPLAY)
                 return bool(paths) if on_kept is None else on_kept != found.replay and REPLAY not in self._noise
             return True
         return bool(paths)
