@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from functools import cache
 from multiprocessing import connection, forkserver, popen_forkserver, spawn
@@ -33,6 +34,8 @@ _CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _SERVERS_ENVIRONMENT = os.environ | _ONE_THREAD | {"PYTHONPATH": QUICK_PATH}
 _start_interpreter = LokyProcess._Popen
+_starting = threading.Lock()
+"""Workers are started by several threads, and the server's start swaps the environment for a moment."""
 
 
 @cache
@@ -44,8 +47,9 @@ def _start_server():
 
 def _fork(process):
     """In place of the `_Popen` of a spawned process, which imports the script first."""
-    _start_server()
-    environment = os.environ | getattr(process, "env", {})
+    with _starting:
+        _start_server()
+        environment = os.environ | getattr(process, "env", {})
     key = getattr(forkserver._forkserver, "_forkserver_authkey", None)  # Since Python 3.14.
     process._target, process._args = _begin, (environment, key, process._target, *process._args)
     return popen_forkserver.Popen(process)
