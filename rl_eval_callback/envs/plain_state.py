@@ -1,6 +1,6 @@
 """The plain data in a single env's attributes, which can be compared and put back.
 
-It is read at every reset, so it covers less than a `Description` does, in a tenth of the time.
+It is read at every reset, so it covers less than a `Description` does, and is much quicker.
 """
 
 from collections import deque
@@ -17,14 +17,14 @@ from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.wrappers import is_statistics
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.entries import Path
-from rl_eval_callback.support.foreign import Env, has_library_class, is_library, is_users, lineage, package_of
+from rl_eval_callback.support.foreign import Env, has_library_class, is_a, is_library, is_users, lineage, package_of
 from rl_eval_callback.support.generators import generator_state
 
 Table = dict[Any, Any]
 """The attributes of an object, or a dict whose keys are names."""
 
 _ATOMS = frozenset({bool, int, float, str, type(None)})
-_SINGLE_VALUES = (*_ATOMS, np.generic, Enum)
+_SINGLE_VALUES = (int, float, str, type(None), np.generic, Enum)
 _CONTAINERS = (list, tuple, deque, set, dict)
 _GENERATORS = ("Generator", "RandomState", "Random")
 _DEPTH, _MOST_ITEMS, _BYTES_FOR_AN_ITEM = 4, 4096, 64
@@ -43,7 +43,7 @@ class PlainState:
         ]
         self._packages = frozenset(package_of(type(each)) for _, each in own)
         self.readings, self._tables = self._read(skipped)
-        self._values = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
+        self._values: dict[Path, Any] = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
         read_in_full = (path for path, each in self.readings.items() if type(each) in (list, bytes))
         self._contents = {path: _contents(self._values[path]) for path in read_in_full}
 
@@ -90,15 +90,16 @@ class PlainState:
             for key, value in list(table.items()):
                 if (path := (*prefix, key)) in skipped:
                     continue
+                kind: type = type(value)
                 try:
                     if path in shared:
                         readings[path] = id(value)
-                    elif type(value) in _ATOMS and value == value:
+                    elif kind in _ATOMS and value == value:
                         readings[path] = value
-                    elif _is_handle(type(value), self._packages):
+                    elif _is_handle(kind, self._packages):
                         readings[path] = _HANDLE
                     elif len(prefix) < _DEPTH and (inner := self._table_of(value)) is not None:
-                        readings[path] = list(value) if inner is value else type(value)
+                        readings[path] = list(value) if inner is value else kind
                         if id(inner) not in seen:
                             seen.add(id(inner))
                             tables.append((path, inner))
@@ -109,14 +110,15 @@ class PlainState:
         return readings, dict(tables)
 
     def _table_of(self, value: Any) -> Table | None:
-        if _has_plain_attributes(type(value), self._packages):
+        kind: type = type(value)
+        if _has_plain_attributes(kind, self._packages):
             return getattr(value, "__dict__", None)
-        is_table = issubclass(type(value), dict) and len(value) <= _MOST_ITEMS and {str}.issuperset(map(type, value))
+        is_table = issubclass(kind, dict) and len(value) <= _MOST_ITEMS and {str}.issuperset(map(type, value))
         return value if is_table else None
 
     def _reading(self, value: Any, room: int) -> object:
         """Something that equals another reading if the data does. It covers about `room` items."""
-        kind = type(value)
+        kind: type = type(value)
         if issubclass(kind, _SINGLE_VALUES):
             return value if value == value else "nan"
         if issubclass(kind, _CONTAINERS):
@@ -129,7 +131,7 @@ class PlainState:
         if _is_array(kind):
             fits = value.nbytes <= room * _BYTES_FOR_AN_ITEM
             return trees.to_numpy(value).tobytes() if fits else tuple(value.shape)
-        if not lineage(kind).isdisjoint(_GENERATORS):
+        if is_a(value, *_GENERATORS):
             return generator_state(value)
         return _HANDLE if (table := self._table_of(value)) is None else self._reading(table, room)
 
