@@ -31,11 +31,12 @@ ENGINE = """
         def step(self, action):
             STATE["steps"] += 1
             with open("players", "a") as players:
-                print(os.getpid(), self.name(), file=players)
+                print(os.getpid(), self.name, file=players)
             return super().step(action)
 
-        def name(self):
-            return vars(self).setdefault("_name", os.urandom(4).hex())
+        def reset(self, **keywords):
+            vars(self).setdefault("name", os.urandom(4).hex())
+            return super().reset(**keywords)
 """
 
 
