@@ -69,7 +69,7 @@ def test_the_workers_of_all_ranks_cover_each_episode_and_each_round_once(seed):
 
 
 class FirstIsLong(gym.Env):
-    """Reports the process that plays it. With `draws`, it draws from NumPy after the steps that are watched for it."""
+    """Reports the process that plays it. With `draws`, it draws from NumPy late in its first episode."""
 
     observation_space = action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
 
@@ -87,15 +87,15 @@ class FirstIsLong(gym.Env):
         return action + 1, reward, not self.left, False, {"process": os.getpid()}
 
 
-@pytest.mark.parametrize(("draws", "with_the_first"), [(False, 1), (True, 4)])
-def test_real_workers_take_over_episodes_only_where_no_bit_can_change(draws, with_the_first):
+@pytest.mark.parametrize("draws", [False, True])
+def test_real_workers_take_over_episodes_only_where_no_bit_can_change(draws):
     policy, settings = mlp(1, 1), {"num_episodes": 8, "env_kwargs": {"draws": draws}, "info_keys": "process"}
     with Evaluator(FirstIsLong, num_workers=2, **settings) as evaluator:
         first, *_, last = (evaluator.evaluate(policy) for _ in range(12))
     processes = [each.info["process"] for each in last.episodes]
-    assert processes.count(processes[0]) == with_the_first
+    assert processes.count(processes[0]) == 1
     assert last.returns.tolist() == first.returns.tolist()
-    assert draws or first.returns.tolist() == evaluate(policy, FirstIsLong, **settings).returns.tolist()
+    assert first.returns.tolist() == evaluate(policy, FirstIsLong, **settings).returns.tolist()
 
 
 def test_a_task_that_one_worker_plays_whole_may_be_divided_too():
