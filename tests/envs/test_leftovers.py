@@ -196,3 +196,15 @@ def test_an_env_whose_count_must_match_its_simulators_is_built_anew(complains, n
             return is_in_step
 
     hold_to_the_plain_loop(Client, num_envs=num_envs)
+
+
+@pytest.mark.parametrize("num_envs", [1, 4, None])
+def test_wear_that_no_attribute_shows_is_found_by_a_replay(num_envs):
+    class InTheSimulator(Ends):
+        def __init__(self):
+            self.simulator = (each for each in range(10**6))
+
+        def pay(self):
+            return next(self.simulator)
+
+    hold_to_the_plain_loop(InTheSimulator, num_envs=num_envs)
