@@ -53,11 +53,13 @@ class Description:
 
 def describe(env: Env) -> Description:
     """The description of the env's attributes. It has no replay, so the env is left as it is."""
-    return Description({node.path: _digest_or_pickle(node) for node in _nodes(env)})
+    return describe_with_values(env)[0]
 
 
-def held_by(env: Env) -> Iterator[object]:
-    return (node.value for node in _nodes(env))
+def describe_with_values(env: Env) -> tuple[Description, list[object]]:
+    """That description, and all the values that it is of."""
+    nodes = list(_nodes(env))
+    return Description({node.path: _digest_or_pickle(node) for node in nodes}), [node.value for node in nodes]
 
 
 def is_shared(path: Path, one: Env, other: Env) -> bool:

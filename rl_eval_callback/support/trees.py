@@ -184,14 +184,14 @@ def flat_values(tree: Tree) -> Array:
 
 def digest(tree: Tree) -> int:
     """A checksum of the numbers and the text in a tree."""
+    if isinstance(tree, _SCALARS):
+        return zlib.crc32(str(tree).encode())
     if isinstance(tree, ARRAYS):
-        array = to_numpy(tree)
+        array = tree if type(tree) is np.ndarray else to_numpy(tree)
         return digest(array.tolist()) if array.dtype.hasobject else zlib.crc32(array.tobytes())
     if isinstance(tree, tuple | list):
         return hash(tuple(map(digest, tree)))
-    if not isinstance(tree, _SCALARS) and isinstance(tree, Mapping):
-        return digest(list(tree.values()))
-    return zlib.crc32(str(tree).encode()) if isinstance(tree, _SCALARS) else 0
+    return digest(list(tree.values())) if isinstance(tree, Mapping) else 0
 
 
 def describe_sizes(batch: Tree) -> str:

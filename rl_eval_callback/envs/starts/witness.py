@@ -13,7 +13,7 @@ from functools import partial
 import gymnasium as gym
 
 from rl_eval_callback.envs.batch import LocalEnvs
-from rl_eval_callback.envs.description import REPLAY, Description, describe, held_by, is_shared
+from rl_eval_callback.envs.description import REPLAY, Description, describe, describe_with_values, is_shared
 from rl_eval_callback.envs.layers import all_layers, cores, sub_envs
 from rl_eval_callback.envs.opening import open_envs
 from rl_eval_callback.envs.replay import Recording
@@ -44,7 +44,7 @@ class Witness:
     def __init__(self, source: EnvSource, env: Env, inputs: Inputs, build_s: float) -> None:
         """`env` is new, and took `build_s` to build from those `inputs`."""
         self.source, self.inputs, self._build_s = source, inputs, build_s
-        self._as_built, held = describe(env), list(held_by(env))
+        self._as_built, held = describe_with_values(env)
         named = named_by(source.factory, source.settings.env_kwargs, *map(type, all_layers(env, rows=1)))
         self._named_files, self._environment = NamedFiles([*held, *named, *inputs.databases]), environment()
         self.env_holds_module = any(is_a(each, "LightningModule") for each in held)
