@@ -40,9 +40,20 @@ _starting = threading.Lock()
 
 @cache
 def _start_server():
-    with mock.patch.dict(os.environ, _SERVERS_ENVIRONMENT, clear=True):
-        forkserver.set_forkserver_preload(["tests.preloaded"])
+    forkserver.set_forkserver_preload(["tests.preloaded"])
+    _pass_on(_SERVERS_ENVIRONMENT)
+    try:
         forkserver.ensure_running()
+    finally:
+        _pass_on(os.environ)
+
+
+def _pass_on(environment):
+    """Set what a new process inherits. `os.environ` stays as it is, since another thread may be reading it."""
+    for name in (os.environ.keys() | _SERVERS_ENVIRONMENT.keys()) - environment.keys():
+        os.unsetenv(name)
+    for name, value in environment.items():
+        os.putenv(name, value)
 
 
 def _fork(process):
