@@ -163,7 +163,7 @@ def _require_rows(part: Tree, rows: int, name: str = "observation") -> None:
             _require_rows(each, rows, f"{name}[{key!r}]")
         return
     try:
-        trees.take(part, rows - 1)
+        trees.take(part, min(rows - 1, 1))  # A longer array that all rows share does no harm.
     except (TypeError, IndexError):
         raise EvalError(
             f"The batched env's `{name}` has no entry for each of its {rows} rows. Repeat the value for each, as "

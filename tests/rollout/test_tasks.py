@@ -62,7 +62,7 @@ def test_small_tasks_share_a_batch_in_which_no_bit_depends_on_who_plays_them():
     tasks = {f"g={g}": {"env_kwargs": {"g": g}, "max_episode_steps": 5 * g} for g in range(1, 8)}
     play = partial(evaluate, env="Pendulum-v1", tasks=tasks, num_episodes=5)
     result = play(lambda obs: spy(len(obs)) or net(obs))
-    assert (spy.seen.count(30), spy.seen.count(5)) == (4 + 30, 4 + 35)  # Four trial calls each.
+    assert (spy.seen.count(30), spy.seen.count(5)) == (2 + 30, 2 + 35)  # Two trial calls each on the whole batch.
     assert [(each.length, each.ended) for each in result.episodes[::5]] == [(5 * g, "capped") for g in range(1, 8)]
     assert result.episodes == play(net, num_workers=2).episodes
     assert result.episodes == play(net, num_workers=2, policy_in_workers=False).episodes

@@ -7,6 +7,7 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from rl_eval_callback import Episode, Evaluator, evaluate
 from rl_eval_callback.rollout.jobs import Shard
@@ -96,6 +97,20 @@ def test_real_workers_take_over_episodes_only_where_no_bit_can_change(draws):
     assert processes.count(processes[0]) == 1
     assert last.returns.tolist() == first.returns.tolist()
     assert first.returns.tolist() == evaluate(policy, FirstIsLong, **settings).returns.tolist()
+
+
+def test_episodes_stay_with_their_workers_if_the_policy_draws_late_from_a_generator_that_they_share():
+    def policy(obs):
+        if (obs == 110).any():
+            torch.rand(1)
+        return obs.round()
+
+    with Evaluator(
+        FirstIsLong, num_workers=2, num_episodes=8, env_kwargs={"draws": False}, info_keys="process"
+    ) as each:
+        *_, last = (each.evaluate(policy) for _ in range(12))
+    processes = [episode.info["process"] for episode in last.episodes]
+    assert processes.count(processes[0]) == 4
 
 
 def test_a_task_that_one_worker_plays_whole_may_be_divided_too():
