@@ -123,7 +123,10 @@ MUTANTS = [
         (9, "checks/acts_as_training.py", "if call.follows_a_draw:", "if False:", "observation_noise -k scored"),
         (9, "checks/added_noise.py", "if median else steps", "if False else steps", "observation_noise -k real_env"),
         (6, "checks/of_envs.py", 'if checks.wants("env_statistics"):', "if False:", "normalized_twice"),
-        (9, "checks/same_env.py", "if _matters(each, env, seed)", "if True", "same_env"),
+        (9, "checks/same_env.py", "if _matters(each, partial(replay, env, seed))", "if True", "same_env"),
+        (5, "rollout/loop.py", "actor.acts_alike_in_any_row and ", "", "batching -k own_row"),
+        (1, "rollout/loop.py", " and envs.rows_are_alike", "", "batching -k vector_env"),
+        (9, "policies/scratch.py", "place.write(hidden)", "pass", "scratch"),
         (
             7,
             "checks/recording/between_layers.py",
