@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_eval_callback.envs.adapter import Adapter
-from rl_eval_callback.envs.description import counters_of
+from rl_eval_callback.envs.description import Description, counters_of
 from rl_eval_callback.envs.leftovers import Leftovers
 from rl_eval_callback.envs.plain_state import PlainState
 from rl_eval_callback.envs.reward import Transition
@@ -81,6 +81,8 @@ class Recording:
     actions: list[Tree] = field(default_factory=list)
     counted: list[Path] = field(default_factory=list)
     """The counters that a reset of the last replayed env did not bring back."""
+    as_started: Description | None = None
+    """The env's attributes just after the recorded reset, if envs that are built with other seeds may be reused."""
 
     def recorded(self, step: Callable[[Tree], Transition]) -> Callable[[Tree], Transition]:
         """Wrap the env's `step`, so that it adds to this recording."""

@@ -80,15 +80,18 @@ class Starter:
         audit, started = self.audit, self._early.pop((slot, number), None)
         if self.draws is not None:
             audit.judge_draws(self.draws)
+        audit.end_episode(slot)
         audit.try_putting_back(slot)
+        audit.compare_seeds(slot, seed := self.slots.seed_of(number))
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
+        audit.begin_episode(slot, seed, copy)
         copy.plays, copy.is_stepped = copy.plays + 1, True
         self._numbers.add(number)
         if audit.recording is not None:
             return observation, info, None
-        recording = audit.record(slot, self.slots.seed_of(number), copy, observation)
+        recording = audit.record(slot, seed, copy, observation)
         return observation, info, recording if self.slots.can_build and not self.slots.stays_fresh else None
 
     def finish(self, steps: int) -> None:

@@ -2,6 +2,9 @@
 
 Building an env for every episode is always right, but slow. So an env is reused for as long as it can replay the
 recording: a few times before it is trusted, and briefly after each evaluation.
+
+A factory's seed may show only where the recorded episode never goes. So envs that are built with different seeds must
+also be alike in their attributes, before one plays another's episode.
 """
 
 from collections.abc import Collection
@@ -10,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rl_eval_callback.envs.description import counters_of
+from rl_eval_callback.envs.description import counters_of, describe, generator_at
 from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import evidence
@@ -20,11 +23,14 @@ from rl_eval_callback.envs.starts.probe import UNSEEDED
 from rl_eval_callback.envs.starts.sequence import OwnSequence
 from rl_eval_callback.errors import StartOver
 from rl_eval_callback.support import trees
+from rl_eval_callback.support.entries import Path, is_under
+from rl_eval_callback.support.generators import generator_state
 from rl_eval_callback.support.trees import Tree
 
 REPLAYS_BEFORE_TRUST = 3
 LONGEST_RECORDING, LONGEST_RECORDING_OF_A_BATCH = 1000, 64
 SHORTEST_REPLAY, REPLAYED_SHARE = 4, 0.002
+_SEED_SHAPES_IT = "The factory's seed shapes the env."
 
 
 class Audit:
@@ -39,6 +45,15 @@ class Audit:
         """Whether an evaluation has been audited to its end with this recording."""
         self._harmless: set[int] = {0}
         """The numbers of resets that have been seen not to change an episode."""
+        self._steps_proved: int | None = None
+        """How long the recording was when an env with another seed last replayed it. None if none has."""
+        self._compared_seeds: set[int] = set()
+        self._noise: set[Path] = set()
+        """The attributes in which new envs differ although they have one seed."""
+        self._seeded: set[Path] = set()
+        """The generators that follow the factory's seed. They are harmless as long as no episode draws from them."""
+        self._before_episode: dict[int, tuple[EnvCopy, evidence.GeneratorStates]] = {}
+        """Their states at the start of each slot's episode, if its env was not built for it."""
 
     @property
     def can_replay(self) -> bool:
@@ -48,10 +63,10 @@ class Audit:
         return slots.can_build and is_repeatable and not slots.stays_fresh
 
     def before_play(self) -> None:
-        slots = self._slots
+        slots, self._before_episode = self._slots, {}
         if self.recording is not None and not self._has_passed and slots.can_build:
             # The first try was given up, perhaps before its first step, so its recording may prove nothing.
-            self.recording, self._proofs = None, 0
+            self.recording, self._proofs, self._steps_proved = None, 0, None
             for slot, copy in enumerate(slots.copies):
                 if copy is not None and copy.plays:
                     slots.renew(slot, copy.built_with)
@@ -63,7 +78,39 @@ class Audit:
         longest = LONGEST_RECORDING_OF_A_BATCH if self._slots.is_batch else LONGEST_RECORDING
         counters, start = counters_of(copy.adapter.env), trees.digest(observation)
         self.recording = Recording(slot, seed, copy.built_with, copy.resets - 1, counters, longest, [start])
+        if self._may_mix_seeds:
+            self.recording.as_started = describe(copy.adapter.env)
         return self.recording
+
+    def compare_seeds(self, slot: int, seed: int) -> None:
+        """Where `admit` would ask for a new env, build it now, and see whether its seed has made it another env."""
+        slots, held, recording = self._slots, self._slots.copies[slot], self.recording
+        if recording is None or not self._may_mix_seeds or seed == recording.built_with or seed in self._compared_seeds:
+            return
+        is_trusted = self._proofs >= REPLAYS_BEFORE_TRUST
+        if held is not None and held.resets and (is_trusted or self._has_another_seed(held, recording)):
+            return
+        paths = evidence.differences_from(recording, new := slots.renew(slot, seed))
+        generators = {path for path in paths if generator_at(new.adapter.env, path) is not None}
+        if paths := paths - generators:
+            paths -= evidence.mere_notes_of_the_seed(recording, new, paths)
+        if not all(is_under(path, self._noise) for path in paths):
+            self._noise |= evidence.differences_from(recording, slots.renew(slot, recording.built_with))
+            slots.renew(slot, seed)
+        self._seeded |= generators
+        self._compared_seeds.add(seed)
+        if not all(is_under(path, self._noise) for path in paths):
+            self._stop_mixing_seeds()
+
+    def begin_episode(self, slot: int, seed: int, copy: EnvCopy) -> None:
+        if self._seeded and (copy.is_stepped or copy.built_with != seed):
+            self._before_episode[slot] = copy, _states_at(self._seeded, copy)
+
+    def end_episode(self, slot: int) -> None:
+        """Start over if the slot's last episode has drawn what an env that was built for it would not have."""
+        copy, before = self._before_episode.pop(slot, (None, {}))
+        if copy is not None and not self.facts.wears and _states_at(before, copy) != before:
+            self._revise(_SEED_SHAPES_IT, wears=True)
 
     def admit(self, slot: int, seed: int) -> bool:
         """Decide whether the slot's env may play the episode with this seed.
@@ -76,7 +123,7 @@ class Audit:
             return True
         seed_matters = slots.source.takes("seed") and not slots.is_batch
         built_for_it = not seed_matters or copy.built_with == seed
-        if recording is None or not copy.resets:
+        if recording is None or not copy.resets or (seed_matters and built_for_it and not copy.is_stepped):
             return built_for_it
         if self._proofs >= REPLAYS_BEFORE_TRUST or not self.can_replay:
             return True
@@ -84,9 +131,10 @@ class Audit:
             return built_for_it  # A factory's seed may shape the env for good, which this one cannot show.
         self._proofs += REPLAYS_BEFORE_TRUST if slots.is_batch else 1
         if recording.verify_on(slots.make_ready(slot)):
+            self._steps_proved = len(recording.actions) if seed_matters else None
             return True
         if self._has_another_seed(copy, recording):
-            self._revise(None, wears=True)
+            self._stop_mixing_seeds()
         else:
             self._explain_failure(slot, recording)
         return slots.is_batch and self.facts.is_noisy
@@ -97,12 +145,11 @@ class Audit:
         It may fail, since a simulator can keep a count of its own that has to match the env's.
         """
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
-        if not (slots.leftovers and copy and copy.as_new and recording) or self.facts.wears:
+        if not (slots.leftovers and copy and copy.as_new and recording and self.can_replay) or self.facts.wears:
             return
         if paths := slots.leftovers.put_back_on_trial(copy.as_new):
             with suppress(Exception):
-                on_kept = self.replay_on_kept(recording, slot) if self.can_replay else None
-                if on_kept in (None, recording.expected()):
+                if self.replay_on_kept(recording, slot) == recording.expected():
                     slots.leftovers.accept(paths)
                     return
             slots.renew(slot, copy.built_with)
@@ -127,6 +174,8 @@ class Audit:
         slots, recording = self._slots, self.recording
         if recording is None or not numbers:
             return
+        for slot in list(self._before_episode):
+            self.end_episode(slot)
         briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
         if self.sequence is not None:
             self._verify_sequence(self.sequence, recording, briefly)
@@ -154,6 +203,18 @@ class Audit:
         if spoiled_by is not None:
             raise StartOver(spoiled_by)
 
+    @property
+    def _may_mix_seeds(self) -> bool:
+        """Whether a single env may play an episode that has another seed than the factory built it with."""
+        slots, is_reused = self._slots, self.facts.starts is Starts.RESET_SEED and not self.facts.wears
+        return (
+            is_reused and self.can_replay and slots.source.takes("seed") and not (slots.is_batch or slots.source.split)
+        )
+
+    def _stop_mixing_seeds(self) -> None:
+        """Give each episode its own env from now on. Any that has been played on another's is spoiled."""
+        self._revise(None if self._steps_proved is None else _SEED_SHAPES_IT, wears=True)
+
     def _run_first_tests(self, recording: Recording) -> None:
         """Run the tests that are needed only once. They follow the first episodes, so that they shift no start."""
         slots, sequence, copy = self._slots, self.sequence, self._slots.make_ready(recording.slot)
@@ -175,7 +236,14 @@ class Audit:
     def _verify_most_used(self, recording: Recording, steps: int) -> None:
         slots, trusted = self._slots, self._proofs >= REPLAYS_BEFORE_TRUST
         used = {slot: copy for slot, copy in enumerate(slots.copies) if copy and copy.plays}
-        alike = [slot for slot, copy in used.items() if trusted or not self._has_another_seed(copy, recording)]
+        others = [slot for slot, copy in used.items() if self._has_another_seed(copy, recording)]
+        if others and self._steps_proved is not None and self._steps_proved < len(recording.actions):
+            # They were admitted while the recorded episode was still going on.
+            self._steps_proved = len(recording.actions)
+            if not recording.verify_on(slots.make_ready(others[0])):
+                self._explain_failure(others[0], recording)
+                return
+        alike = [slot for slot in used if trusted or slot not in others]
         if not alike:
             return
         most_reset = max(reversed(alike), key=lambda slot: used[slot].resets)
@@ -284,6 +352,11 @@ class Audit:
 
     def _has_another_seed(self, copy: EnvCopy, recording: Recording) -> bool:
         return self._slots.source.takes("seed") and copy.built_with != recording.built_with
+
+
+def _states_at(paths: Collection[Path], copy: EnvCopy) -> evidence.GeneratorStates:
+    found = {path: generator_at(copy.adapter.env, path) for path in paths}
+    return {path: generator_state(each) for path, each in found.items() if each is not None}
 
 
 def _try_replay(recording: Recording, copy: EnvCopy) -> Transcript:

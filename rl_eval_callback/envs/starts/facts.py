@@ -36,7 +36,7 @@ class Facts:
     """Whether new envs agree on the info of their resets, so that it tells one start from another."""
 
     wears: bool = False
-    """Whether its steps change it for good, so that each episode needs a new env."""
+    """Whether its steps or its factory's seed change it for good, so that each episode needs a new env."""
     hides_its_place: bool = False
     """Whether a `Bookmark` is not enough to bring it back to a point of its sequence."""
     draws_globally: bool = False
