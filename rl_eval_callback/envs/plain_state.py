@@ -5,9 +5,8 @@ It is read at every reset, so it covers less than a `Description` does, and is m
 
 from collections import deque
 from collections.abc import Collection
-from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,7 +35,7 @@ class PlainState:
     """The env's plain data at one moment. Layers that Gymnasium defines, and the `skipped` paths, are left out."""
 
     def __init__(self, env: Env, skipped: Collection[Path]) -> None:
-        self._env = env
+        self.env = env
         own = [(depth, each) for depth, each in enumerate(layers(env)) if not has_library_class(each)]
         self._layers: list[tuple[Path, Table]] = [
             ((at,), vars(each)) for at, each in own if not is_statistics(type(each))
@@ -44,8 +43,6 @@ class PlainState:
         self._packages = frozenset(package_of(type(each)) for _, each in own)
         self.readings, self._tables = self._read(skipped)
         self._values: dict[Path, Any] = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
-        read_in_full = (path for path, each in self.readings.items() if type(each) in (list, bytes))
-        self._contents = {path: _contents(self._values[path]) for path in read_in_full}
 
     def changes(self, skipped: Collection[Path], shared: Collection[Path]) -> set[Path]:
         """The paths that hold other data by now. Of the `shared` ones, only another object counts."""
@@ -60,26 +57,27 @@ class PlainState:
 
     def shared_with(self, other: "PlainState") -> set[Path]:
         """The paths at which two envs hold one and the same container or object, which is then the user's."""
-        if self._env is other._env:
+        if self.env is other.env:
             return set()
         holders = (path for path, reading in self.readings.items() if isinstance(reading, list | bytes | type))
         return {path for path in holders if self._values[path] is other._values.get(path)}
 
-    def put_back(self, path: Path, shared: Collection[Path]) -> None:
-        """Give the path its old object, and that its old contents. Others may hold the object, so no copy would do."""
-        if any(path[:end] in shared for end in range(len(path))):
+    def put_back(self, paths: Collection[Path]) -> None:
+        """Give these attributes of the layers their old objects. Nothing inside an object is written to."""
+        if not paths or self._has_new_handle():  # What was set up together with that handle must stay with it.
             return
-        table, value = self._tables.get(path[:-1], {}), self._values.get(path, _ABSENT)
-        if value is _ABSENT:
-            table.pop(path[-1], None)
-            return
-        table[path[-1]], contents = value, None if path in shared else self._contents.get(path)
-        with suppress(Exception):  # It may be read-only.
-            if isinstance(contents, trees.ARRAYS):
-                value[...] = contents
-            elif contents is not None:
-                value.clear()
-                (value.extend if isinstance(value, list | deque) else value.update)(contents)
+        for path in paths:
+            if (value := self._values.get(path, _ABSENT)) is _ABSENT:
+                self._tables[path[:1]].pop(path[1], None)
+            else:
+                self._tables[path[:1]][path[1]] = value
+
+    def _has_new_handle(self) -> bool:
+        now, _ = self._read(skipped=())
+        new = [path for path, reading in now.items() if reading is _HANDLE and self.readings.get(path) is not _HANDLE]
+        classes: dict[Path, type] = {(depth,): type(each) for depth, each in enumerate(layers(self.env))}
+        members = (getattr(classes.get(path[:-1]), str(path[-1]), None) for path in new)
+        return not all(isinstance(each, cached_property) for each in members)  # Its value stands by itself.
 
     def _read(
         self, skipped: Collection[Path], shared: Collection[Path] = ()
@@ -120,6 +118,8 @@ class PlainState:
         """Something that equals another reading if the data does. It covers about `room` items."""
         kind: type = type(value)
         if issubclass(kind, _SINGLE_VALUES):
+            if isinstance(value, np.generic):  # It would be compared with each item of a list.
+                return value.tobytes(), value.dtype.str
             return value if value == value else "nan"
         if issubclass(kind, _CONTAINERS):
             if len(value) > room:
@@ -163,12 +163,3 @@ def _is_handle(kind: type, packages: frozenset[str]) -> bool:
 
 def _is_array(kind: type) -> bool:
     return issubclass(kind, np.ndarray) or kind.__name__ == "Tensor"
-
-
-def _contents(value: Any) -> Any:
-    """A shallow copy of what can be changed in place, or None."""
-    if _is_array(type(value)):
-        return trees.copy_leaf(value)
-    if isinstance(value, list | deque | set | dict):
-        return dict(value) if isinstance(value, dict) else list(value)
-    return None

@@ -1,14 +1,16 @@
 """What one episode leaves in an env reaches no other, whichever episodes write it and whichever read it."""
 
 import itertools
-from functools import partial
+from fractions import Fraction
+from functools import cached_property, partial
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from rl_eval_callback import Evaluator
+from rl_eval_callback import Evaluator, evaluate
+from tests.clocks import Clock, use_clock
 from tests.fakes import SEED, Spy, plain_loop, records, sync, zeros
 
 GOAL, PIT = 1, 2
@@ -95,7 +97,41 @@ class OnlyThePitReads(Ends):
         return -5 * read(self.kept) if self.end == PIT else 1
 
 
+class LoadsItsFeesWhenNeeded(Ends):
+    table, fee = None, 0
+
+    def pay(self):
+        if self.end == PIT and self.table is None:
+            self.table, self.fee = Fraction(1, 2), 3  # Another library's object, and plain data.
+        return 10 - self.fee * (self.end == PIT)
+
+
+class RepairsAtTheNextReset(Ends):
+    def __init__(self):
+        self.map, self.dug = np.zeros((300, 300)), None
+
+    def begin(self):
+        if self.dug is not None:
+            self.map[self.dug] = 0
+
+    def pay(self):
+        if self.end != GOAL:
+            return 0
+        found, self.map[3, 3], self.dug = self.map[3, 3], 1, (3, 3)
+        return 10 - found
+
+
+class KeepsAListAndThenANumber(Ends):
+    def __init__(self):
+        self.last = [0, 0]
+
+    def pay(self):
+        self.last = np.int64(self.end)
+        return self.end
+
+
 WORN = {each.__name__: each for each in (BonusPaidOnce, LevelRisesAtTheNextReset, HandicapForOneEpisode)}
+WORN |= {each.__name__: each for each in (LoadsItsFeesWhenNeeded, RepairsAtTheNextReset, KeepsAListAndThenANumber)}
 WORN |= {f"the goal writes {keeps}": partial(OnlyThePitReads, keeps) for keeps in KEEPS}
 WORN["all write"] = partial(OnlyThePitReads, "number", (0, GOAL, PIT))
 
@@ -143,18 +179,21 @@ class Tallies(Ends):
 
     def __init__(self, built, log):
         built(1)
-        self.log, self.steps, self.resets, self.counts, self.ends = log, 0, 0, {"wins": 0}, []
+        self.log, self.steps, self.resets, self.wins = log, 0, 0, 0
 
     def begin(self):
         self.resets += 1
 
+    @cached_property
+    def inner_space(self):
+        return gym.spaces.Discrete(2)
+
     def step(self, action):
-        self.steps, self.last_action = self.steps + 1, action
+        self.steps, self.last_action = self.steps + 1, action % self.inner_space.n
         return super().step(action)
 
     def pay(self):
-        self.counts["wins"] += self.end == GOAL
-        self.ends.append(self.end)
+        self.wins += self.end == GOAL
         self.log.append(self.end)
         return self.end
 
@@ -208,3 +247,46 @@ def test_wear_that_no_attribute_shows_is_found_by_a_replay(num_envs):
             return next(self.simulator)
 
     hold_to_the_plain_loop(InTheSimulator, num_envs=num_envs)
+
+
+class Logs(Ends):
+    def __init__(self, log):
+        self.log = log
+
+    def pay(self):
+        self.log.append(self.end)
+        return self.end
+
+
+def test_a_list_that_the_user_gives_to_each_env_loses_nothing():
+    logs, paid = [], []
+
+    class Counted(Logs):
+        def pay(self):
+            paid.append(self.end)
+            return super().pay()
+
+    evaluate(zeros, lambda: logs.append([]) or Counted(logs[-1]), num_episodes=12, num_envs=2)
+    assert sum(map(len, logs)) == len(paid) >= 12
+
+
+def test_slow_builds_are_told_of_with_the_attribute_that_causes_them(monkeypatch):
+    use_clock(monkeypatch, Clock(tick=1), "envs.slots")
+    with pytest.warns(UserWarning, match="built again for later episodes.*`log`"):
+        evaluate(zeros, lambda: Logs([]), num_episodes=12, num_envs=2)
+
+
+@pytest.mark.filterwarnings("ignore:The env ignores")
+def test_nothing_is_put_back_where_no_replay_could_show_the_harm():
+    class Client(Ends):
+        def __init__(self):
+            self.sent, self.server = 0, (each for each in range(10**6))
+
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0] + np.random.default_rng().random(), {}
+
+        def pay(self):
+            is_in_step, self.sent = self.sent == next(self.server), self.sent + 1
+            return is_in_step
+
+    assert evaluate(zeros, Client, num_episodes=12, num_envs=2).returns.tolist() == [1] * 12

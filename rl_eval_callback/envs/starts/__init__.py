@@ -9,6 +9,7 @@ have a "sequence": each reset moves on to the next start, whatever its seed.
 | `strategies` | Start an episode by its seed, by building an env, or by the env's `sequence`. The facts choose one. |
 | `audit` | Replays a recorded episode on used envs, and makes the facts more cautious where that fails |
 | `draws` | Tells the audit whether the scored steps have drawn from the global generators |
+| `factory_seeds` | Tells the audit whether envs that are built with different seeds are alike |
 | `witness` | Builds a new env between evaluations, to see whether the kept ones are out of date |
 
 Wear that shows in an env's attributes is also caught at each reset, by `envs/leftovers.py`.
@@ -86,7 +87,7 @@ class Starter:
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
-        audit.begin_episode(slot, seed, copy)
+        audit.seeds.begin_episode(slot, seed, copy)
         copy.plays, copy.is_stepped = copy.plays + 1, True
         self._numbers.add(number)
         if audit.recording is not None:

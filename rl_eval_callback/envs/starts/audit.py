@@ -2,9 +2,6 @@
 
 Building an env for every episode is always right, but slow. So an env is reused for as long as it can replay the
 recording: a few times before it is trusted, and briefly after each evaluation.
-
-A factory's seed may show only where the recorded episode never goes. So envs that are built with different seeds must
-also be alike in their attributes, before one plays another's episode.
 """
 
 from collections.abc import Collection
@@ -13,18 +10,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rl_eval_callback.envs.description import counters_of, describe, generator_at
+from rl_eval_callback.envs.description import counters_of, describe
 from rl_eval_callback.envs.replay import EnvCopy, Recording, Transcript
 from rl_eval_callback.envs.slots import Slots
 from rl_eval_callback.envs.starts import evidence
 from rl_eval_callback.envs.starts.draws import StepDraws
+from rl_eval_callback.envs.starts.factory_seeds import FactorySeeds
 from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.probe import UNSEEDED
 from rl_eval_callback.envs.starts.sequence import OwnSequence
 from rl_eval_callback.errors import StartOver
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.entries import Path, is_under
-from rl_eval_callback.support.generators import generator_state
 from rl_eval_callback.support.trees import Tree
 
 REPLAYS_BEFORE_TRUST = 3
@@ -47,13 +43,7 @@ class Audit:
         """The numbers of resets that have been seen not to change an episode."""
         self._steps_proved: int | None = None
         """How long the recording was when an env with another seed last replayed it. None if none has."""
-        self._compared_seeds: set[int] = set()
-        self._noise: set[Path] = set()
-        """The attributes in which new envs differ although they have one seed."""
-        self._seeded: set[Path] = set()
-        """The generators that follow the factory's seed. They are harmless as long as no episode draws from them."""
-        self._before_episode: dict[int, tuple[EnvCopy, evidence.GeneratorStates]] = {}
-        """Their states at the start of each slot's episode, if its env was not built for it."""
+        self.seeds = FactorySeeds(slots)
 
     @property
     def can_replay(self) -> bool:
@@ -63,7 +53,8 @@ class Audit:
         return slots.can_build and is_repeatable and not slots.stays_fresh
 
     def before_play(self) -> None:
-        slots, self._before_episode = self._slots, {}
+        slots = self._slots
+        self.seeds.watched.clear()
         if self.recording is not None and not self._has_passed and slots.can_build:
             # The first try was given up, perhaps before its first step, so its recording may prove nothing.
             self.recording, self._proofs, self._steps_proved = None, 0, None
@@ -84,32 +75,17 @@ class Audit:
 
     def compare_seeds(self, slot: int, seed: int) -> None:
         """Where `admit` would ask for a new env, build it now, and see whether its seed has made it another env."""
-        slots, held, recording = self._slots, self._slots.copies[slot], self.recording
-        if recording is None or not self._may_mix_seeds or seed == recording.built_with or seed in self._compared_seeds:
+        held, recording = self._slots.copies[slot], self.recording
+        if recording is None or not self._may_mix_seeds or seed == recording.built_with or seed in self.seeds.compared:
             return
         is_trusted = self._proofs >= REPLAYS_BEFORE_TRUST
         if held is not None and held.resets and (is_trusted or self._has_another_seed(held, recording)):
             return
-        paths = evidence.differences_from(recording, new := slots.renew(slot, seed))
-        generators = {path for path in paths if generator_at(new.adapter.env, path) is not None}
-        if paths := paths - generators:
-            paths -= evidence.mere_notes_of_the_seed(recording, new, paths)
-        if not all(is_under(path, self._noise) for path in paths):
-            self._noise |= evidence.differences_from(recording, slots.renew(slot, recording.built_with))
-            slots.renew(slot, seed)
-        self._seeded |= generators
-        self._compared_seeds.add(seed)
-        if not all(is_under(path, self._noise) for path in paths):
+        if not self.seeds.build_and_compare(recording, slot, seed):
             self._stop_mixing_seeds()
 
-    def begin_episode(self, slot: int, seed: int, copy: EnvCopy) -> None:
-        if self._seeded and (copy.is_stepped or copy.built_with != seed):
-            self._before_episode[slot] = copy, _states_at(self._seeded, copy)
-
     def end_episode(self, slot: int) -> None:
-        """Start over if the slot's last episode has drawn what an env that was built for it would not have."""
-        copy, before = self._before_episode.pop(slot, (None, {}))
-        if copy is not None and not self.facts.wears and _states_at(before, copy) != before:
+        if self.seeds.end_episode(slot) and not self.facts.wears:
             self._revise(_SEED_SHAPES_IT, wears=True)
 
     def admit(self, slot: int, seed: int) -> bool:
@@ -174,7 +150,7 @@ class Audit:
         slots, recording = self._slots, self.recording
         if recording is None or not numbers:
             return
-        for slot in list(self._before_episode):
+        for slot in list(self.seeds.watched):
             self.end_episode(slot)
         briefly = max(SHORTEST_REPLAY, int(steps * REPLAYED_SHARE))
         if self.sequence is not None:
@@ -352,11 +328,6 @@ class Audit:
 
     def _has_another_seed(self, copy: EnvCopy, recording: Recording) -> bool:
         return self._slots.source.takes("seed") and copy.built_with != recording.built_with
-
-
-def _states_at(paths: Collection[Path], copy: EnvCopy) -> evidence.GeneratorStates:
-    found = {path: generator_at(copy.adapter.env, path) for path in paths}
-    return {path: generator_state(each) for path, each in found.items() if each is not None}
 
 
 def _try_replay(recording: Recording, copy: EnvCopy) -> Transcript:

@@ -11,6 +11,8 @@ from rl_eval_callback.envs.starts.facts import Facts, Starts
 from rl_eval_callback.envs.starts.sequence import OwnSequence
 from rl_eval_callback.support.trees import Tree
 
+_SLOW_BUILD_S = 0.05
+
 
 class Started(NamedTuple):
     """An env that has just been reset for an episode."""
@@ -40,7 +42,13 @@ class Strategy(ABC):
             return started
         started = self._reset(build(), number)
         assert started.copy.as_new is not None
-        leftovers.learn(found, as_new, started.copy.as_new)
+        lasting = leftovers.learn(found, as_new, started.copy.as_new)
+        if lasting and self.slots.build_s > _SLOW_BUILD_S:
+            name = min(str(path[1]) for path in lasting)
+            self.slots.checks.note(
+                f"The env is built again for later episodes, which is slow, since its `{name}` keeps what an episode "
+                "has left. Clear that in `reset`, or keep it in an object that all envs share."
+            )
         return started
 
 

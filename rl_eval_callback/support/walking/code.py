@@ -1,4 +1,4 @@
-"""Read the names in a function's bytecode. They say what to copy, and never decide a score."""
+"""Read the names in a function's bytecode. They say what code may use, and so what to copy or to compare."""
 
 import dis
 from collections.abc import Iterator
