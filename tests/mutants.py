@@ -126,6 +126,13 @@ MUTANTS = [
         (9, "checks/same_env.py", "if _matters(each, partial(replay, env, seed))", "if True", "same_env"),
         (5, "rollout/loop.py", "actor.acts_alike_in_any_row and ", "", "batching -k own_row"),
         (1, "rollout/loop.py", " and envs.rows_are_alike", "", "batching -k vector_env"),
+        (
+            5,
+            "rollout/speed/batching.py",
+            "not self._find_tails(step).allow(self._rows, *split)",
+            "False",
+            "batching -k tail",
+        ),
         (9, "policies/scratch.py", "place.write(hidden)", "pass", "scratch"),
         (
             7,

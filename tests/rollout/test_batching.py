@@ -264,3 +264,22 @@ def test_a_hook_for_all_modules_hears_each_layer_of_a_chain_at_each_step():
     with nn.modules.module.register_module_forward_hook(lambda module, *_: spy(type(module))):
         evaluate(mlp(2, 2, 8), Long, num_episodes=4)
     assert spy.seen.count(nn.Linear) > spy.seen.count(nn.Sequential) >= 60
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, nn.SiLU(), nn.Softplus(), nn.ELU(), lambda x: x.abs() ** 1.5])
+@pytest.mark.parametrize(("num_envs", "width"), [(7, 5), (12, 3), (32, 2), (8, 64)])
+def test_no_bit_changes_under_a_function_that_rounds_the_tail_of_a_tensor_otherwise(
+    monkeypatch, costly, function, num_envs, width
+):
+    charge, calls = costly
+    spread = torch.linspace(-1, 1, width)
+
+    def policy(obs):
+        values = function(charge(obs).sin().sum(1, keepdim=True) * spread + 0.3)
+        return torch.stack([values[:, 0] - values[:, -1], values[:, 1]], 1)
+
+    expected = play(monkeypatch, False, policy, Staggered, num_envs=num_envs)
+    monkeypatch.setattr(speed, "WORTH_BATCHING_S", 0)
+    with Evaluator(Staggered, num_envs=num_envs) as evaluator:
+        assert all(evaluator.evaluate(policy).episodes == expected for _ in range(3))
+    assert width != 64 or calls[-2][0] < num_envs  # Such rows have no tail, so idle ones are still dropped.

@@ -25,12 +25,15 @@ from rl_eval_callback.rollout.speed.comparing import (
     same_bits,
     shaken,
 )
+from rl_eval_callback.rollout.speed.tails import Tails
 from rl_eval_callback.rollout.speed.timings import Split, Timings
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.generators import kept_generators
 from rl_eval_callback.support.trees import Array, Tree
 
 _STEPS_BETWEEN_CHOICES, _STEPS_BETWEEN_TRIALS = 4, 8
+_ROWS_TO_FIND_TAILS = 7
+"""A prime, so that a tensor which does not grow with the rows is seldom taken for one that does."""
 
 
 class Pieces(NamedTuple):
@@ -56,6 +59,7 @@ class Batcher:
         self._readings: dict[int, Reading] = {self._rows: plan.reading}
         self._expected: list[Array] | None = None
         """The whole batch's digests for the made-up observations; empty if they cannot tell."""
+        self._tails: Tails | None = None
         self._pieces = Pieces([], timings.whole, [], None)
         self._seconds: list[float] = []
         """The time of one call in each step since the last choice."""
@@ -110,6 +114,8 @@ class Batcher:
         """Call the policy on made-up observations, and say whether the split gives the whole batch's bits."""
         # It may be tied to the batch's size, or fail on made-up observations.
         with suppress(Exception), kept_generators(self._plan.copy.generators):
+            if not self._find_tails(step).allow(self._rows, *split):
+                return False
             if self._expected is None:
                 own = _input_of(step, np.arange(self._rows))  # A copy, since the loop writes over its arrays.
                 self._made_up = replace(own, observation=trees.map_leaves(shaken, own.observation))
@@ -120,6 +126,22 @@ class Batcher:
             with on_threads(split.threads):
                 return all(self._compare_piece(self._expected, rows) for rows in _pieces(order, split.rows))
         return False
+
+    def _find_tails(self, step: Step) -> Tails:
+        if self._tails is None:
+            rows = min(self._rows, _ROWS_TO_FIND_TAILS) if self._drops_rows else self._rows
+            few = _input_of(step, np.arange(rows))
+            try:
+                self._tails = self._call_for_tails(few)
+            except Exception:  # It may be tied to the batch's size, and still gain from threads.
+                self._tails = self._call_for_tails(_input_of(step, np.arange(self._rows)))
+        return self._tails
+
+    def _call_for_tails(self, step: Step) -> Tails:
+        with (tails := Tails(rows := len(step.time))):
+            output = self._plan.call(step)
+            self._reading(output, rows).read(output)
+        return tails
 
     def _compare_piece(self, expected: list[Array], rows: Array) -> bool:
         of_these_rows = [each[rows] for each in expected]

@@ -24,6 +24,7 @@ from rl_eval_callback.rollout.speed.comparing import (
     same_bits,
     shaken,
 )
+from rl_eval_callback.rollout.speed.tails import Tails
 from rl_eval_callback.support import trees
 from rl_eval_callback.support.trees import Array
 
@@ -59,9 +60,11 @@ class Threaded:
     def _compare(self) -> Shapes:
         try:
             (shapes, expected, slow), (_, found, fast) = self._play_made_up(1), self._play_made_up(self._threads)
+            with (tails := Tails(rows=1)):
+                self._play_made_up(1)
         except Exception:  # It need not bear made-up observations.
             return set()
-        alike = same_bits(expected, found)
+        alike = same_bits(expected, found) and tails.allow(1, 1, self._threads)
         return shapes if alike and sum(each.size for each in found) >= FEWEST_VALUES and fast < slow else set()
 
     def _play_made_up(self, threads: int) -> tuple[Shapes, list[Array], float]:
