@@ -24,25 +24,34 @@ def row_mixing(evidence: Evidence) -> Finding | None:
     return _finding(plan) if _mixes_rows(evidence.trials) else None
 
 
-def later_row_mixing(trials: Trials, batches: Sequence[Tree]) -> Finding | None:
+def later_row_mixing(trials: Trials, batches: Sequence[Tree], is_suspect: bool) -> Finding | None:
     """Ask for a first observation's action again, in a batch of another size that holds these later observations.
 
-    That shows a policy that counts the rows, and one that mixes them only when it meets some real value.
+    That shows a policy that counts the rows, and one that mixes them only when it meets some real value. A suspect
+    gets each later observation at either end of the batch, since it may read that row for all.
     """
     plan = trials.plan
     if plan.reader.rows == 1 or plan.draws or plan.remembers:
         return None
     with suppress(Exception):  # It may be tied to the batch's size.
-        firsts = 3 if 2 + 2 * len(batches) == plan.reader.rows else 2
-        observation = trees.concatenate([trials.of_rows(firsts).observation, *batches])
-        step = replace(trials.of_rows(firsts + 2 * len(batches)), observation=observation)
-        if alike(trials.first, 0, among_later := _answer(trials, step), 0):
-            return None
-        among_its_like = _answer(trials, trials.of_rows(len(step.time)))
-        whole = _answer(trials, trials.step)  # Anew, since a thread may have changed the weights meanwhile.
-        if not alike(among_its_like, 0, among_later, 0) or not _alike_across_sizes(whole, among_its_like):
-            return _finding(plan)
+        later = [trees.take(batch, [row]) for batch in reversed(batches) for row in range(2)]
+        copies = 3 if 2 + len(later) == plan.reader.rows else 2
+        firsts = trials.of_rows(copies).observation
+        for turn in range(len(later) if is_suspect and later else 1):
+            turned = [*later[turn:], *later[:turn]]
+            if _differs_among(trials, trees.concatenate([*turned[:1], firsts, *turned[1:]]), copies + len(later)):
+                return _finding(plan)
     return None
+
+
+def _differs_among(trials: Trials, observations: Tree, rows: int) -> bool:
+    """Whether the first observation, which is the second of these, gets another action among them."""
+    alone = trials.of_rows(rows)
+    if alike(trials.first, 0, among_others := _answer(trials, replace(alone, observation=observations)), 1):
+        return False
+    among_its_like = _answer(trials, alone)
+    whole = _answer(trials, trials.step)  # Anew, since a thread may have changed the weights meanwhile.
+    return not alike(among_its_like, 1, among_others, 1) or not _alike_across_sizes(whole, among_its_like)
 
 
 def _finding(plan: Plan) -> Finding:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ def probe_rows_apart(trials: Trials, on_read: Callable[[], None] | None) -> Apar
 
 
 def _ask_again(trials: Trials, scratch: Scratch | None) -> Apart | None:
+    written = trials.first.changes
     with ExitStack() as stack:
         if trials.plan.draws and not trials.plan.reader.deterministic:
             stack.enter_context(replaced)
@@ -58,9 +60,16 @@ def _ask_again(trials: Trials, scratch: Scratch | None) -> Apart | None:
             noise, step, before = None, trials.step, trials.call_fresh() if scratch else trials.first
         rows = [row % len(step.time) for row in _FEW_ROWS]
         (probe,) = probes_for(len(rows))
-        after = trials.revised(noise=noise, scratch=scratch).call(probe.applied(trials, row_of(step, rows)))
-    has_more_state = not set(after.changes) <= set(trials.first.changes)
+        # A policy that reads an end for all may be right, but is not known to be.
+        probe = probe._replace(raised=[0, *probe.raised], lowered=[*probe.lowered, len(rows) - 1])
+        trials, probed = trials.revised(noise=noise), probe.applied(trials, row_of(step, rows))
+        after = trials.revised(scratch=scratch).call(probed)
+        # A hidden value is not told of `type(value)`. So the rows also meet other rows' real values.
+        unhidden = trials.call(row_of(probed, [*range(len(rows))][::-1])) if scratch else None
+    has_more_state = not set(after.changes) <= set(written)
     if has_more_state or (noise and after.has_drawn):
+        return None
+    if unhidden and not all(alike(after, at, unhidden, len(rows) - 1 - at) for at in range(len(rows))):
         return None
     return Apart(scratch, noise) if all(alike(before, rows[at], after, at) for at in probe.watched) else None
 
@@ -86,11 +95,12 @@ def probes_for(count: int) -> list[Probe]:
     """
     rows, last = list(range(count)), count - 1
     if count < 4:  # Too few to do it all in one call.
-        return [Probe([0], [0] * count, rows[1:], []), Probe([last], [last] * count, [], rows[:-1])]
+        before_last = partial(Probe, [last], [last] * count)
+        return [Probe([0], [0] * count, rows[1:], []), before_last([], rows[:-1]), before_last(rows[:-1], [])]
     watched, between = [1, last - 1], rows[2:-2]
     if count < 6:
         return [Probe(watched, [last, *rows[1:-1], 1], [0, *between], [last])]
-    # The ends swap, since a policy may read one of them for all.
+    # The ends swap, since a policy may read one of them for all. That is right if all rows hold the same, as a task.
     return [Probe(watched, [last, *[1] * (count - 3), last - 1, 0], between[::2], between[1::2])]
 
 

@@ -17,7 +17,7 @@ from rl_eval_callback.support.walking.holders import ABSENT
 
 
 class _Hidden:
-    """Stands in for a value. What any plain object allows is noted, and all else raises by itself."""
+    """Stands in for a value. Each use is noted, since the policy may catch the error that it raises."""
 
     def __init__(self, uses: list[None]) -> None:
         self.uses = uses
@@ -26,7 +26,13 @@ class _Hidden:
         object.__getattribute__(self, "uses").append(None)
         raise TypeError("This value is hidden.")
 
-    __getattribute__ = __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = _use
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_OTHERS = ("getattribute", "bool", "eq", "ne", "lt", "le", "gt", "ge", "hash", "repr", "neg", "abs", "invert")
+_OF_CONTENTS = ("len", "iter", "getitem", "setitem", "float", "int", "index", "call")
+# Python looks these up on the class, past `__getattribute__`.
+for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_OTHERS, *_OF_CONTENTS):
+    setattr(_Hidden, f"__{_name}__", _Hidden._use)
 
 
 @dataclass(frozen=True)

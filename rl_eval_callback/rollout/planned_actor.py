@@ -135,7 +135,8 @@ class PlannedActor:
         self._late_memory.finish()
         self._plan.copy.hand_over_logs()
         if self._judges.checks.wants("row_mixing") and not self.in_rounds:
-            self._report(self._judges.policy_checks.of_later_observations(self._plain_trials, later))
+            is_suspect = self._evidence is None or self._evidence.apart is None
+            self._report(self._judges.policy_checks.of_later_observations(self._plain_trials, later, is_suspect))
 
     def after_on_step(self) -> None:
         """Check that `on_step` has not changed the user's policy in a way that matters. Our copy did not follow."""

@@ -1,10 +1,14 @@
 """A policy may mix its rows only once it meets observations that are unlike the first ones."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
 from rl_eval_callback import EvalError, evaluate
 from tests.fakes import Corridor
+from tests.policies.test_windows import Drift
 
 
 class Pays(Corridor):
@@ -43,3 +47,26 @@ def test_rounding_that_follows_the_batchs_size_is_no_mixing_even_if_it_flips_a_c
         return torch.tensor([1.0, 1.001 if len(obs) == 32 else 0.999]).expand(len(obs), 2)
 
     assert evaluate(rounds_as_a_gpu_may, Corridor).metrics["avg_reward"] == 3
+
+
+class Holds(Drift):
+    """The second number is 0 at every start, and then that which is given."""
+
+    def __init__(self, later):
+        self.later = later
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        self.left = 20
+        return observation * np.float32([1, 0]), info
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return np.float32([observation[0], self.later]), *rest
+
+
+@pytest.mark.parametrize("num_envs", [2, 3, 4, 5, 8, 32])
+@pytest.mark.parametrize(("later", "is_held"), [(1, lambda value: value > 0.5), (7, lambda value: value == 7)])
+def test_a_flag_that_is_read_from_the_first_row_for_all_is_refused(later, is_held, num_envs):
+    with pytest.raises(EvalError, match="batched=False"):
+        evaluate(lambda obs: obs * (-0.5 if is_held(obs[0, 1]) else -0.1), partial(Holds, later), num_envs=num_envs)

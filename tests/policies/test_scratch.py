@@ -88,7 +88,15 @@ def swallowing(last):
         return 0.0
 
 
+def trying_a_sum(last):
+    try:
+        return 0.0 + last
+    except TypeError:
+        return 0.0
+
+
 READS = {
+    "a sum that may fail": (lambda obs: obs[0, 0].item() / 8, trying_a_sum),
     "arithmetic": (lambda obs: obs / 8, lambda last: last),
     "a torch function": (lambda obs: obs / 8, torch.abs),
     "equality": (lambda obs: str(obs[0, 0].item()), lambda last: last == "8.0"),
@@ -123,3 +131,16 @@ def test_a_value_that_is_only_passed_on_reaches_the_users_list_as_it_was():
 def test_an_error_of_the_policys_own_is_told_with_its_step():
     with pytest.raises(EvalError, match=f"seed {SEED}.*step 10.*ZeroDivisionError"):
         evaluate(Recalls(lambda obs: obs + 1, lambda last: 1 // 0), Counts, num_episodes=8)
+
+
+@pytest.mark.parametrize("num_envs", [1, 6, 32])
+def test_a_memory_behind_a_test_of_its_type_is_refused(num_envs):
+    class Smooths:
+        last = None
+
+        def __call__(self, obs):
+            self.last = 0.2 * obs + 0.8 * self.last if type(self.last) is torch.Tensor else obs
+            return -0.1 * self.last
+
+    with pytest.raises(EvalError, match="depends on its earlier calls"):
+        evaluate(Smooths(), Drift, num_envs=num_envs)

@@ -144,7 +144,7 @@ def test_a_finished_env_is_never_stepped_and_the_policy_is_called_once_for_each_
     evaluate(lambda observations: spy(len(observations)) or zeros(observations), envs, num_episodes=4)
     batches = spy.seen
     assert [env.total_steps for env in envs.envs] == [1, 20, 5, 2]
-    assert batches == [4] * (3 + 20) + [8]  # Three trial calls before, and one on later observations.
+    assert batches == [4] * (3 + 20) + [8] * 6  # Three trial calls before, and six on later observations.
 
 
 def test_every_policy_meets_the_same_start_states():
