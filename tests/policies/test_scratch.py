@@ -117,6 +117,22 @@ def test_a_rare_read_gets_the_value_of_the_last_call(write, read):
     assert returns == [[0.5] * 8] * 2
 
 
+def test_a_costly_policy_that_reads_its_scratch_data_keeps_its_rows(monkeypatch, costly):  # noqa: F811
+    class HalfEndSoon(Counts):
+        def reset(self, *, seed=None, options=None):
+            self.is_short = (seed - SEED) % 2 == 1
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, is_over, *rest = super().step(action)
+            return observation, reward, is_over or (self.is_short and self.time == 2), *rest
+
+    charge, calls = costly
+    policy = Recalls(lambda obs: charge(obs)[0, 0].item() / 8, lambda last: last)
+    assert [each.reward for each in play(monkeypatch, True, policy, HalfEndSoon)] == [0.5, 0] * 16
+    assert [rows for rows, _ in calls[-9:-6]] == [32] * 3  # The last steps, before the calls on later observations.
+
+
 def test_a_value_that_is_only_passed_on_reaches_the_users_list_as_it_was():
     log = []
 
