@@ -25,9 +25,10 @@ class Leftovers:
         """Each of these is a layer's depth and the name of its attribute."""
         self._to_put_back: set[Path] = set()
 
-    def note_new(self, env: Env) -> PlainState:
-        """Read an env that has been reset, and never stepped."""
-        new = PlainState(env, self._varying)
+    def note_new(self, env: Env) -> PlainState | None:
+        """Read an env that has been reset, and never stepped. Gives None if it has nothing to compare."""
+        if not (new := PlainState(env, self._varying)).has_layers:
+            return None
         if (last := self._last) is not None:
             self._varying |= differing(new.readings, last.readings) & new.readings.keys() & last.readings.keys()
             self._shared |= new.shared_with(last)

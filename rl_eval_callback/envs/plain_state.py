@@ -44,6 +44,10 @@ class PlainState:
         self.readings, self._tables = self._read(skipped)
         self._values: dict[Path, Any] = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
 
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
     def changes(self, skipped: Collection[Path], shared: Collection[Path]) -> set[Path]:
         """The paths that hold other data by now. Of the `shared` ones, only another object counts."""
         now, tables = self._read(skipped, shared)

@@ -76,7 +76,9 @@ class Audit:
     def compare_seeds(self, slot: int, seed: int) -> None:
         """Where `admit` would ask for a new env, build it now, and see whether its seed has made it another env."""
         held, recording = self._slots.copies[slot], self.recording
-        if recording is None or not self._may_mix_seeds or seed == recording.built_with or seed in self.seeds.compared:
+        if recording is None or recording.as_started is None or not self._may_mix_seeds:
+            return
+        if seed == recording.built_with or seed in self.seeds.compared:
             return
         is_trusted = self._proofs >= REPLAYS_BEFORE_TRUST
         if held is not None and held.resets and (is_trusted or self._has_another_seed(held, recording)):
@@ -121,9 +123,9 @@ class Audit:
         It may fail, since a simulator can keep a count of its own that has to match the env's.
         """
         slots, copy, recording = self._slots, self._slots.copies[slot], self.recording
-        if not (slots.leftovers and copy and copy.as_new and recording and self.can_replay) or self.facts.wears:
+        if not (slots.leftovers and copy and copy.as_new and recording) or self.facts.wears:
             return
-        if paths := slots.leftovers.put_back_on_trial(copy.as_new):
+        if self.can_replay and (paths := slots.leftovers.put_back_on_trial(copy.as_new)):
             with suppress(Exception):
                 if self.replay_on_kept(recording, slot) == recording.expected():
                     slots.leftovers.accept(paths)
