@@ -105,7 +105,29 @@ class HiddenBonusSoonSeen(HiddenBonus):
     lengths = (12, 10, 13, 13, 13)
 
 
+class SomeResetsDraw(LateGenerator):
+    def reset(self, *, seed=None, options=None):
+        start = super().reset(seed=seed)
+        self.bonus = self.draw() if self.length > 8 else 0
+        return start
+
+    def draw(self):
+        return self.rng.random()
+
+    def pay(self):
+        return self.bonus
+
+
+class SomeResetsReadTheSeed(SomeResetsDraw):
+    def build(self, seed):
+        self.level = seed
+
+    def draw(self):
+        return self.level % 5
+
+
 SHAPED = [BonusAtTheEnd, LateBonus, LateGenerator, LateSample, LateSeed, LateClosure, HiddenBonus, HiddenBonusSoonSeen]
+SHAPED += [SomeResetsDraw, SomeResetsReadTheSeed]
 
 
 def hold_to_the_plain_loop(factory, build, **settings):
@@ -210,5 +232,16 @@ def test_nor_does_a_factory_that_resets_a_checked_env():
         return env
 
     with Evaluator(factory, num_episodes=EPISODES, num_envs=1) as evaluator:
+        evaluator.evaluate(zeros)
+    assert len(built.seen) == 2
+
+
+def test_nor_does_a_seed_among_the_arguments_whose_name_a_step_happens_to_use():
+    class Task(Walk):
+        def __init__(self, task_kwargs):
+            super().__init__(None)
+
+    built, spec = Spy(), gym.envs.registration.EnvSpec("Task-v0", Task)
+    with Evaluator(lambda seed: built(seed) or gym.make(spec, task_kwargs={"random": seed}), num_envs=1) as evaluator:
         evaluator.evaluate(zeros)
     assert len(built.seen) == 2

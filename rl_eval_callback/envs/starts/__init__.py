@@ -84,10 +84,10 @@ class Starter:
         audit.end_episode(slot)
         audit.try_putting_back(slot)
         audit.compare_seeds(slot, seed := self.slots.seed_of(number))
+        audit.seeds.begin_episode(slot, seed)
         while started is None and (started := self._update_strategy().start(slot, number)) is None:
             audit.give_up_shortcut()
         copy, observation, info = started
-        audit.seeds.begin_episode(slot, seed, copy)
         copy.plays, copy.is_stepped = copy.plays + 1, True
         self._numbers.add(number)
         if audit.recording is not None:

@@ -5,10 +5,12 @@ must also be alike in their attributes, apart from generators that no episode dr
 """
 
 from collections.abc import Collection
+from typing import cast
 
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rl_eval_callback.envs.description import describe, describe_with_values, generator_at
+from rl_eval_callback.envs.layers import all_layers
 from rl_eval_callback.envs.reached_names import names_reached
 from rl_eval_callback.envs.replay import EnvCopy, Recording
 from rl_eval_callback.envs.slots import Slots
@@ -16,6 +18,9 @@ from rl_eval_callback.envs.starts.evidence import GeneratorStates
 from rl_eval_callback.support import entries
 from rl_eval_callback.support.entries import Path, is_under
 from rl_eval_callback.support.generators import generator_state, is_generator
+
+_ARGUMENTS = ("spec", "_ezpickle_kwargs")
+"""Where Gymnasium notes an env's arguments."""
 
 
 class FactorySeeds:
@@ -28,6 +33,8 @@ class FactorySeeds:
         """The attributes in which new envs differ although they have one seed."""
         self._generators: set[Path] = set()
         """Those that follow the seed."""
+        self._notes: set[Path] = set()
+        """The layers' own attributes that hold the seed itself. A reset may read one, so each gets the episode's."""
         self.watched: dict[int, tuple[EnvCopy, GeneratorStates]] = {}
         """Their states at the start of each slot's episode, if its env was not built for it."""
 
@@ -36,7 +43,8 @@ class FactorySeeds:
         paths = _differences_from(recording, new := self._slots.renew(slot, seed))
         generators = {path for path in paths if generator_at(new.adapter.env, path) is not None}
         if paths := paths - generators:
-            paths -= _mere_notes_of_the_seed(recording, new, paths)
+            paths -= (notes := _mere_notes_of_the_seed(recording, new, paths))
+            self._notes |= {path for path in notes if len(path) == 2}
         if not self._are_noise(paths):
             self._noise |= _differences_from(recording, self._slots.renew(slot, recording.built_with))
             self._slots.renew(slot, seed)
@@ -44,14 +52,20 @@ class FactorySeeds:
         self.compared.add(seed)
         return self._are_noise(paths)
 
-    def begin_episode(self, slot: int, seed: int, copy: EnvCopy) -> None:
+    def begin_episode(self, slot: int, seed: int) -> None:
+        """Call it before the slot's env is reset. It is watched from then on, unless it was built for this episode."""
+        if (copy := self._slots.copies[slot]) is None:
+            return
+        for depth, name in self._notes:
+            layer = all_layers(copy.adapter.env, rows=1)[cast("int", depth)]
+            setattr(layer, str(name), seed)
         if self._generators and (copy.is_stepped or copy.built_with != seed):
             self.watched[slot] = copy, _states_at(self._generators, copy)
 
     def end_episode(self, slot: int) -> bool:
         """Stop watching the slot. Says whether its episode has drawn what an env that was built for it would not."""
         copy, before = self.watched.pop(slot, (None, {}))
-        return copy is not None and _states_at(before, copy) != before
+        return copy is not None and copy is self._slots.copies[slot] and _states_at(before, copy) != before
 
     def _are_noise(self, paths: set[Path]) -> bool:
         return all(is_under(path, self._noise) for path in paths)
@@ -87,7 +101,7 @@ def _mere_notes_of_the_seed(recording: Recording, new: EnvCopy, paths: set[Path]
     held = (recording.as_started.attributes, recording.built_with), (description.attributes, new.built_with)
     notes = {path for path in paths if all(each.get(path) == entries.digest(seed) for each, seed in held)}
     read = names_reached(new.adapter.env, "step") if notes else set()
-    return {path for path in notes if isinstance(path[-1], str) and path[-1] not in read}
+    return {path for path in notes if path[1] in _ARGUMENTS or (isinstance(path[-1], str) and path[-1] not in read)}
 
 
 def _states_at(paths: Collection[Path], copy: EnvCopy) -> GeneratorStates:
