@@ -56,7 +56,7 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-        if _writes_its_first_argument(name, kwargs) or "out" in kwargs:
+        if writes_its_first_argument(name, kwargs) or "out" in kwargs:
             for target in _tensors(kwargs.get("out", first)):
                 self._before_write(target)
         elif name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:  # It rescales the weights.
@@ -96,7 +96,7 @@ def hearing_outputs(listen: Callable[[nn.Module, tuple[Any, ...], Any], None]) -
     )
 
 
-def _writes_its_first_argument(name: str, keywords: dict[str, Any]) -> bool:
+def writes_its_first_argument(name: str, keywords: dict[str, Any]) -> bool:
     return (
         name in WRITERS
         or (name.endswith("_") and not name.endswith(("__", "grad_")))

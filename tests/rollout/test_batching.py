@@ -283,3 +283,11 @@ def test_no_bit_changes_under_a_function_that_rounds_the_tail_of_a_tensor_otherw
     with Evaluator(Staggered, num_envs=num_envs) as evaluator:
         assert all(evaluator.evaluate(policy).episodes == expected for _ in range(3))
     assert width != 64 or calls[-2][0] < num_envs  # Such rows have no tail, so idle ones are still dropped.
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("layer", [partial(nn.functional.normalize, dim=-1), nn.Dropout2d().eval()])
+def test_a_function_that_has_no_tail_costs_no_split_and_gives_no_warning(monkeypatch, costly, layer):
+    charge, calls = costly
+    play(monkeypatch, True, lambda obs: -0.1 * layer(charge(obs)[:, None, None]).flatten(1))
+    assert usual(calls) == (8, 2)

@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rl_eval_callback.policies.tracing import writes_its_first_argument
 from rl_eval_callback.rollout.speed.comparing import on_threads
 
 _INPUTS_TO_TRY = 1024
 _A_TENSOR = object()
+_UNFILLED = (torch.empty_like, Tensor.new_empty)
+"""They give what the memory happened to hold, which may look like another rounding."""
 
 
 class _Call(NamedTuple):
@@ -44,7 +47,8 @@ class _Call(NamedTuple):
         with suppress(Exception):  # It need not work value by value.
             tried = inputs[..., 0].contiguous()
             by_vector, by_scalar = self.on(iter(tried.clone())), self.on(iter(inputs[..., 0]))  # Gaps rule vectors out.
-            if torch.allclose(by_vector, by_scalar, 2e-2, 1e-4, equal_nan=True):
+            by_half = self.on(iter(tried[:, : _INPUTS_TO_TRY // 2].clone()))
+            if _are_close(by_vector, by_scalar) and _are_close(by_vector[: len(by_half)], by_half):
                 return tried[:, ((by_vector - by_scalar).abs() > 0).nonzero()[0, 0]]
         return None
 
@@ -60,8 +64,10 @@ class Tails(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs := kwargs or {}))
-        if not _is_float(result) or result.numel() % self._rows:
+        if not _is_float(result) or result.numel() % self._rows or function in _UNFILLED:
             return result
+        if args and result is args[0] and not writes_its_first_argument(getattr(function, "__name__", ""), kwargs):
+            return result  # It has done nothing, as dropout in eval mode.
         if any(_is_float(each) and each.shape == result.shape for each in (*args, *kwargs.values())):
             keywords = tuple((name, _blanked(each)) for name, each in kwargs.items())
             with suppress(TypeError):  # A list or a slice cannot be hashed, and is no argument of such a function.
@@ -83,6 +89,10 @@ class Tails(TorchFunctionMode):
                 if not (found.equal(expected) if rows == whole else (torch.cat([found, expected]) == found[0]).all()):
                     return False
         return True
+
+
+def _are_close(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, 2e-2, 1e-4, equal_nan=True)
 
 
 def _is_float(value: object) -> bool:
