@@ -8,6 +8,7 @@ import torch
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_eval_callback import Evaluator, evaluate
 from rl_eval_callback.rollout import speed
@@ -290,4 +291,25 @@ def test_no_bit_changes_under_a_function_that_rounds_the_tail_of_a_tensor_otherw
 def test_a_function_that_has_no_tail_costs_no_split_and_gives_no_warning(monkeypatch, costly, layer):
     charge, calls = costly
     play(monkeypatch, True, lambda obs: -0.1 * layer(charge(obs)[:, None, None]).flatten(1))
+    assert usual(calls) == (8, 2)
+
+
+class UsedMemory(TorchDispatchMode):
+    """Each new tensor holds almost what the last one held, as when memory is reused."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.ops.aten.empty_like.default, torch.ops.aten.new_empty.default):
+            self.count += 1
+            result.fill_(1 + self.count * 1e-6)
+        return result
+
+
+@pytest.mark.parametrize("allocate", [torch.empty_like, lambda obs: obs.new_empty(obs.shape)])
+def test_what_a_new_tensor_happens_to_hold_costs_no_split(monkeypatch, costly, allocate):
+    charge, calls = costly
+    with UsedMemory():
+        play(monkeypatch, True, lambda obs: -0.1 * allocate(obs).copy_(charge(obs)))
     assert usual(calls) == (8, 2)
