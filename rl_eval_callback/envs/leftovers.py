@@ -5,9 +5,9 @@ by a new env. To spare most of those builds, an attribute that an episode has as
 each reset. What it has changed inside an object is never put back, since that object may be the user's, or a log.
 """
 
-from rl_eval_callback.envs.plain_state import PlainState, differing
+from rl_eval_callback.envs.plain_state import PlainState
 from rl_eval_callback.envs.reached_names import names_reached
-from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.entries import Path, differing
 from rl_eval_callback.support.foreign import Env
 
 

@@ -8,16 +8,17 @@ from collections.abc import Collection
 from enum import Enum
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from rl_eval_callback.envs.layers import layers
 from rl_eval_callback.envs.wrappers import is_statistics
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.entries import Path
+from rl_eval_callback.support.entries import MetBefore, Path, differing, walk
 from rl_eval_callback.support.foreign import Env, has_library_class, is_a, is_library, is_users, lineage, package_of
 from rl_eval_callback.support.generators import generator_state
+from rl_eval_callback.support.walking.holders import ABSENT
 
 Table = dict[Any, Any]
 """The attributes of an object, or a dict whose keys are names."""
@@ -25,10 +26,11 @@ Table = dict[Any, Any]
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _SINGLE_VALUES = (int, float, str, type(None), np.generic, Enum)
 _CONTAINERS = (list, tuple, deque, set, dict)
+_READINGS_OF_HOLDERS = (list, bytes, type, MetBefore)
 _GENERATORS = ("Generator", "RandomState", "Random")
-_DEPTH, _MOST_ITEMS, _BYTES_FOR_AN_ITEM = 4, 4096, 64
+_DEPTH, _MOST_ITEMS, _BYTES_FOR_AN_ITEM = 5, 4096, 64
 """Of an attribute that holds more than this, only the size is read."""
-_HANDLE, _ABSENT = object(), object()
+_HANDLE = object()
 
 
 class PlainState:
@@ -37,9 +39,8 @@ class PlainState:
     def __init__(self, env: Env, skipped: Collection[Path]) -> None:
         self.env = env
         own = [(depth, each) for depth, each in enumerate(layers(env)) if not has_library_class(each)]
-        self._layers: list[tuple[Path, Table]] = [
-            ((at,), vars(each)) for at, each in own if not is_statistics(type(each))
-        ]
+        self._layers = {depth: each for depth, each in own if not is_statistics(type(each))}
+        self._tables_by_id = {id(self._layers): self._layers} | {id(each): vars(each) for each in self._layers.values()}
         self._packages = frozenset(package_of(type(each)) for _, each in own)
         self.readings, self._tables = self._read(skipped)
         self._values: dict[Path, Any] = {path: self._tables[path[:-1]].get(path[-1]) for path in self.readings}
@@ -63,7 +64,7 @@ class PlainState:
         """The paths at which two envs hold one and the same container or object, which is then the user's."""
         if self.env is other.env:
             return set()
-        holders = (path for path, reading in self.readings.items() if isinstance(reading, list | bytes | type))
+        holders = (path for path, reading in self.readings.items() if isinstance(reading, _READINGS_OF_HOLDERS))
         return {path for path in holders if self._values[path] is other._values.get(path)}
 
     def put_back(self, paths: Collection[Path]) -> None:
@@ -71,7 +72,7 @@ class PlainState:
         if not paths or self._has_new_handle():  # What was set up together with that handle must stay with it.
             return
         for path in paths:
-            if (value := self._values.get(path, _ABSENT)) is _ABSENT:
+            if (value := self._values.get(path, ABSENT)) is ABSENT:
                 self._tables[path[:1]].pop(path[1], None)
             else:
                 self._tables[path[:1]][path[1]] = value
@@ -87,32 +88,29 @@ class PlainState:
         self, skipped: Collection[Path], shared: Collection[Path] = ()
     ) -> tuple[dict[Path, object], dict[Path, Table]]:
         readings: dict[Path, object] = {}
-        tables, seen = list(self._layers), {id(table) for _, table in self._layers}
-        for prefix, table in tables:  # It grows on the way.
-            for key, value in list(table.items()):
-                if (path := (*prefix, key)) in skipped:
-                    continue
-                kind: type = type(value)
+        tables: dict[Path, Table] = {}
+        for path, value, is_leaf in walk(self._layers, self._table_of, _DEPTH, closed={*skipped, *shared}):
+            if not is_leaf:
+                table = tables[path] = cast(Table, self._table_of(value))
+            if len(path) < 2 or path in skipped:  # A layer itself is no attribute.
+                continue
+            if path in shared:
+                readings[path] = id(value)
+            elif not is_leaf:
+                readings[path] = list(table) if table is value else type(value)
+            elif (type(value) in _ATOMS and value == value) or type(value) is MetBefore:
+                readings[path] = value
+            else:
                 try:
-                    if path in shared:
-                        readings[path] = id(value)
-                    elif kind in _ATOMS and value == value:
-                        readings[path] = value
-                    elif _is_handle(kind, self._packages):
-                        readings[path] = _HANDLE
-                    elif len(prefix) < _DEPTH and (inner := self._table_of(value)) is not None:
-                        readings[path] = list(value) if inner is value else kind
-                        if id(inner) not in seen:
-                            seen.add(id(inner))
-                            tables.append((path, inner))
-                    else:
-                        readings[path] = self._reading(value, _MOST_ITEMS)
+                    readings[path] = self._reading(value, _MOST_ITEMS)
                 except Exception:  # Such as a sparse tensor, or a list that another thread adds to.
                     readings[path] = _HANDLE
-        return readings, dict(tables)
+        return readings, tables
 
     def _table_of(self, value: Any) -> Table | None:
         kind: type = type(value)
+        if id(value) in self._tables_by_id:
+            return self._tables_by_id[id(value)]
         if _has_plain_attributes(kind, self._packages):
             return getattr(value, "__dict__", None)
         is_table = issubclass(kind, dict) and len(value) <= _MOST_ITEMS and {str}.issuperset(map(type, value))
@@ -121,6 +119,9 @@ class PlainState:
     def _reading(self, value: Any, room: int) -> object:
         """Something that equals another reading if the data does. It covers about `room` items."""
         kind: type = type(value)
+        if issubclass(kind, np.ndarray) or kind.__name__ == "Tensor":
+            fits = value.nbytes <= room * _BYTES_FOR_AN_ITEM
+            return trees.to_numpy(value).tobytes() if fits else tuple(value.shape)
         if issubclass(kind, _SINGLE_VALUES):
             if isinstance(value, np.generic):  # It would be compared with each item of a list.
                 return value.tobytes(), value.dtype.str
@@ -132,22 +133,9 @@ class PlainState:
             if not _ATOMS.issuperset(map(type, items)):
                 items = [self._reading(each, room // (len(value) + 1)) for each in items]
             return items
-        if _is_array(kind):
-            fits = value.nbytes <= room * _BYTES_FOR_AN_ITEM
-            return trees.to_numpy(value).tobytes() if fits else tuple(value.shape)
         if is_a(value, *_GENERATORS):
             return generator_state(value)
         return _HANDLE if (table := self._table_of(value)) is None else self._reading(table, room)
-
-
-def differing(one: dict[Path, object], other: dict[Path, object]) -> set[Path]:
-    return {
-        path for path in one.keys() | other.keys() if not _is_same(one.get(path, _ABSENT), other.get(path, _ABSENT))
-    }
-
-
-def _is_same(one: object, other: object) -> bool:
-    return [one] == [other]
 
 
 @lru_cache(maxsize=1024)
@@ -157,13 +145,3 @@ def _has_plain_attributes(kind: type, packages: frozenset[str]) -> bool:
     return kind is SimpleNamespace or (
         is_own and lineage(kind).isdisjoint(("Module", "Space", "Enum", "type", "dict", "list"))
     )
-
-
-@lru_cache(maxsize=1024)
-def _is_handle(kind: type, packages: frozenset[str]) -> bool:
-    is_data = issubclass(kind, (*_SINGLE_VALUES, *_CONTAINERS)) or _is_array(kind)
-    return not is_data and lineage(kind).isdisjoint(_GENERATORS) and not _has_plain_attributes(kind, packages)
-
-
-def _is_array(kind: type) -> bool:
-    return issubclass(kind, np.ndarray) or kind.__name__ == "Tensor"

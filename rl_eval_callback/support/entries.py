@@ -8,7 +8,7 @@ import pickle
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -29,7 +29,7 @@ from rl_eval_callback.support.foreign import (
     uncompiled,
 )
 from rl_eval_callback.support.walking.code import with_inner
-from rl_eval_callback.support.walking.holders import View
+from rl_eval_callback.support.walking.holders import ABSENT, View
 from rl_eval_callback.support.walking.parts import WRAPPERS, attributes_of, contents_of, parts_of_wrapper, wrapped_by
 
 Path = tuple[Hashable, ...]
@@ -62,13 +62,18 @@ class MetBefore(NamedTuple):
     path: Path
 
 
-def walk(root: object, parts_of: PartsOf, depth: int = 64) -> Iterator[Node]:
-    """Yield the root and all its parts. The order is breadth first, so each object gets its shortest path."""
+def walk(root: object, parts_of: PartsOf, depth: int = 64, closed: Container[Path] = ()) -> Iterator[Node]:
+    """Yield the root and all its parts. The order is breadth first, so each object gets its shortest path.
+
+    What is at a `closed` path is yielded as it is, and not entered.
+    """
     waiting: deque[tuple[Path, Any]] = deque([((), root)])
     seen: dict[int, tuple[Path, object]] = {}
     while waiting:
         path, value = waiting.popleft()
-        if id(value) in seen:
+        if type(value) in _COMMON_ATOMS or (closed and path in closed):
+            yield Node(path, value, True)
+        elif id(value) in seen:
             yield Node(path, MetBefore(seen[id(value)][0]), True)
         elif (parts := parts_in(value, parts_of) if len(path) < depth else None) is None:
             yield Node(path, value, True)
@@ -106,8 +111,9 @@ class Finder:
         return Node(path, value, parts is None)
 
 
-def differing(one: Entries, other: Entries) -> set[Path]:
-    return {path for path, _ in one.items() ^ other.items()}
+def differing(one: Mapping[Path, object], other: Mapping[Path, object]) -> set[Path]:
+    """The paths that only one table has, or at which the two hold unequal values."""
+    return {path for path in one.keys() | other.keys() if (one.get(path, ABSENT),) != (other.get(path, ABSENT),)}
 
 
 def is_under(path: Path, prefixes: Collection[Path]) -> bool:
