@@ -1,6 +1,6 @@
 """Tensors in a private copy. Small ones are copied. Weights and large tensors are borrowed until written.
 
-A borrowed tensor is another object on the same memory. Torch's layers only hand it to their kernels, at no extra cost.
+A borrowed tensor is another object on the same memory. Torch's layers only hand it to their kernels, at little cost.
 Code that writes to it calls one of its methods, and those first move it to memory of its own.
 """
 
