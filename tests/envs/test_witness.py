@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import subprocess
 import sys
 import types
 import uuid
@@ -35,9 +36,14 @@ def in_database(statement):
         return connection.execute(statement).fetchone()
 
 
+def from_a_program():
+    return float(subprocess.check_output(["printenv", KEY]))
+
+
 CHANNELS = {
     "append": (appended, lambda value, patch: patch.setitem(CONFIG, "goals", [value])),
     "variable": (lambda: float(os.environ.get(KEY)), lambda value, patch: patch.setenv(KEY, str(value))),
+    "program": (from_a_program, lambda value, patch: patch.setenv(KEY, str(value))),
     "file": (lambda: float(Path("pay").read_text()), lambda value, _: Path("pay").write_text(str(value))),
     "computed name": (
         lambda: globals()["level of the day".upper().replace(" ", "_")],

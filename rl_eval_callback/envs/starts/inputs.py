@@ -22,7 +22,7 @@ def environment() -> dict[Any, Any]:
 
 
 class Inputs:
-    """The files and variables that a build has read, each as it was when it was first read."""
+    """The files that a build has read, as they were when first read, and its variables, as it left them."""
 
     def __init__(self) -> None:
         self._files: dict[str, object] = {}
@@ -35,7 +35,7 @@ class Inputs:
     def noted(self) -> Iterator[None]:
         """Record the files and variables that this thread reads through Python."""
         thread, variables = threading.get_ident(), type(os.environ)
-        get_variable = variables.__getitem__
+        get_variable, names = variables.__getitem__, set(self._variables)
 
         def on_open(open_file: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **keywords: Any) -> Any:
             if threading.get_ident() == thread:
@@ -50,10 +50,9 @@ class Inputs:
             return connection
 
         def on_get(table: Any, name: Any) -> Any:
-            if threading.get_ident() == thread and table is os.environ and name not in self._variables:
-                self._variables[name] = None
-                with suppress(KeyError):
-                    self._variables[name] = get_variable(table, name)
+            # Only a text can name a variable. `subprocess` also tries bytes, and expects the TypeError.
+            if threading.get_ident() == thread and table is os.environ and isinstance(name, str):
+                names.add(name)
             return get_variable(table, name)
 
         with ExitStack() as stack:
@@ -68,8 +67,8 @@ class Inputs:
                 yield
             finally:
                 thread = -1  # A module that was imported meanwhile may keep our listener.
-        # What the build itself has set is no change.
-        self._variables = {name: os.environ.get(name) for name in self._variables}
+                # What the build itself has set is no change.
+                self._variables = {name: os.environ.get(name) for name in sorted(names)}
 
     def changed(self) -> str | None:
         """The name of a file or a variable that has changed, or None."""
