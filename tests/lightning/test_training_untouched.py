@@ -1,10 +1,11 @@
 """Whatever training and its threads do meanwhile, an evaluation changes nothing of theirs."""
 
 import copy
+import gc
 import queue
 import random
 import threading
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import WeightAveraging
 
+from rl_eval_callback.checkpoints.data.measuring import measure
 from rl_eval_callback.support.walking.structure import Structure
 from tests.fakes import Echo, Spy
 from tests.training import Climber, callback, diagonal, fit, trainer_with, weight_in
@@ -118,6 +120,46 @@ def test_a_thread_that_never_pauses_loses_nothing(options):
     assert module.replay[-1] == [len(made.seen)]
     # What the policy reads may have moved again by the end, which is then scored too.
     assert trainer.logger.scores() in (diagonal(*range(6)), diagonal(*range(6), 5))
+
+
+@pytest.mark.parametrize("kind", [dict, defaultdict, OrderedDict, Counter])
+def test_a_long_table_may_grow_whenever_garbage_is_collected(kind):
+    """A finalizer lets another thread in, even in the middle of a builtin such as `list`."""
+
+    class Counts(Climber):
+        def forward(self, obs):
+            return self.actor(obs) + 0 * len(self.table)
+
+    module, made = Counts(), list(range(3000))
+    module.table = table = kind()
+    table.update(dict.fromkeys(made, 1))
+
+    def collect(*_):
+        table[len(made)] = 1
+        made.append(len(made))
+
+    threshold = gc.get_threshold()
+    gc.set_threshold(700)  # Python's default, which this suite raises.
+    gc.callbacks.append(collect)
+    try:
+        trainer = fit(module, callback(every_n_steps=1), max_steps=4)
+    finally:
+        gc.callbacks.remove(collect)
+        gc.set_threshold(*threshold)
+    assert len(made) > 3000
+    assert list(module.table) == made
+    assert trainer.logger.scores()[:5] == diagonal(*range(5))
+
+
+def test_a_long_buffer_may_grow_just_as_its_latest_items_are_read():
+    class Interrupted(deque):
+        def __reversed__(self):
+            latest = super().__reversed__()
+            if len(self) == 1000:
+                self.append(1)
+            return latest
+
+    assert measure(Interrupted([1] * 1000)) == measure(deque([1] * 1001))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}])

@@ -14,7 +14,7 @@ import torch
 
 from rl_eval_callback.policies.journal.records import size_of
 from rl_eval_callback.support import trees
-from rl_eval_callback.support.walking.holders import entries_of, items_of
+from rl_eval_callback.support.walking.holders import at_once, entries_of, items_of
 
 LIMIT = 64 * 2**20
 """The bytes of data that one checkpoint holds at most, so that a replay buffer stays out."""
@@ -113,8 +113,10 @@ def _of_container(container: Any, of_item: Callable[[Any], Measure]) -> Measure:
 def _latest(container: Any) -> Any:
     if is_mapping(container):
         entries = container if isinstance(container, dict) else entries_of(container)
-        return dict(islice(reversed(entries.items()), _GLANCE))
-    return list(islice(container if isinstance(container, set | frozenset) else reversed(container), _GLANCE))
+        return dict(at_once(lambda: islice(reversed(entries.items()), _GLANCE)))
+    return at_once(
+        lambda: islice(container if isinstance(container, set | frozenset) else reversed(container), _GLANCE)
+    )
 
 
 def _of_contents(container: Any, of_item: Callable[[Any], Measure]) -> Measure:

@@ -1,8 +1,9 @@
 """The things in a policy whose contents can change, each seen as a mapping, a sequence or an array."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,16 @@ class CopiesOnAccess:
     """The builtin type that it derives from, whose methods give the items as they are held."""
 
 
+def at_once(iterate: Callable[[], Iterable[Any]], tries: int = 10) -> list[Any]:
+    """A list of what `iterate` gives. It starts again if another thread changes the container meanwhile."""
+    try:
+        return list(iterate())
+    except RuntimeError:
+        if tries == 1:
+            raise
+    return at_once(iterate, tries - 1)
+
+
 def items_of(container: Any) -> list[Any]:
     """The items of a sequence or a set. They are taken at once, since another thread may be adding to it."""
     return list(container.plain.__iter__(container) if isinstance(container, CopiesOnAccess) else container)
@@ -30,7 +41,10 @@ def entries_of(mapping: Any) -> dict[Any, Any]:
     """The entries of a dict or a `View`, taken at once as well."""
     if type(mapping) in (dict, View):
         return mapping.copy()  # type: ignore[no-any-return]
-    return dict(list(mapping.plain.items(mapping) if isinstance(mapping, CopiesOnAccess) else mapping.items()))
+    pairs = mapping.plain.items(mapping) if isinstance(mapping, CopiesOnAccess) else mapping.items()
+    # Keeping a tuple for each entry would start the garbage collector, whose finalizers let other threads in.
+    flat = at_once(lambda: chain.from_iterable(pairs))
+    return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
 class Holder(NamedTuple):
