@@ -64,7 +64,7 @@ def test_the_summary_has_the_best_of_the_monitored_metric_also_from_before_a_res
 )
 def test_every_key_is_plotted_against_the_step_counter(own_init, background, prefix):
     if own_init:
-        wandb.init()
+        wandb.init(project="own")  # Without a name, old W&B asks GitPython, which refuses an old git.
     run = logged_run(
         Climber(), callback(every_n_steps=6, step_counter="env_steps", background=background), 4, prefix=prefix
     )
