@@ -31,7 +31,7 @@ MUTANTS = [
         (1, "envs/batched.py", "starter.start(0, number)", "starter.start(0, 0)", "episodes"),
         (2, "envs/vector.py", '"auto_reset", False', '"auto_reset", True', "episodes"),
         (2, "envs/vector.py", '== "Disabled"', '!= "NextStep"', "episodes"),
-        (3, "envs/batched.py", "(done & self._unfinished)", "done", "episodes"),
+        (3, "envs/batched.py", " if row in step.playing}", "}", "stop_on_success"),
         (3, "envs/info.py", "(of_finished := final_info(info)) is None", "True", "episodes"),
         (3, "rollout/observers.py", "clear(self._returns, rows)", "pass", "episodes"),
         (4, "settings/__init__.py", "max(env_limit or 0, FALLBACK_STEP_CAP)", "40_000", "episodes"),

@@ -176,6 +176,21 @@ def test_a_normalizer_that_updates_only_on_later_observations_is_refused():
         evaluate(identity, Corridor, normalizer=Peak())
 
 
+def test_a_normalizer_that_first_updates_in_the_middle_of_an_episode_is_refused():
+    class Late(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(()))
+
+        def forward(self, obs):
+            if (obs[:, 0] == 20).any():
+                self.mean += 1
+            return obs - self.mean
+
+    with pytest.raises(EvalError, match=r"updated `normalizer\.mean` during the evaluation"):
+        evaluate(identity, lambda: Corridor((30,)), normalizer=Late())
+
+
 def test_the_normalizer_and_the_policy_are_each_given_their_own_float_type():
     seen = []
     normalizer, policy = UpdatesInTrainMode().double(), nn.Linear(1, 1).bfloat16()

@@ -52,6 +52,15 @@ def test_a_closure_over_a_module_is_scored_in_eval_mode(hide):
     assert GLOBAL_NET.training
 
 
+def test_an_env_that_calls_the_real_module_finds_it_in_eval_mode():
+    class SelfPlay(Echo):
+        def step(self, action):
+            return super().step(GLOBAL_NET(torch.as_tensor(action)).numpy())
+
+    assert evaluate(GLOBAL_NET, SelfPlay).returns.tolist() == [1] * 32
+    assert GLOBAL_NET.training
+
+
 def test_an_override_of_train_runs_and_is_undone():
     class Noisy(nn.Linear):
         bonus = 100

@@ -116,6 +116,7 @@ def test_dict_and_tuple_spaces_are_read_part_by_part():
             "`mode`",
         ),
         (BOX, lambda: MEAN + torch.randn(4, 2) / 10, "samples its actions"),
+        (BOX, lambda: D.Normal(MEAN + torch.randn(4, 2) / 10, 1), "samples its actions"),
         (THREE, lambda: D.Categorical(logits=LOGITS * 0.1).sample(), "samples its actions"),
         (
             THREE,
