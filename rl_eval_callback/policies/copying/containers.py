@@ -3,12 +3,13 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from rl_eval_callback.support.walking.holders import CopiesOnAccess, entries_of, items_of
+from rl_eval_callback.support.walking.holders import CopiesOnAccess, at_once, entries_of, items_of
 from rl_eval_callback.support.walking.pruning import LONGEST_LIGHT_CONTAINER
 
 Copy = Callable[[Any], Any]
@@ -53,12 +54,8 @@ def is_long(container: Any) -> bool:
     if _plain_type(container) not in _MAY_BE_LONG or len(container) <= LONGEST_LIGHT_CONTAINER:
         return False
     plain = _plain_type(container)
-    try:
-        first = (
-            next(iter(plain.items(container))) if isinstance(container, dict) else (next(plain.__iter__(container)),)
-        )
-    except (RuntimeError, StopIteration):  # Another thread has changed it.
-        return True
+    views = (plain.keys, plain.values) if isinstance(container, dict) else (plain.__iter__,)
+    first = at_once(lambda: (each for view in views for each in islice(view(container), 1)))
     return not any(isinstance(each, nn.Module | nn.Parameter) for each in first)
 
 

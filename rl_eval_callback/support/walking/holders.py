@@ -1,6 +1,7 @@
 """The things in a policy whose contents can change, each seen as a mapping, a sequence or an array."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 ABSENT: Any = object()
 """Stands for the value of a name that has none."""
+_RETRIES = 9
 
 
 class StandIn:
@@ -22,14 +24,12 @@ class CopiesOnAccess:
     """The builtin type that it derives from, whose methods give the items as they are held."""
 
 
-def at_once(iterate: Callable[[], Iterable[Any]], tries: int = 10) -> list[Any]:
+def at_once(iterate: Callable[[], Iterable[Any]]) -> list[Any]:
     """A list of what `iterate` gives. It starts again if another thread changes the container meanwhile."""
-    try:
-        return list(iterate())
-    except RuntimeError:
-        if tries == 1:
-            raise
-    return at_once(iterate, tries - 1)
+    for _ in range(_RETRIES):
+        with suppress(RuntimeError):
+            return list(iterate())
+    return list(iterate())
 
 
 def items_of(container: Any) -> list[Any]:

@@ -4,14 +4,13 @@ Workers that only step envs need this, so it does not import torch.
 """
 
 from collections import deque
-from contextlib import suppress
 from functools import cache, cached_property, partial, partialmethod, singledispatchmethod
 from itertools import islice
 from types import MethodType
 from typing import Any
 
 from rl_eval_callback.support.foreign import slots_of
-from rl_eval_callback.support.walking.holders import View, entries_of, items_of
+from rl_eval_callback.support.walking.holders import View, at_once, entries_of, items_of
 
 WRAPPERS = (
     *(MethodType, staticmethod, classmethod, property),
@@ -28,10 +27,9 @@ def contents_of(container: Any) -> dict[Any, Any]:
 
 def ends_of(container: Any) -> dict[Any, Any]:
     """A long container's first item, and a list's or a deque's last. They stand for all, as of a replay buffer."""
-    with suppress(RuntimeError, IndexError):  # Another thread has changed it.
-        first = dict(islice(container.items() if isinstance(container, dict) else enumerate(container), 1))
-        return first | {len(container) - 1: container[-1]} if isinstance(container, list | deque) else first
-    return contents_of(container)
+    first = dict(at_once(lambda: islice(container.items() if isinstance(container, dict) else enumerate(container), 1)))
+    last = at_once(lambda: islice(reversed(container), 1)) if isinstance(container, list | deque) else []
+    return first | {len(container) - 1: item for item in last}
 
 
 def tables_of(value: object) -> list[View | dict[str, Any]]:
