@@ -2,12 +2,14 @@
 
 import errno
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_eval_callback import EvalError, evaluate
@@ -41,6 +43,29 @@ def test_the_worst_the_best_and_the_median_are_replayed(workers):
         (2, list(range(10))),
         (0, [0, 1, 2, 3, 4]),
     ]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampling_policys_worst_episode_is_replayed_with_its_own_noise(workers):
+    class EndsOnALargeAction(Filmed):
+        action_space = gym.spaces.Box(0, 1, (1,))
+
+        def step(self, action):
+            observation, _, _, _, info = super().step(action)
+            return observation, -1.0, bool(action[0] > 0.7), self.t >= 24, info
+
+    make = partial(EndsOnALargeAction, lengths=(24,))
+    result = evaluate(
+        lambda obs: torch.rand(len(obs), 1),
+        make,
+        deterministic=False,
+        num_episodes=8,
+        num_videos=1,
+        num_workers=workers,
+    )
+    ((index, video),) = result.videos.items()
+    assert index == result.returns.argmin() != 0
+    assert steps_shown(video) == list(range(result.lengths.max() + 1))
 
 
 def test_only_filmed_episodes_are_rendered():
